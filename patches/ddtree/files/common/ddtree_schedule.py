@@ -1,0 +1,134 @@
+"""The tree budget for each batch size.
+
+Tree nodes are nearly free while the GPU waits on memory and dear once it waits on arithmetic,
+so the budget falls as the batch grows, and ends at the plain chain.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+AUTO = "auto"
+FIXED = "fixed"
+CHAIN = "chain"
+
+MAX_BUDGET = 1024
+# Each tier has CUDA graphs of its own.
+MAX_TIERS = 16
+
+# One request gets the ceiling: the paper's gain grows with the budget far past 64. From two
+# requests on, a verify step holds about 256 nodes, until the tree is no wider than a chain.
+DENSE_DEFAULT = f"1:{MAX_BUDGET},2:128,4:64,8:32,16:16"
+# Every node of a hybrid model stores a recurrent state. Qwen3.6-27B was reported fastest at
+# budget 16 and slower than the chain at 64, and the chain led at eight requests.
+HYBRID_DEFAULT = "4:16"
+
+_ENTRY = re.compile(r"\s*([0-9]{1,9}|\*)\s*:\s*([0-9]{1,9})\s*")
+
+
+@dataclass(frozen=True)
+class Tier:
+    """What batches of up to `max_batch` requests verify; `None` means any larger batch."""
+
+    max_batch: int | None
+    budget: int
+    chain: bool = False
+
+    @property
+    def width(self) -> int:
+        """Tokens verified for each request: the root and the budget."""
+        return self.budget + 1
+
+    def topk_cap(self, configured: int | None) -> int | None:
+        """Candidates a position. With a single one, the best tree is DFlash's chain."""
+        return 1 if self.chain else configured
+
+
+@dataclass(frozen=True)
+class BudgetSchedule:
+    """Tiers by rising batch size and falling budget. The last one has no upper end."""
+
+    tiers: tuple[Tier, ...]
+
+    def tier_for(self, batch_size: int) -> Tier:
+        """The tier that a batch of this many requests runs in."""
+        return next(t for t in self.tiers if t.max_batch is None or batch_size <= t.max_batch)
+
+    @property
+    def max_width(self) -> int:
+        """The widest verify step."""
+        return self.tiers[0].width
+
+    def max_nodes(self, max_batch_size: int) -> int:
+        """The most nodes, roots included, in any step of up to `max_batch_size` requests."""
+        ends = {min(tier.max_batch or max_batch_size, max_batch_size) for tier in self.tiers}
+        return max(end * self.tier_for(end).width for end in ends)
+
+    def __str__(self) -> str:
+        """The flag's value that gives this schedule."""
+        trees = [f"{t.max_batch or '*'}:{t.budget}" for t in self.tiers if not t.chain]
+        return ",".join(trees) or CHAIN
+
+
+def parse_schedule(
+    text: str, *, ceiling: int, block_size: int, hybrid: bool = False
+) -> BudgetSchedule:
+    """Read a value of --speculative-ddtree-schedule. No tier exceeds `ceiling`."""
+    named = {
+        AUTO: HYBRID_DEFAULT if hybrid else DENSE_DEFAULT,
+        FIXED: f"*:{ceiling}",
+    }
+    word = text.strip().lower()
+    tiers: list[Tier] = []
+    for tier in _read_tiers(named.get(word, text)) if word != CHAIN else []:
+        budget = min(tier.budget, ceiling)
+        if tiers and tiers[-1].budget == budget:
+            tiers.pop()
+        tiers.append(Tier(tier.max_batch, budget))
+    if not tiers or tiers[-1].max_batch is not None:
+        narrowest = tiers[-1].budget if tiers else ceiling
+        tiers.append(Tier(None, min(block_size - 1, narrowest), chain=True))
+    return BudgetSchedule(tuple(tiers))
+
+
+def schedule_of(config: Any) -> BudgetSchedule:
+    """The server's schedule, from its resolved arguments, in which `auto` is already spelled out."""
+    return parse_schedule(
+        config.speculative_ddtree_schedule,
+        ceiling=config.speculative_ddtree_budget,
+        block_size=config.speculative_dflash_block_size,
+    )
+
+
+def _read_tiers(text: str) -> list[Tier]:
+    entries = text.split(",")
+    if len(entries) > MAX_TIERS:
+        raise _bad_schedule(text, f"it has {len(entries)} entries and the limit is {MAX_TIERS}")
+    tiers: list[Tier] = []
+    for entry in entries:
+        match = _ENTRY.fullmatch(entry)
+        if match is None:
+            raise _bad_schedule(text, f"{entry[:40]!r} is not BATCH:BUDGET")
+        tier = Tier(None if match[1] == "*" else int(match[1]), int(match[2]))
+        if tier.max_batch == 0 or not 1 <= tier.budget <= MAX_BUDGET:
+            raise _bad_schedule(text, f"a batch starts at 1 and a budget is 1 to {MAX_BUDGET}")
+        if tiers and not _follows(tiers[-1], tier):
+            raise _bad_schedule(text, "batch sizes must rise and budgets must not")
+        tiers.append(tier)
+    return tiers
+
+
+def _follows(before: Tier, after: Tier) -> bool:
+    if before.max_batch is None or after.budget > before.budget:
+        return False
+    return after.max_batch is None or after.max_batch > before.max_batch
+
+
+def _bad_schedule(text: str, problem: str) -> ValueError:
+    return ValueError(
+        f"--speculative-ddtree-schedule {text[:80]!r} is not valid: {problem}. "
+        f"Pass {AUTO}, {FIXED}, {CHAIN}, or a list such as 4:64,16:16 (budget 64 for up to 4 "
+        "requests, 16 for up to 16, then the chain)."
+    )
