@@ -1,0 +1,3 @@
+from patchkit.cli.main import main
+
+main(prog_name="patchkit")

@@ -1,0 +1,85 @@
+"""Options and output that the commands share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def pass_workspace(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `-C DIR`, and pass the `Workspace` as the first argument."""
+
+    @click.option(
+        "-C",
+        "folder",
+        metavar="DIR",
+        help="The workspace. Default: the nearest folder upward with a patchkit.toml, else here.",
+    )
+    @functools.wraps(command)
+    def with_workspace(folder: str | None, **options: Any) -> None:
+        command(_locate(folder or click.get_current_context().obj), **options)
+
+    return with_workspace
+
+
+def _locate(folder: str | None) -> Any:
+    from pathlib import Path
+
+    from patchkit.workspace import Workspace
+
+    return Workspace.locate(Path(folder) if folder else None)
+
+
+def emit_json(result: object) -> None:
+    """Print `result`; dataclasses become objects and paths strings."""
+    import dataclasses
+    import json
+
+    def plain(value: Any) -> object:
+        if dataclasses.is_dataclass(value):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return str(value)
+
+    click.echo(json.dumps(result, indent=2, default=plain))
+
+
+def example(*lines: str) -> str:
+    """An epilog that click does not rewrap."""
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def echo_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def complete_series(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from patchkit.series import available
+
+    return _complete(ctx, typed, available)
+
+
+def complete_hosts(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from patchkit.config import host_names
+
+    return _complete(ctx, typed, host_names)
+
+
+def _complete(ctx: click.Context, typed: str, names: Callable[[Any], Any]) -> list[str]:
+    from patchkit.errors import PatchkitError
+
+    try:
+        workspace = _locate(ctx.params.get("folder") or ctx.find_root().params.get("folder"))
+        return [name for name in names(workspace) if name.startswith(typed)]
+    except PatchkitError:  # The command itself will report it.
+        return []

@@ -1,0 +1,92 @@
+"""The `patchkit` command. A subcommand's module is imported only when it is wanted."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from patchkit import __version__
+from patchkit.errors import PatchkitError
+from patchkit.progress import say
+
+# Command -> "module:function" in this package, in the order of the help page.
+COMMANDS = {
+    "pull": "snapshot:pull",
+    "apply": "snapshot:apply",
+    "verify": "verify:verify",
+    "push": "deploy:push",
+    "rollback": "deploy:rollback",
+    "unapply": "snapshot:unapply",
+    "status": "snapshot:status",
+    "diff": "snapshot:diff",
+    "new": "series:new",
+    "save": "series:save",
+    "import": "exchange:import_",
+    "export": "exchange:export",
+    "matrix": "series:matrix",
+    "upgrade": "upgrade:upgrade",
+    "grep": "look:grep",
+    "show": "look:show",
+    "doctor": "look:doctor",
+    "adopt": "deploy:adopt",
+    "check-args": "check_args:check_args",
+    "bench": "bench:bench",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module, function = COMMANDS[cmd_name].split(":")
+        return getattr(importlib.import_module(f"patchkit.cli.{module}"), function)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except PatchkitError as error:
+            _fail(error)
+        except BrokenPipeError:
+            raise  # As in `patchkit diff | head`; click ends quietly.
+        except OSError as error:
+            place = f": {os.fsdecode(error.filename)}" if error.filename else ""
+            hint = "check the path, its permissions and the free space, then run it again."
+            _fail(PatchkitError(f"{error.strerror or error}{place}", hint))
+        except KeyboardInterrupt:
+            say("error", "red", "interrupted")
+            sys.exit(128 + signal.SIGINT)
+
+
+def _fail(error: PatchkitError) -> NoReturn:
+    say("error", "red", error.message)
+    if error.hint:
+        say("hint", "cyan", error.hint)
+    sys.exit(error.exit_status)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("-C", "folder", metavar="DIR", help="The workspace.")
+@click.version_option(__version__, prog_name="patchkit")
+@click.pass_context
+def main(ctx: click.Context, folder: str | None) -> None:
+    """Pull, patch, verify and deploy SGLang.
+
+    \b
+      patchkit pull --from ct129
+      patchkit apply ddtree
+      patchkit verify --launch
+      patchkit push ct200
+    """
+    ctx.obj = folder
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Unwind, so that servers stop and half-made files go. Under nohup, stay deaf.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -1,0 +1,112 @@
+"""Find which file holds a symbol: search bytes first, and parse only the files that may."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from weakref import WeakKeyDictionary
+
+from patchkit.codemods.source import parse
+from patchkit.files import Files, Overlay
+
+
+@dataclass(frozen=True)
+class Symbol:
+    path: str
+    name: str
+    node: ast.stmt
+
+
+class _Sources:
+    """The Python files of a base, read once however many steps search them."""
+
+    def __init__(self, base: Files) -> None:
+        found = ((path, base.get(path)) for path in base.paths() if path.endswith(".py"))
+        self.data = {path: file.data for path, file in found if file}
+        self._holding: dict[bytes, list[str]] = {}
+
+    def holding(self, needle: bytes) -> list[str]:
+        if needle not in self._holding:
+            self._holding[needle] = [path for path, data in self.data.items() if needle in data]
+        return self._holding[needle]
+
+
+_SOURCES: WeakKeyDictionary[Files, _Sources] = WeakKeyDictionary()
+
+
+def search(files: Files, text: str, file: str | None = None) -> dict[str, bytes]:
+    """The Python files that hold `text`, among those whose path matches the glob `file`."""
+    needle = text.encode()
+    if file and (only := files.get(file)):
+        return {file: only.data} if needle in only.data else {}
+    base, changed = files, set[str]()
+    while isinstance(base, Overlay):
+        changed.update(path for path in base.changes if path.endswith(".py"))
+        base = base.base
+    if base not in _SOURCES:
+        _SOURCES[base] = _Sources(base)
+    sources = _SOURCES[base]
+    found = {path: sources.data[path] for path in sources.holding(needle) if path not in changed}
+    for path in changed:
+        if (new := files.get(path)) and needle in new.data:
+            found[path] = new.data
+    return {path: found[path] for path in sorted(found) if not file or fnmatchcase(path, file)}
+
+
+def find_symbols(files: Files, symbol: str, file: str | None = None) -> list[Symbol]:
+    """Every class, function or assigned name called `symbol`.
+
+    `Owner.name` is a member of `Owner`, `name` stands at the top of a module, and `*.name` has
+    any owner or none.
+    """
+    any_owner = symbol.startswith("*.")
+    wanted = symbol.removeprefix("*.")
+    parts = wanted.split(".")
+    return [
+        Symbol(path, name, node)
+        for path, data in search(files, parts[0], file).items()
+        if all(_may_define(data, part.encode()) for part in parts)
+        for name, node in parse(path, data).symbols
+        if name == wanted or (any_owner and name.endswith(f".{wanted}"))
+    ]
+
+
+def _may_define(data: bytes, name: bytes) -> bool:
+    for match in re.finditer(re.escape(name) + rb"\b[ \t]*(.?)", data):
+        before = data[data.rfind(b"\n", 0, match.start()) + 1 : match.start()]
+        before = before.strip(b" \t\xef\xbb\xbf")
+        if before in (b"class", b"def", b"async def") or (not before and match[1] in (b":", b"=")):
+            return True
+    return False
+
+
+def nearest_symbols(files: Files, symbol: str) -> list[Symbol]:
+    """Up to three definitions that the author of `symbol` may have meant."""
+    *owners, name = symbol.removeprefix("*.").split(".")
+    candidates = find_symbols(files, f"*.{name}")
+    if owners and (homes := find_symbols(files, owners[0])):
+        for home in homes:
+            data = search(files, "", home.path)[home.path]
+            candidates += [Symbol(home.path, *entry) for entry in parse(home.path, data).symbols]
+    else:
+        for close in difflib.get_close_matches((owners or [name])[0], set(_names(files))):
+            candidates += find_symbols(
+                files, ".".join([close, *owners[1:], name]) if owners else close
+            )
+            candidates += find_symbols(files, close) if owners else []
+
+    def likeness(candidate: Symbol) -> float:
+        same_name = candidate.name.rpartition(".")[2] == name
+        return same_name + difflib.SequenceMatcher(None, symbol, candidate.name).ratio()
+
+    unique = {(candidate.path, candidate.name): candidate for candidate in candidates}
+    return sorted(unique.values(), key=likeness, reverse=True)[:3]
+
+
+def _names(files: Files) -> Iterator[str]:
+    for data in search(files, "").values():
+        yield from (name.decode() for name in re.findall(rb"(?m)^(?:class|def) (\w+)", data))

@@ -1,0 +1,265 @@
+"""The things that a selector finds, and the edits that they take.
+
+An edit rewrites only the lines that it names: every other byte of the file stays.
+"""
+
+from __future__ import annotations
+
+import ast
+import difflib
+from typing import TYPE_CHECKING
+
+from patchkit.codemods import patterns
+from patchkit.codemods.source import (
+    DefinitionNode,
+    Source,
+    assigned_names,
+    first_line,
+    last_line,
+    parse,
+)
+from patchkit.errors import DoesNotFit
+from patchkit.files import File, Overlay
+
+if TYPE_CHECKING:
+    import libcst as cst
+
+# Below these, an expression of any precedence stands without parentheses.
+_DELIMITED = (ast.stmt, ast.keyword, ast.List, ast.Set, ast.Tuple, ast.Dict)
+
+
+class Scope:
+    """A module, class or function. It stays valid while its file is edited."""
+
+    def __init__(self, files: Overlay, path: str, name: str = "", ordinal: int = 0) -> None:
+        self._files, self._ordinal = files, ordinal
+        self.path = path
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.path})" if self.name else self.path
+
+    @property
+    def node(self) -> ast.Module | DefinitionNode:
+        """Its `ast` node as the file now stands, for reading only."""
+        if not self.name:
+            return self._source.module
+        named = [node for name, node in self._source.symbols if name == self.name]
+        nodes = [node for node in named if isinstance(node, DefinitionNode)]
+        if self._ordinal >= len(nodes):
+            raise DoesNotFit(f"an earlier edit removed {self}")
+        return nodes[self._ordinal]
+
+    @property
+    def line(self) -> int:
+        return getattr(self.node, "lineno", 1)
+
+    @property
+    def code(self) -> str:
+        if isinstance(node := self.node, ast.Module):
+            return b"".join(self._source.lines).decode(errors="replace")
+        return self._source.text_of(node)
+
+    def count(self, pattern: str) -> int:
+        """How often the expression or statement `pattern` stands here."""
+        return len(patterns.find_all(self.node, patterns.parse_pattern(pattern)))
+
+    def insert_before(self, pattern: str, code: str, *, count: int = 1) -> None:
+        """Put `code` above the statement that `pattern` matches, and above its comment."""
+        for node in self._statements(pattern, count):
+            self._insert(self._top_of(node), code, self._source.indent_of(node))
+
+    def insert_after(self, pattern: str, code: str, *, count: int = 1) -> None:
+        """Put `code` below the statement that `pattern` matches."""
+        for node in self._statements(pattern, count):
+            self._insert(last_line(node) + 1, code, self._source.indent_of(node))
+
+    def replace_statement(self, pattern: str, code: str, *, count: int = 1) -> None:
+        """Put `code` in the statement's place. A line `__old__` in it is that statement."""
+        from patchkit.codemods.render import render_statements
+
+        for node in self._statements(pattern, count):
+            source = self._source
+            indent, old = source.indent_of(node), source.text_of(node)
+            text = render_statements(code, indent, source.newline, old)
+            self._splice((first_line(node), 0), (last_line(node) + 1, 0), text)
+
+    def replace(self, pattern: str, code: str, *, count: int = 1) -> None:
+        """Put the expression `code` in place of an expression. `__old__` in it is that one."""
+        from patchkit.codemods.render import render_expression
+
+        wanted = patterns.parse_pattern(pattern)
+        if isinstance(wanted, ast.stmt):
+            raise DoesNotFit(
+                f"`{pattern}` is a statement, not an expression: use replace_statement"
+            )
+        source, nodes = self._source, self._exactly(wanted, count)
+        parents = {
+            child: parent
+            for parent in ast.walk(self.node)
+            for child in ast.iter_child_nodes(parent)
+        }
+        for node in nodes:
+            parent = parents[node]
+            is_argument = isinstance(parent, ast.Call) and node in parent.args
+            start, end = (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0)
+            text = render_expression(
+                code,
+                source.between(start, end),
+                source.indent_of(node),
+                source.newline,
+                operand=not (is_argument or isinstance(parent, _DELIMITED)),
+            )
+            self._splice(start, end, text)
+
+    def append(self, code: str) -> None:
+        """Put `code` at the end of the body."""
+        if body := self.node.body:
+            self._insert_below(body[-1], code)
+        else:
+            self._insert(len(self._source.lines) + 1, code, "")
+
+    def add_import(self, code: str) -> None:
+        """Add an import to the top of this scope's file, unless the same one is there."""
+        module, wanted = self._source.module, patterns.parse_pattern(code)
+        if any(ast.dump(node) == ast.dump(wanted) for node in module.body):
+            return
+        opening = module.body[:1] if ast.get_docstring(module) is not None else []
+        for node in module.body[len(opening) :]:
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                break
+            opening.append(node)
+        if opening:
+            self._insert(last_line(opening[-1]) + 1, code, "")
+        else:
+            self._insert(first_line(module.body[0]) if module.body else 1, code, "")
+
+    def transform(self, transformer: cst.CSTTransformer) -> None:
+        """Run a libcst transformer over this scope alone. It must change something."""
+        from patchkit.codemods.render import transformed
+
+        source, node = self._source, self.node
+        if isinstance(node, ast.Module):
+            start, end = (1, 0), (len(source.lines) + 1, 0)
+        else:
+            start, end = (first_line(node), 0), (last_line(node) + 1, 0)
+        old = source.between(start, end)
+        new = transformed(old, transformer, source.newline)
+        if new == old:
+            raise DoesNotFit(f"{type(transformer).__name__} changed nothing in {self}")
+        self._splice(start, end, new)
+
+    @property
+    def _file(self) -> File:
+        if (file := self._files.get(self.path)) is None:
+            raise DoesNotFit(f"no file {self.path}")
+        return file
+
+    @property
+    def _source(self) -> Source:
+        return parse(self.path, self._file.data)
+
+    def _splice(self, start: tuple[int, int], end: tuple[int, int], text: str) -> None:
+        data = self._source.spliced(start, end, text)
+        parse(self.path, data)  # An edit that breaks the syntax fails here, not at launch.
+        self._files.put(self.path, File(data, self._file.executable))
+
+    def _insert(self, line: int, code: str, indent: str, gap: int = 0) -> None:
+        from patchkit.codemods.render import render_statements
+
+        newline = self._source.newline
+        self._splice((line, 0), (line, 0), newline * gap + render_statements(code, indent, newline))
+
+    def _insert_below(self, node: ast.stmt, code: str) -> None:
+        self._require_own_lines(node)
+        indent = self._source.indent_of(node)
+        opens_definition = code.lstrip().startswith(("def ", "async def ", "class ", "@"))
+        spaced = opens_definition or isinstance(node, DefinitionNode)
+        self._insert(last_line(node) + 1, code, indent, (1 if indent else 2) if spaced else 0)
+
+    def _top_of(self, node: ast.stmt) -> int:
+        line, comment = first_line(node), f"{self._source.indent_of(node)}#".encode()
+        while line > 1 and self._source.lines[line - 2].startswith(comment):
+            line -= 1
+        return line
+
+    def _exactly(self, wanted: ast.AST, count: int) -> list[ast.stmt | ast.expr]:
+        """The matches, last first, so that an edit moves none that is still to come."""
+        nodes = patterns.find_all(self.node, wanted)
+        text = " ".join(ast.unparse(wanted).split())
+        if len(nodes) != count:
+            problem = f"`{text}` matches {len(nodes)} times in {self}, not {count}"
+            if nodes:
+                raise DoesNotFit(f"{problem}: lines {', '.join(str(n.lineno) for n in nodes)}")
+            heads = {
+                ast.unparse(node).partition("\n")[0]: getattr(node, "lineno", 1)
+                for node in ast.walk(self.node)
+                if type(node) is type(wanted)
+            }
+            close = difflib.get_close_matches(text, heads, cutoff=0.4)
+            nearest = "".join(f"\n  nearest: line {heads[head]}: {head}" for head in close)
+            raise DoesNotFit(problem + nearest)
+        if any(len(patterns.find_all(node, wanted)) > 1 for node in nodes):
+            raise DoesNotFit(f"one match of `{text}` holds another in {self}")
+        return nodes[::-1]
+
+    def _statements(self, pattern: str, count: int) -> list[ast.stmt]:
+        nodes = self._exactly(patterns.parse_pattern(pattern, statement=True), count)
+        return [self._require_own_lines(node) for node in nodes if isinstance(node, ast.stmt)]
+
+    def _require_own_lines(self, node: ast.stmt) -> ast.stmt:
+        first, last = (self._source.lines[line - 1] for line in (node.lineno, last_line(node)))
+        rest = last[node.end_col_offset :].strip()
+        if first[: node.col_offset].strip() or rest[:1] == b";" or first.split()[0] == b"elif":
+            raise DoesNotFit(
+                f"{self.path}:{node.lineno}: the statement is an `elif` or shares its line, "
+                "so nothing can stand beside it"
+            )
+        return node
+
+
+class Module(Scope):
+    """A whole file."""
+
+
+class Function(Scope):
+    """A function or a method."""
+
+    def prepend(self, code: str) -> None:
+        """Put `code` at the start of the body, below the docstring."""
+        node = self.node
+        first = self._require_own_lines(node.body[0])
+        line = self._top_of(first) if ast.get_docstring(node) is None else last_line(first) + 1
+        self._insert(line, code, self._source.indent_of(first))
+
+
+class Class(Scope):
+    """A class."""
+
+    def add_member(self, code: str, *, after: str | None = None) -> None:
+        """Add fields or enum members, below the member `after` or else below the last one."""
+        fields = [node for node in self.node.body if assigned_names(node)]
+        self._add(code, after, (fields or self.node.body)[-1])
+
+    def add_method(self, code: str, *, after: str | None = None) -> None:
+        """Add methods, below the member `after` or else at the end."""
+        self._add(code, after, self.node.body[-1])
+
+    def _add(self, code: str, after: str | None, default: ast.stmt) -> None:
+        members = self._members()
+        if after is not None and after not in members:
+            close = ", ".join(difflib.get_close_matches(after, members)) or "none"
+            raise DoesNotFit(f"no member {after} in {self}; nearest: {close}")
+        before = [name for node in self.node.body for name in _names_of(node)]
+        self._insert_below(default if after is None else members[after], code)
+        now = [name for node in self.node.body for name in _names_of(node)]
+        for name in members:
+            if now.count(name) > before.count(name):
+                raise DoesNotFit(f"{self} already has {name}")
+
+    def _members(self) -> dict[str, ast.stmt]:
+        return {name: node for node in self.node.body for name in _names_of(node)}
+
+
+def _names_of(node: ast.stmt) -> list[str]:
+    return [node.name] if isinstance(node, DefinitionNode) else assigned_names(node)

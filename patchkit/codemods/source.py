@@ -1,0 +1,94 @@
+"""One Python file as bytes and as a syntax tree, and the definitions in it."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import functools
+import itertools
+import warnings
+from collections.abc import Iterator
+
+from patchkit.errors import DoesNotFit
+
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+DefinitionNode = FunctionNode | ast.ClassDef
+Place = tuple[int, int]  # A line, from 1, and a column in bytes, from 0.
+
+
+class Source:
+    """`lines` keep their endings, and are numbered as `ast` numbers them, from 1."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self.bom = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
+        self._data = data[len(self.bom) :]
+        self.lines = self._data.splitlines(keepends=True)
+        self._starts = [0, *itertools.accumulate(map(len, self.lines))]
+        self.newline = "\r\n" if self.lines and self.lines[0].endswith(b"\r\n") else "\n"
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Upstream's bad escapes are not ours.
+                self.module = ast.parse(data)
+        except (SyntaxError, ValueError) as error:
+            line, cause = getattr(error, "lineno", 1), getattr(error, "msg", error)
+            raise DoesNotFit(f"{path}:{line} is not valid Python: {cause}") from error
+
+    @functools.cached_property
+    def symbols(self) -> list[tuple[str, ast.stmt]]:
+        """Classes, functions and assigned names outside functions, by dotted name."""
+        return list(_symbols(self.module, "", assignments=True))
+
+    def indent_of(self, node: ast.stmt | ast.expr) -> str:
+        line = self.lines[node.lineno - 1]
+        return line[: len(line) - len(line.lstrip(b" \t"))].decode()
+
+    def text_of(self, node: ast.stmt) -> str:
+        return self.between((first_line(node), 0), (last_line(node) + 1, 0))
+
+    def between(self, start: Place, end: Place) -> str:
+        data = self._data[self._offset(start) : self._offset(end)]
+        return data.decode(errors="surrogateescape")
+
+    def spliced(self, start: Place, end: Place, text: str) -> bytes:
+        """The file with `text` in place of the bytes from `start` to `end`."""
+        data = self._data
+        if start[0] > len(self.lines) and data and not data.endswith((b"\n", b"\r")):
+            text = self.newline + text
+        new = text.encode(errors="surrogateescape")
+        return self.bom + data[: self._offset(start)] + new + data[self._offset(end) :]
+
+    def _offset(self, place: Place) -> int:
+        line, column = place
+        return self._starts[line - 1] + column
+
+
+@functools.lru_cache(maxsize=16)
+def parse(path: str, data: bytes) -> Source:
+    return Source(path, data)
+
+
+def first_line(node: ast.stmt) -> int:
+    """Where the statement starts, decorators included."""
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+
+
+def last_line(node: ast.stmt | ast.expr) -> int:
+    return node.end_lineno or node.lineno
+
+
+def assigned_names(node: ast.AST) -> list[str]:
+    targets = node.targets if isinstance(node, ast.Assign) else []
+    targets = [node.target] if isinstance(node, ast.AnnAssign) else targets
+    return [target.id for target in targets if isinstance(target, ast.Name)]
+
+
+def _symbols(parent: ast.AST, prefix: str, assignments: bool) -> Iterator[tuple[str, ast.stmt]]:
+    for field in ("body", "handlers", "cases", "orelse", "finalbody"):
+        for node in getattr(parent, field, ()):
+            if isinstance(node, DefinitionNode):
+                yield prefix + node.name, node
+                yield from _symbols(node, f"{prefix}{node.name}.", isinstance(node, ast.ClassDef))
+            elif isinstance(node, ast.Assign | ast.AnnAssign):
+                if assignments:
+                    yield from ((prefix + name, node) for name in assigned_names(node))
+            else:
+                yield from _symbols(node, prefix, assignments)

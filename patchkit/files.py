@@ -1,0 +1,179 @@
+"""A package's files, wherever they are kept.
+
+Paths are POSIX strings relative to the package, such as `srt/server_args.py`.
+"""
+
+from __future__ import annotations
+
+import codecs
+import os
+import stat
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from patchkit.errors import BadInput
+
+PACKAGE = "sglang"
+
+
+@dataclass(frozen=True)
+class File:
+    data: bytes
+    executable: bool = False
+
+
+Changes = dict[str, File | None]
+"""New contents by path; None is a deletion."""
+
+
+class Files(Protocol):
+    def paths(self) -> Collection[str]: ...
+
+    def get(self, path: str) -> File | None: ...
+
+
+class MemoryFiles:
+    def __init__(self, files: Mapping[str, File]) -> None:
+        self._files = dict(files)
+
+    def paths(self) -> Collection[str]:
+        return self._files.keys()
+
+    def get(self, path: str) -> File | None:
+        return self._files.get(path)
+
+
+class FolderFiles:
+    """The files below a folder, without bytecode. Links are read through, as in a wheel."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._paths: list[str] | None = None
+
+    def paths(self) -> Collection[str]:
+        if self._paths is None:
+            self._paths = sorted(_walk(str(self.folder), "", ()))
+        return self._paths
+
+    def get(self, path: str) -> File | None:
+        try:
+            with open(f"{self.folder}/{path}", "rb", buffering=0) as stream:
+                mode = os.fstat(stream.fileno()).st_mode
+                return File(stream.readall(), bool(mode & stat.S_IXUSR))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+
+def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in above:  # A link back to a folder that holds it.
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not belongs_in_package(entry.name):
+                continue
+            if entry.is_dir():
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+            elif entry.is_file():
+                yield prefix + entry.name
+
+
+class Overlay:
+    """Changes held in memory over files that stay as they are."""
+
+    def __init__(self, base: Files, changes: Changes | None = None) -> None:
+        self.base = base
+        self.changes: Changes = dict(changes or {})
+
+    def paths(self) -> Collection[str]:
+        paths = dict.fromkeys(self.base.paths())
+        for path, file in self.changes.items():
+            if file is None:
+                paths.pop(path, None)
+            else:
+                paths[path] = None
+        return paths.keys()
+
+    def get(self, path: str) -> File | None:
+        return self.changes[path] if path in self.changes else self.base.get(path)
+
+    def put(self, path: str, file: File) -> None:
+        self.update({path: file})
+
+    def delete(self, path: str) -> None:
+        self.update({path: None})
+
+    def update(self, changes: Changes) -> None:
+        for path, file in changes.items():
+            check_path(path)
+            if file == self.base.get(path):
+                self.changes.pop(path, None)
+            else:
+                self.changes[path] = file
+
+
+def belongs_in_package(path: str) -> bool:
+    """False for bytecode and for git's own files, which no snapshot holds."""
+    return not any(part.lower() in ("__pycache__", ".git") for part in path.split("/"))
+
+
+def check_path(path: str) -> None:
+    """Refuse a path that does not name a file inside the package."""
+    escapes = any(part in ("", ".", "..") for part in path.split("/"))
+    if escapes or "\0" in path or not belongs_in_package(path):
+        raise BadInput(
+            f"the path {path!r} is outside the package",
+            "paths start inside the package, like srt/server_args.py, and hold no "
+            "`..`, `.git` or `__pycache__`.",
+        )
+
+
+def write_atomically(path: Path, data: bytes, *, executable: bool = False) -> None:
+    """Replace `path`, so that a reader sees all of the old file or all of the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The tilde marks it as a leftover, not an edit, should the process be killed here.
+    partial = path.with_name(f".patchkit-{os.urandom(6).hex()}~")
+    try:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with open(os.open(partial, flags, 0o777 if executable else 0o666), "wb") as stream:
+            stream.write(data)
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def write_changes(folder: Path, changes: Mapping[str, File | None]) -> None:
+    """Carry out `changes` below `folder`, and drop the folders that this leaves empty."""
+    for path in changes:
+        check_path(path)
+        for parent in Path(path).parents[:-1]:
+            if (folder / parent).is_symlink():
+                raise BadInput(
+                    f"{path} lies behind the symlink {folder / parent}, outside the package",
+                    "remove the symlink.",
+                )
+    # Deletions go first: a file may give way to a folder of the same name.
+    for path in [path for path, file in changes.items() if file is None]:
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            (folder / path).unlink()
+        with suppress(OSError):
+            for parent in Path(path).parents[:-1]:
+                (folder / parent).rmdir()
+    for path, file in changes.items():
+        if file is not None:
+            write_atomically(folder / path, file.data, executable=file.executable)
+
+
+def decode_text(data: bytes) -> str:
+    """Text as editors save it: UTF-8, UTF-16 or UTF-32. Raises UnicodeDecodeError."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if b"\0" in data[:2]:  # UTF-16 without its mark.
+        return data.decode("utf-16-le" if data[0] else "utf-16-be")
+    return data.decode("utf-8-sig")
