@@ -1,0 +1,120 @@
+"""patchkit.toml: the hosts and groups of a workspace, and what a HOST argument means."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from patchkit import tomlfile
+from patchkit.errors import BadInput
+from patchkit.hosts.host import DEFAULT_TIMEOUT, Host, check_destination, read_host_table
+from patchkit.hosts.inventory import Inventory
+from patchkit.workspace import Workspace
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Config:
+    hosts: dict[str, Host] = field(default_factory=dict)
+    groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    inventory_file: Path | None = None
+    timeout: int = DEFAULT_TIMEOUT
+
+    @classmethod
+    def load(cls, workspace: Workspace) -> Config:
+        if not workspace.config_file.exists():
+            return cls()
+        top = tomlfile.load(workspace.config_file)
+        top.allow("format", "hosts", "groups", "inventory", "timeout").check_format(FORMAT)
+        timeout = top.optional("timeout", int)
+        if timeout is not None and timeout <= 0:
+            raise top.error("timeout", "must be positive", "give it in seconds.")
+        timeout = timeout or DEFAULT_TIMEOUT
+        tables, lists = top.table("hosts"), top.table("groups")
+        hosts = {name: read_host_table(name, tables.table(name), timeout) for name in tables.values}
+        for name in lists.values:
+            if name in hosts:
+                raise lists.error(name, "is also the name of a host", "rename one of them.")
+        inventory = top.optional("inventory", str)
+        return cls(
+            hosts,
+            {name: lists.strings(name) for name in lists.values},
+            workspace.root / Path(inventory).expanduser() if inventory else None,
+            timeout,
+        )
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        return Inventory.load(self.inventory_file) if self.inventory_file else Inventory()
+
+    def expand(self, spec: str, within: tuple[str, ...] = ()) -> list[Host]:
+        """The hosts that `spec` stands for: itself, or the members of its group."""
+        if spec in within:
+            raise BadInput(f"the group {spec} contains itself", "correct [groups].")
+        members = self.groups.get(spec)
+        if members is None and spec not in self.hosts:
+            members = self.inventory.groups.get(spec)
+        if members is None:
+            return [self._host(spec)]
+        if not members and not within:
+            raise BadInput(f"the group {spec} has no hosts", "add some, or name a host.")
+        return [host for member in members for host in self.expand(member, (*within, spec))]
+
+    def _host(self, spec: str) -> Host:
+        if named := self._named(spec):
+            return named
+        if _is_local(spec):
+            folder = Path(spec).expanduser().absolute()
+            if not folder.exists():
+                raise BadInput(f"{spec} does not exist", "give the path of a virtual environment.")
+            return Host(spec, python=str(folder), timeout=self.timeout)
+        name, python = spec, None
+        for separator in (":/", ":~/"):
+            if separator in spec and not spec.startswith("ssh://"):
+                name, _, rest = spec.partition(separator)
+                python = separator[1:] + rest
+                break
+        host = self._named(name)
+        if host is None:
+            if name.count(":") == 1 and not name.startswith("ssh://"):
+                raise BadInput(
+                    f"{spec} is not a host",
+                    "after the colon comes a full path, as in ct129:/opt/venv. "
+                    "A port goes in ~/.ssh/config.",
+                )
+            host = Host(name, ssh=check_destination(name), timeout=self.timeout)
+        return replace(host, name=spec, python=python or host.python)
+
+    def _named(self, name: str) -> Host | None:
+        return self.hosts.get(name) or self.inventory.host(name, self.timeout)
+
+
+def _is_local(spec: str) -> bool:
+    if spec.startswith(("/", "~/", ".")) or ("/" in spec and ":" not in spec):
+        return True
+    # A bare word is an ssh alias unless it is plainly an environment in this folder.
+    return bool(spec) and (Path(spec) / "pyvenv.cfg").is_file()
+
+
+def find_hosts(workspace: Workspace, specs: Iterable[str]) -> list[Host]:
+    """The hosts that HOST and GROUP arguments name, in order and without repeats."""
+    config = Config.load(workspace)
+    return list(dict.fromkeys(host for spec in specs for host in config.expand(spec)))
+
+
+def find_host(workspace: Workspace, spec: str) -> Host:
+    hosts = find_hosts(workspace, [spec])
+    if len(hosts) != 1:
+        names = ", ".join(host.name for host in hosts)
+        raise BadInput(f"{spec} is a group, and this takes one host", f"name one of {names}.")
+    return hosts[0]
+
+
+def host_names(workspace: Workspace) -> list[str]:
+    """Every configured host and group."""
+    config = Config.load(workspace)
+    inventory = config.inventory
+    return sorted({*config.hosts, *config.groups, *inventory.variables, *inventory.groups})

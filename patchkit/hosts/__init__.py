@@ -1,0 +1,1 @@
+"""Reaching a host, and the agent that does the work there."""

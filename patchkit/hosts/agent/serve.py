@@ -1,0 +1,88 @@
+"""The agent's main loop: read a request, run the operation, send what it gives."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from types import GeneratorType
+from typing import Any
+
+from . import wire
+from .failure import Failure, as_failure, redact
+from .session import Session
+
+
+def serve() -> None:
+    # From here on a stray print goes to stderr and cannot garble a message.
+    output = os.dup(1)
+    os.dup2(2, 1)
+    # A handler, where SIG_IGN would be inherited by the service that we restart.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    writing, busy = threading.Lock(), threading.Event()
+
+    def send(kind: str, value: Any) -> None:
+        rest = memoryview(wire.encode([kind, value]))
+        # A transaction outlives its connection.
+        with writing, suppress(OSError):
+            while rest:
+                rest = rest[os.write(output, rest) :]
+
+    def beat() -> None:
+        while busy.wait():
+            time.sleep(session.heartbeat)
+            if busy.is_set():
+                send("alive", None)
+
+    session = Session(send, line=0)
+    threading.Thread(target=beat, daemon=True).start()
+    while True:
+        operation, arguments = wire.decode(_read)
+        if operation == "become":
+            writing.acquire()
+            os.dup2(output, 1)
+            _become(**arguments)
+        busy.set()
+        _answer(session, operation, arguments)
+        busy.clear()
+
+
+def begin(session: Session, name: str, timeout: float) -> str:
+    """The first operation of every command."""
+    session.name = name
+    session.heartbeat = min(timeout / 4, 2)
+    with suppress(Failure):  # An environment without SGLang can still be looked at.
+        if session.install.has_leftovers():
+            from .recovery import recover_if_idle
+
+            recover_if_idle(session)
+    return sys.executable
+
+
+def _become(python: str, code: str, nonce: str) -> None:
+    """Hand the connection over to another Python."""
+    os.execv(python, [python, "-B", "-c", code, nonce])
+
+
+def _read(size: int) -> bytes:
+    data = sys.stdin.buffer.read(size)
+    if len(data) < size:
+        os._exit(0)
+    return data
+
+
+def _answer(session: Session, operation: str, arguments: dict[str, Any]) -> None:
+    module, function = operation.split(".")
+    try:
+        run = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        result = run(session, **arguments)
+        for item in result if isinstance(result, GeneratorType) else [result]:
+            session.send("item", item)
+        session.send("done", None)
+    except Exception as error:
+        failure = as_failure(error)
+        session.send("error", [failure.kind, redact(failure.message), failure.hint])

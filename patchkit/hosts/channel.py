@@ -1,0 +1,133 @@
+"""The pipes to a transport's process. No read or write waits longer than the host's timeout."""
+
+from __future__ import annotations
+
+import os
+import select
+import subprocess
+import time
+from contextlib import suppress
+
+from patchkit.errors import Unreachable
+from patchkit.hosts.agent.failure import printable
+from patchkit.hosts.host import Host
+
+MAX_GREETING = 1 << 20
+_KEPT_ERRORS = 4000
+
+
+class Channel:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._received = bytearray()
+        self._errors = b""
+        self._answered = False
+        command = host.shell_command()
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                # Ctrl-C must not reach a local agent. ssh needs the terminal for its questions.
+                start_new_session=host.is_local,
+            )
+        except OSError as error:
+            raise Unreachable(
+                f"cannot reach {host.name}: {command[0]}: {error.strerror}",
+                f"install {command[0]}, or correct the host in patchkit.toml.",
+            ) from error
+        assert self._process.stdin and self._process.stdout and self._process.stderr
+        self._pipes = (self._process.stdin, self._process.stdout, self._process.stderr)
+        self._input, self._output, self._stderr = (pipe.fileno() for pipe in self._pipes)
+        self._stderr_open = True
+        os.set_blocking(self._input, False)
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            self._wait(self._input, select.POLLOUT)
+            try:
+                rest = rest[os.write(self._input, rest) :]
+            except BrokenPipeError:
+                raise self._lost() from None
+
+    def read(self, size: int) -> bytes:
+        while len(self._received) < size:
+            self._receive()
+        data = bytes(memoryview(self._received)[:size])
+        del self._received[:size]
+        return data
+
+    def line_after(self, marker: bytes) -> str:
+        """Skip what a login script prints, up to `marker`, and return the rest of that line."""
+        while b"\n" not in (rest := self._received.partition(marker)[2]):
+            if len(self._received) > MAX_GREETING:
+                raise Unreachable(
+                    f"{self._host.name} printed over {MAX_GREETING >> 20} MiB at login",
+                    "quieten its shell's start-up files.",
+                )
+            self._receive()
+        line, _, self._received = rest.partition(b"\n")
+        self._answered = True
+        return line.decode(errors="replace")
+
+    def close(self) -> None:
+        """The agent takes the end of its input as the sign to clean up and go."""
+        for pipe in self._pipes:
+            pipe.close()
+        # A local agent is never killed: it may be waiting for a service's health.
+        if not (self._host.is_local and self._answered):
+            self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+
+    def _receive(self) -> None:
+        self._wait(self._output, select.POLLIN)
+        data = os.read(self._output, 1 << 20)
+        if not data:
+            raise self._lost()
+        self._received += data
+
+    def _wait(self, descriptor: int, event: int) -> None:
+        deadline = time.monotonic() + self._host.timeout
+        while (left := deadline - time.monotonic()) > 0:
+            poll = select.poll()
+            poll.register(descriptor, event)
+            if self._stderr_open:
+                poll.register(self._stderr, select.POLLIN)
+            ready = dict(poll.poll(left * 1000))
+            if self._stderr in ready:
+                self._read_errors()
+            if descriptor in ready:
+                return
+        raise self._unreachable(f"it was silent for {self._host.timeout} seconds")
+
+    def _read_errors(self) -> None:
+        data = os.read(self._stderr, 1 << 16)
+        self._stderr_open = bool(data)
+        self._errors = (self._errors + data)[-_KEPT_ERRORS:]
+
+    def _lost(self) -> Unreachable:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        os.set_blocking(self._stderr, False)
+        with suppress(BlockingIOError):
+            self._read_errors()
+        return self._unreachable("the connection closed")
+
+    def _unreachable(self, reason: str) -> Unreachable:
+        host = self._host
+        lines = printable(self._errors.decode(errors="replace")).strip().splitlines()[-8:]
+        details = "".join(f"\n  {line}" for line in lines)
+        if self._answered:
+            hint = f"`patchkit status {host.name}` settles anything unfinished and shows its state."
+            return Unreachable(f"lost {host.name}: {reason}{details}", hint)
+        if host.ssh:
+            hint = f"check that `ssh {host.ssh}` works."
+        elif host.exec:
+            hint = "check its `exec` command, which must pass on standard input (docker exec -i)."
+        else:
+            hint = "check that its Python starts."
+        return Unreachable(f"cannot reach {host.name}: {reason}{details}", hint)

@@ -1,0 +1,108 @@
+"""One connection to a host, over which the agent's operations are called."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from patchkit import errors, progress
+from patchkit.hosts import bootstrap
+from patchkit.hosts.agent import wire
+from patchkit.hosts.agent.failure import printable
+from patchkit.hosts.channel import Channel
+from patchkit.hosts.host import Host
+
+OLDEST_PYTHON = (3, 10)
+_ERRORS = {"failed": errors.CheckFailed, "input": errors.BadInput, "refused": errors.Refused}
+
+
+@contextmanager
+def connect(host: Host, *, dial: Channel | None = None) -> Iterator[Connection]:
+    """Start the agent in the Python that runs SGLang on `host`.
+
+    A deployment that was cut short is completed or undone on the way. `dial` is a channel
+    that was opened earlier, so that ssh could log in while the caller did other work.
+    """
+    with closing(dial or Channel(host)) as channel:
+        yield Connection(host, channel)
+
+
+class Connection:
+    """`python` is the path of the environment's Python on the host."""
+
+    def __init__(self, host: Host, channel: Channel) -> None:
+        self.host = host
+        self._channel = channel
+        nonce = os.urandom(8).hex()
+        channel.write(bootstrap.shell_script(host.python, nonce))
+        self._start_agent(nonce, OLDEST_PYTHON if host.python else ())
+        if not host.python:
+            python = self.call("discover.choose", name=host.name, unit=host.service)
+            self._send("become", python=python, code=bootstrap.LOADER, nonce=nonce)
+            self._start_agent(nonce, OLDEST_PYTHON)
+        self.python = str(self.call("serve.begin", name=host.name, timeout=host.timeout))
+
+    def call(self, operation: str, /, **arguments: Any) -> Any:
+        """Run `module.function` of the agent. Arguments and result are JSON values and bytes."""
+        [result] = self.stream(operation, **arguments)
+        return result
+
+    def stream(self, operation: str, /, **arguments: Any) -> Iterator[Any]:
+        """Like `call`, for an operation that is a generator. Read it to the end."""
+        self._send(operation, **arguments)
+        while True:
+            match self._receive():
+                case ["item", value]:
+                    yield value
+                case ["done", None]:
+                    return
+                case ["alive", None]:
+                    pass
+                case ["note", str(text)]:
+                    self._say(progress.note, text)
+                case ["warning", str(text)]:
+                    self._say(progress.warn, text)
+                case ["error", [str(kind), str(message), str(hint)]] if kind in _ERRORS:
+                    message = f"{self.host.name}: {printable(message)}"
+                    raise _ERRORS[kind](message, printable(hint) or None)
+                case _:
+                    raise self.nonsense("a message of an unknown kind")
+
+    def nonsense(self, what: str) -> errors.Unreachable:
+        """The error for a reply that no agent would give."""
+        return errors.Unreachable(
+            f"{self.host.name} sent {printable(what)}",
+            "something on the host writes into the connection; look at its login scripts.",
+        )
+
+    def _say(self, how: Callable[[str], None], text: str) -> None:
+        how(f"{self.host.name}: {printable(text)}")
+
+    def _send(self, operation: str, /, **arguments: Any) -> None:
+        try:
+            message = wire.encode([operation, arguments], compress=True)
+        except ValueError as error:
+            raise errors.BadInput(f"cannot send {error}", "make the change smaller.") from error
+        self._channel.write(message)
+
+    def _receive(self) -> Any:
+        try:
+            return wire.decode(self._channel.read)
+        except ValueError as error:
+            raise self.nonsense(str(error)) from error
+
+    def _start_agent(self, nonce: str, oldest: tuple[int, ...]) -> None:
+        host = self.host
+        version = self._channel.line_after(f"patchkit-{nonce} ".encode())
+        hint = "name SGLang's environment, as HOST:/path/to/venv or `python` in patchkit.toml."
+        if version == "none":
+            place = f" at {host.python}" if host.python else ""
+            raise errors.BadInput(f"{host.name} has no Python{place}", hint)
+        if not re.fullmatch(r"\d{1,3}\.\d{1,3}", version):
+            raise self.nonsense("a garbled handshake")
+        if tuple(map(int, version.split("."))) < oldest:
+            raise errors.BadInput(f"{host.name} runs Python {version}; 3.10 is the oldest", hint)
+        self._channel.write(bootstrap.packed_agent())
