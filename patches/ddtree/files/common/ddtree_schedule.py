@@ -94,7 +94,7 @@ def parse_schedule(
 
 
 def schedule_of(config: Any) -> BudgetSchedule:
-    """The server's schedule, from its resolved arguments, in which `auto` is already spelled out."""
+    """The server's schedule, from its resolved arguments, where `auto` is spelled out."""
     return parse_schedule(
         config.speculative_ddtree_schedule,
         ceiling=config.speculative_ddtree_budget,

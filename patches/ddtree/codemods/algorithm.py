@@ -1,0 +1,26 @@
+"""Add DDTREE to SGLang's speculative algorithms, as a kind of DFlash with its own worker."""
+
+from patchkit.codemods import Tree
+
+IS_DDTREE = """
+def is_ddtree(self) -> bool:
+    return self == SpeculativeAlgorithm.DDTREE
+"""
+
+DISPATCH = """
+if self.is_ddtree():
+    from sglang.srt.speculative.ddtree_worker import DDTreeWorker
+
+    return DDTreeWorker
+"""
+
+
+def apply(tree: Tree) -> None:
+    algorithms = tree.find_class("SpeculativeAlgorithm")
+    # Last, so that every other member keeps its number.
+    algorithms.add_member("DDTREE = auto()", after="NONE")
+    algorithms.add_method(IS_DDTREE, after="is_dflash")
+    tree.find_function("SpeculativeAlgorithm.is_dflash").replace(
+        "self == SpeculativeAlgorithm.DFLASH", "__old__ or self.is_ddtree()"
+    )
+    tree.find_function("SpeculativeAlgorithm.create_worker").prepend(DISPATCH)

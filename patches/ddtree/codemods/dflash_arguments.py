@@ -1,0 +1,18 @@
+"""Give DDTREE the argument handling of DFLASH, then set its verify width apart from the block."""
+
+from patchkit.codemods import Tree
+
+IMPORT = "from sglang.srt.speculative.ddtree_args import prepare_ddtree_args, resolve_ddtree_args"
+
+
+def apply(tree: Tree) -> None:
+    if tree.has("handle_speculative_decoding"):
+        handler, args = tree.find_function("handle_speculative_decoding"), "server_args"
+    else:
+        handler, args = tree.find_function("ServerArgs._handle_speculative_decoding"), "self"
+    # Where no name is compared, the handler asks `is_dflash()`, which holds for DDTREE.
+    by_name = f'{args}.speculative_algorithm == "DFLASH"'
+    if handler.count(by_name):
+        handler.replace(by_name, f'{args}.speculative_algorithm in ("DFLASH", "DDTREE")')
+    handler.prepend(f"{IMPORT}\n\nprepare_ddtree_args({args})")
+    handler.append(f"resolve_ddtree_args({args})")

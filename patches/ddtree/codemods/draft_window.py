@@ -1,0 +1,8 @@
+"""Count DDTREE among the algorithms that honour --speculative-draft-window-size."""
+
+from patchkit.codemods import Tree
+
+
+def apply(tree: Tree) -> None:
+    handler = tree.find_function("handle_speculative_decoding")
+    handler.replace('(..., "EAGLE3", "DFLASH")', '__old__ + ("DDTREE",)')
