@@ -1,0 +1,70 @@
+"""Write a toy target and its drafter, or a drafter for a given target.
+
+Runs in the environment of the server, which has torch and transformers.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+sys.modules["torchvision"] = None  # type: ignore[assignment]  # Does not load with CPU torch.
+
+import targets
+import torch
+import transformers as hf
+from drafter import BLOCK, Drafter, Lessons, fit, take_lessons
+
+
+def toy_pair(kind: str, device: str, folder: Path) -> None:
+    """The drafter sees too many sequences to learn by heart, so it serves any prompt."""
+    target = targets.KINDS[kind](device)
+    lessons = take_lessons(target, torch.randint(300, (512, 12)), 48, decoy_share=0)
+    drafter = Drafter(target, targets.shape(device))
+    fit(drafter, target, lessons, steps=1500)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    targets.save(target.to(dtype), folder / "target")
+    drafter.save(folder / "draft", dtype)
+
+
+def drafter_for(
+    model: str, device: str, prompts: list[list[int]], tokens: int, folder: Path
+) -> None:
+    """A real model is too rich to imitate in seconds: this drafter knows only `prompts`."""
+    architecture = hf.AutoConfig.from_pretrained(model).architectures[0]
+    dtype = torch.float32 if device == "cpu" else "auto"
+    target = getattr(hf, architecture).from_pretrained(model, dtype=dtype)
+    target.to(device).eval().requires_grad_(False)
+    # Rows must be of one length, so each prompt is continued as far as the longest.
+    length = max(map(len, prompts)) + tokens + BLOCK
+    lessons = [
+        take_lessons(target, torch.tensor([ids]), length - len(ids), decoy_share=0.3)
+        for ids in prompts
+    ]
+    drafter = Drafter(target, targets.shape(device))
+    fit(drafter, target, Lessons.joined(lessons), steps=8 * tokens)
+    drafter.save(folder / "draft", target.dtype)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--device", default="cpu", help="where the models will be served")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--kind", choices=targets.KINDS)
+    source.add_argument("--model", help="a folder or a hub name; its prompts come as JSON on stdin")
+    parser.add_argument("--tokens", type=int, default=16, help="how far they will be continued")
+    args = parser.parse_args()
+    hf.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    if args.kind:
+        torch.set_num_threads(1)  # The same weights whatever the number of cores.
+        toy_pair(args.kind, args.device, args.folder)
+    else:
+        drafter_for(args.model, args.device, json.load(sys.stdin), args.tokens, args.folder)
+
+
+if __name__ == "__main__":
+    main()
