@@ -1,0 +1,1 @@
+"""Checks that only a GPU can make: `python -m kernels.gpu_check`."""

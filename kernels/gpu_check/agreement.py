@@ -1,0 +1,143 @@
+"""Each kernel against its reference. A check raises AssertionError where the two differ."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.testing import assert_close
+
+from .. import layout, move_kv, penalties, sample, top_k, tree, walk
+from .inputs import Inputs
+
+
+class Size(NamedTuple):
+    batch: int
+    depth: int
+    budget: int
+    vocab: int  # At least budget + 16, the range of the tokens that `Inputs` drafts.
+
+
+def assert_same(actual: object, expected: object) -> None:
+    assert_close(actual, expected, rtol=0, atol=0)
+
+
+def check_top_k(inputs: Inputs, size: Size) -> None:
+    logits = inputs.logits(size.batch * size.depth, size.vocab)
+    # bfloat16 has so few values that ties are many.
+    for values in (logits, logits.bfloat16()):
+        log_probs, token_ids = top_k.top_log_probs(values, size.budget)
+        expected_log_probs, expected_ids = top_k.top_log_probs_reference(values, size.budget)
+        assert_same(token_ids, expected_ids)
+        assert_close(log_probs, expected_log_probs, rtol=0, atol=1e-4)
+
+
+def check_tree(inputs: Inputs, size: Size) -> None:
+    roots = inputs.integers(size.vocab, size.batch, 2)[:, 0]
+    for k in (size.budget, 1):
+        arguments = *inputs.candidates(size.batch, size.depth, k), size.budget, roots
+        assert_same(vars(tree.build_tree(*arguments)), vars(tree.build_tree_reference(*arguments)))
+
+
+def check_layout(inputs: Inputs, size: Size) -> None:
+    trees = inputs.tree(size.batch, size.depth, size.budget)
+    prefix_lens = inputs.integers(150, size.batch + 1)  # One row pads a graph.
+    for window in (None, 3):
+        expected = layout.layout_reference(trees, prefix_lens, window)
+        actual = layout.Layout(*(torch.zeros_like(part) for part in expected))
+        layout.write_layout(trees, prefix_lens, window=window, **actual._asdict())
+        assert_same(actual, expected)
+
+
+def check_mask_buffer(inputs: Inputs, size: Size) -> None:
+    width = size.budget + 1
+    capacity = size.batch * width * (width + 150)
+    buffer = layout.MaskBuffer(torch.empty(capacity, dtype=torch.bool, device=inputs.device))
+    for batch, budget in ((size.batch, size.budget), (1, 1), (size.batch, size.budget)):
+        trees, prefix_lens = inputs.tree(batch, size.depth, budget), inputs.integers(150, batch)
+        buffer.write(trees, prefix_lens)
+        expected = layout.layout_reference(trees, prefix_lens).mask
+        padding = expected.new_ones(capacity - len(expected))
+        assert_same(buffer.tensor, torch.cat([expected, padding]))
+
+
+def check_walk(inputs: Inputs, size: Size) -> None:
+    trees = inputs.tree(size.batch, size.depth, size.budget)
+    picks = inputs.picks(trees)
+    for columns in (None, trees.width):
+        assert_same(walk.walk(trees, picks, columns), walk.walk_reference(trees, picks, columns))
+
+
+def check_move_kv(inputs: Inputs, size: Size) -> None:
+    trees = inputs.tree(size.batch, size.depth, size.budget)
+    path = walk.walk_reference(trees, inputs.picks(trees)).path
+    count = size.batch * trees.width
+    slots, window_slots = (inputs.distinct(count + 9, count) for _ in range(2))
+    buffers = [inputs.logits(count + 9, *shape).bfloat16() for shape in ((9, 128), (2, 6), (2, 8))]
+    expected = [buffer.clone() for buffer in buffers]
+    move_kv.KVMover(buffers[:2], buffers[2:]).move(path, slots, window_slots)
+    move_kv.move_kv_reference(expected[:2], path, slots)
+    move_kv.move_kv_reference(expected[2:], path, window_slots)
+    assert_same(buffers, expected)
+
+
+def check_penalties(inputs: Inputs, size: Size) -> None:
+    trees = inputs.tree(size.batch, size.depth, size.budget)
+    tables = inputs.penalties(size.batch, size.vocab)
+    logits = inputs.logits(size.batch * trees.width, size.vocab)
+    expected = logits.clone()
+    penalties.penalize(logits, trees, tables)
+    penalties.penalize_reference(expected, trees, tables)
+    assert_close(logits, expected)
+
+    accepted = walk.walk_reference(trees, inputs.picks(trees))
+    expected_tables = penalties.Penalties(*(table.clone() for table in tables))
+    penalties.record_path(trees, accepted, tables)
+    penalties.record_path_reference(accepted, expected_tables)
+    assert_same(tables, expected_tables)
+
+
+def assert_drawn_from(tokens: torch.Tensor, probabilities: torch.Tensor) -> None:
+    """Fail on an impossible token, or a largest gap between the two cumulative distributions
+    that a correct sampler shows less than once in a million times (Dvoretzky-Kiefer-Wolfowitz).
+    """
+    if not (probabilities[tokens] > 0).all():
+        raise AssertionError("a token was drawn that the settings exclude")
+    excess = tokens.bincount(minlength=len(probabilities)) / len(tokens) - probabilities
+    gap = float(excess[probabilities.argsort()].cumsum(0).abs().max())
+    allowed = math.sqrt(math.log(2e6) / (2 * len(tokens)))
+    if gap > allowed:
+        raise AssertionError(f"the draws are {gap:.3f} off their distribution, over {allowed:.3f}")
+
+
+# Temperature, top-k, top-p, min-p.
+SETTINGS = [
+    (1.0, 1, 1.0, 0.0),
+    (1.5, 1 << 30, 1.0, 0.0),
+    (2.0, 5, 1.0, 0.0),
+    (1.2, 1 << 30, 0.8, 0.0),
+    (2.0, 1 << 30, 1.0, 0.2),
+    (3.0, 20, 0.5, 0.05),
+]
+
+
+def check_sample(inputs: Inputs, size: Size, draws: int = 2000) -> None:
+    logits = inputs.logits(len(SETTINGS), size.vocab)
+    settings = [torch.tensor(x, device=inputs.device) for x in zip(*SETTINGS, strict=True)]
+    expected = sample.sample_probabilities_reference(logits, *settings)
+    torch.manual_seed(0)
+    tokens = sample.sample(logits.repeat_interleave(draws, dim=0), *settings).view(-1, draws)
+    for drawn, probabilities in zip(tokens, expected, strict=True):
+        assert_drawn_from(drawn, probabilities)
+
+
+CHECKS: dict[str, Callable[[Inputs, Size], None]] = {
+    "top-k": check_top_k,
+    "tree": check_tree,
+    "layout": check_layout,
+    "mask buffer": check_mask_buffer,
+    "walk": check_walk,
+    "move KV": check_move_kv,
+    "penalties": check_penalties,
+    "sampling": check_sample,
+}

@@ -1,0 +1,54 @@
+"""Seeded inputs for the checks. They are drawn on the host, so every device gets the same."""
+
+import torch
+
+from ..penalties import Penalties
+from ..tree import Tree, build_tree_reference
+
+
+class Inputs:
+    def __init__(self, device: str, seed: int = 0) -> None:
+        self.device = device
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def integers(self, high: int, *shape: int) -> torch.Tensor:
+        return torch.randint(high, shape, generator=self._generator).to(self.device)
+
+    def distinct(self, high: int, count: int) -> torch.Tensor:
+        return torch.randperm(high, generator=self._generator)[:count].to(self.device)
+
+    def logits(self, *shape: int) -> torch.Tensor:
+        return (3 * torch.randn(shape, generator=self._generator)).to(self.device)
+
+    def candidates(self, batch: int, depth: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Log-probabilities and token ids [batch, depth, k], peaked enough for deep trees."""
+        log_probs, token_ids = (2 * self.logits(batch, depth, k + 16)).log_softmax(2).topk(k)
+        return log_probs, token_ids
+
+    def tree(self, batch: int, depth: int, budget: int, k: int | None = None) -> Tree:
+        k = budget if k is None else k
+        roots = self.integers(k + 16, batch)
+        return build_tree_reference(*self.candidates(batch, depth, k), budget, roots)
+
+    def picks(self, tree: Tree) -> torch.Tensor:
+        """Picks [B, W] that lead to a random node, and after it go anywhere."""
+        picks = self.integers(int(tree.token_ids.max()) + 1, tree.batch, tree.width)
+        for request, node in enumerate(self.integers(tree.width, tree.batch).tolist()):
+            while (parent := int(tree.parents[request, node])) >= 0:
+                picks[request, parent] = tree.token_ids[request, node]
+                node = parent
+        return picks
+
+    def penalties(self, batch: int, vocab: int) -> Penalties:
+        """Tables in another order than the batch, whose second request has no penalty."""
+        entries = self.distinct(batch + 1, batch)
+        entries[1:2] = -1
+        weights = self.logits(batch + 1, 3) / 3
+        weights[:, 2] = weights[:, 2].abs() + 0.5
+        return Penalties(
+            entries=entries,
+            counts=(self.integers(6, batch + 1, vocab) - 3).clamp(min=0).int(),
+            stops=(self.integers(8, batch + 1, vocab) == 0).to(torch.uint8),
+            missing=self.integers(6, batch + 1).int(),
+            weights=weights,
+        )

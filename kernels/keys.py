@@ -1,0 +1,34 @@
+"""A float32 score and a 31-bit tag in one int64, so that a plain maximum finds both.
+
+Keys order by score, then by lower tag. Ties thus break alike on every device and rank.
+"""
+
+import triton
+import triton.language as tl
+
+NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
+FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
+LOW_BITS = tl.constexpr(0x7FFFFFFF)
+
+
+@triton.jit
+def comparable(values):
+    """As float32, with NaN as -inf, +inf as the largest float, and one kind of zero."""
+    values = values.to(tl.float32)
+    values = tl.where(values == values, values, NEGATIVE_INFINITY)
+    return tl.where(values == 0.0, 0.0, tl.minimum(values, FLOAT_MAX))
+
+
+@triton.jit
+def pack(scores, tags):
+    bits = scores.to(tl.int32, bitcast=True)
+    # Negative floats order backwards as integers.
+    ordered = bits ^ ((bits >> 31) & LOW_BITS)
+    return (ordered.to(tl.int64) << 32) | (tags ^ LOW_BITS).to(tl.int64)
+
+
+@triton.jit
+def unpack(keys):
+    ordered = (keys >> 32).to(tl.int32)
+    bits = ordered ^ ((ordered >> 31) & LOW_BITS)
+    return bits.to(tl.float32, bitcast=True), keys.to(tl.int32) ^ LOW_BITS

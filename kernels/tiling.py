@@ -1,0 +1,27 @@
+"""Tile sizes, which a GPU wants small and Triton's interpreter wants large.
+
+The interpreter pays for each operation of each program, whatever the size of its operands.
+"""
+
+import triton
+
+# Tests clear this, to run the tiles of a GPU under the interpreter.
+WIDE_TILES: bool = triton.knobs.runtime.interpret
+
+_WIDE_ELEMENTS = 1 << 18
+
+
+def rows_per_program(rows: int, columns: int, on_gpu: int = 1) -> int:
+    """How many of `rows` one program takes, a power of two if `columns` and `on_gpu` are."""
+    limit = _WIDE_ELEMENTS // columns if WIDE_TILES else on_gpu
+    return max(1, min(triton.next_power_of_2(rows), limit))
+
+
+def columns_per_tile(columns: int, on_gpu: int) -> int:
+    """How many of `columns` a program holds at once."""
+    return min(triton.next_power_of_2(columns), on_gpu)
+
+
+def warps_for(lanes: int) -> int:
+    """One warp where it suffices: its reductions need no shared memory and no barrier."""
+    return max(1, min(8, lanes // 256))
