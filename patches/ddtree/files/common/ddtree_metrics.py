@@ -1,0 +1,88 @@
+"""DDTree's counters. They add up on the device, so a step never waits for them."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+
+import torch
+
+from .ddtree_utils import Accepted, Tree
+
+
+@dataclass(frozen=True)
+class TreeTotals:
+    """Sums over steps, where each request of a batch counts as one step."""
+
+    steps: int = 0
+    nodes: int = 0
+    accepted_depth: int = 0
+    off_chain_steps: int = 0
+    budget: int = 0  # Not a sum: the budget of the last step.
+
+    @property
+    def mean_nodes(self) -> float:
+        return self.nodes / max(self.steps, 1)
+
+    @property
+    def mean_accepted_depth(self) -> float:
+        return self.accepted_depth / max(self.steps, 1)
+
+    @property
+    def off_chain_share(self) -> float:
+        return self.off_chain_steps / max(self.steps, 1)
+
+    def __sub__(self, earlier: TreeTotals) -> TreeTotals:
+        return TreeTotals(
+            self.steps - earlier.steps,
+            self.nodes - earlier.nodes,
+            self.accepted_depth - earlier.accepted_depth,
+            self.off_chain_steps - earlier.off_chain_steps,
+            self.budget,
+        )
+
+    def as_dict(self) -> dict[str, int]:
+        return asdict(self)
+
+
+class TreeMetrics:
+    def __init__(self) -> None:
+        self._steps = self._budget = 0
+        self._sums: torch.Tensor | None = None
+        self._stream: torch.cuda.Stream | None = None
+        self._totals = TreeTotals()
+        self._in_flight: tuple[torch.cuda.Event, torch.Tensor, int, int] | None = None
+
+    def record(self, tree: Tree, accepted: Accepted) -> None:
+        sums = accepted.counts.sum(dim=0)
+        self._sums = sums if self._sums is None else self._sums + sums
+        self._steps += tree.batch
+        self._budget = tree.width - 1
+        if sums.is_cuda:
+            # Under overlap scheduling, readers run on another stream.
+            self._stream = torch.cuda.current_stream(sums.device)
+
+    def poll(self) -> TreeTotals:
+        """The totals without waiting: on a GPU, those that an earlier call asked for."""
+        if self._sums is None or self._stream is None:
+            return self.read()
+        if self._in_flight is not None and self._in_flight[0].query():
+            _, sums, steps, budget = self._in_flight
+            self._keep(sums, steps, budget)
+        if self._in_flight is None:
+            with torch.cuda.stream(self._stream):
+                sums = self._sums.to("cpu", non_blocking=True)
+            self._in_flight = self._stream.record_event(), sums, self._steps, self._budget
+        return self._totals
+
+    def read(self) -> TreeTotals:
+        """The totals of every recorded step, for which this waits."""
+        if self._stream is not None:
+            self._stream.synchronize()
+        if self._sums is not None:
+            self._keep(self._sums, self._steps, self._budget)
+        return self._totals
+
+    def _keep(self, sums: torch.Tensor, steps: int, budget: int) -> None:
+        nodes, accepted_depth, off_chain_steps = sums.tolist()
+        self._totals = TreeTotals(steps, nodes, accepted_depth, off_chain_steps, budget)
+        self._in_flight = None

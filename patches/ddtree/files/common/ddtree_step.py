@@ -1,0 +1,139 @@
+"""The two halves of a DDTree step, on either side of the target's forward pass.
+
+Neither waits for the device, and each takes a fixed number of launches. Shapes use B for the
+batch, W for the tree's width, D for the drafted positions and V for the vocabulary.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .ddtree_kernels.penalties import Penalties, penalize, record_path
+from .ddtree_kernels.top_k import Shortlist, normalize, shortlist
+from .ddtree_sampling import Sampling
+from .ddtree_utils import Accepted, Tree, build_ddtree_tree_from_topk, walk
+
+__all__ = [
+    "Sampling",
+    "accept_tree",
+    "draft_tree",
+    "path_logprobs",
+    "token_logprobs",
+    "tree_from_logits",
+]
+
+
+def _is_split(tp_group: Any) -> bool:
+    return tp_group is not None and tp_group.world_size > 1
+
+
+def draft_tree(
+    draft_hidden: torch.Tensor,
+    lm_head: Any,
+    root_tokens: torch.Tensor,
+    budget: int,
+    topk_cap: int | None = None,
+    tp_group: Any = None,
+) -> Tree:
+    """The trees for the drafter's hidden states [B, D, H], through the target's output layer.
+
+    Tokens that an adapter added to the vocabulary are never drafted; the target can still pick
+    them.
+    """
+    shard = lm_head.shard_indices
+    # With its padding, so that every rank's shard has one shape.
+    weight = lm_head.weight[: shard.num_org_elements_padded]
+    hidden = draft_hidden.flatten(0, 1).to(weight.dtype)
+    logits = torch.matmul(hidden, weight.T).unflatten(0, draft_hidden.shape[:2])
+    return tree_from_logits(
+        logits,
+        root_tokens,
+        budget,
+        topk_cap,
+        tp_group,
+        first_token=shard.org_vocab_start_index,
+        valid=shard.num_org_elements,
+    )
+
+
+def tree_from_logits(
+    logits: torch.Tensor,
+    root_tokens: torch.Tensor,
+    budget: int,
+    topk_cap: int | None = None,
+    tp_group: Any = None,
+    first_token: int = 0,
+    valid: int | None = None,
+) -> Tree:
+    """The trees for draft logits [B, D, columns], the same on every rank.
+
+    This rank's first `valid` columns are the tokens from `first_token` on. All ranks have the
+    same number of columns.
+    """
+    k = budget if topk_cap is None else min(budget, topk_cap)
+    found = shortlist(logits.flatten(0, 1), k, first_token, valid)
+    if _is_split(tp_group):
+        found = Shortlist(*(tp_group.all_gather(part, dim=-1) for part in found)).best(k)
+    log_probs, token_ids = (part.unflatten(0, logits.shape[:2]) for part in normalize(found))
+    return build_ddtree_tree_from_topk(log_probs, token_ids, budget, root_tokens)
+
+
+def accept_tree(
+    tree: Tree,
+    logits: torch.Tensor,
+    sampling: Sampling | None = None,
+    penalties: Penalties | None = None,
+    logit_bias: torch.Tensor | None = None,
+    tp_group: Any = None,
+    width: int | None = None,
+) -> Accepted:
+    """Let the target pick a token at every node, and follow its picks from the root.
+
+    Args:
+        logits: [B * W, V]. Penalties and bias are applied in place; temperature is not.
+        sampling: None when every request is greedy.
+        penalties: from `PenaltyLedger.rows`. The accepted path is added to their histories.
+        logit_bias: [B, V].
+        width: the columns of the result, by default the longest possible path.
+    """
+    if len(logits) != tree.batch * tree.width:
+        raise ValueError(
+            f"{tree.batch} trees of {tree.width} nodes need a row of logits for each node, "
+            f"got {len(logits)} rows"
+        )
+    if penalties is not None:
+        penalize(logits, tree, penalties)
+    if logit_bias is not None:
+        logits.unflatten(0, (tree.batch, tree.width)).add_(logit_bias[:, None])
+    if sampling is None:
+        picks = logits.argmax(dim=-1)
+    else:
+        picks = sampling.draw(logits)
+        if _is_split(tp_group):
+            # Ranks hold equal logits, but nothing keeps their generators in step.
+            tp_group.broadcast(picks, src=0)
+    accepted = walk(tree, picks, width)
+    if penalties is not None:
+        record_path(tree, accepted, penalties)
+    return accepted
+
+
+def path_logprobs(
+    logits: torch.Tensor, accepted: Accepted, sampling: Sampling | None = None
+) -> torch.Tensor:
+    """Log-probabilities [B, L, V] at each accepted node, from the logits that `accept_tree` left.
+
+    As in plain decoding, they follow the temperature but not top-k, top-p or min-p.
+    """
+    values = logits[accepted.rows].float()
+    if sampling is not None:
+        values /= sampling.temperatures.view(-1, 1, 1)
+    # JSON has no -inf, so SGLang reports the lowest float.
+    return values.log_softmax(dim=-1).clamp_(min=torch.finfo(torch.float32).min)
+
+
+def token_logprobs(logprobs: torch.Tensor, accepted: Accepted) -> torch.Tensor:
+    """The emitted tokens' own entries [B, L] of `path_logprobs`."""
+    return logprobs.gather(2, accepted.tokens[:, :, None]).squeeze(2)

@@ -1,0 +1,42 @@
+"""DDTree's tree operations: the Triton kernels under the names that the worker uses."""
+
+from __future__ import annotations
+
+import torch
+
+from .ddtree_kernels.layout import MaskBuffer, write_layout
+from .ddtree_kernels.move_kv import KVMover
+from .ddtree_kernels.tree import MAX_BUDGET, Tree, build_tree
+from .ddtree_kernels.walk import Accepted, walk
+
+__all__ = [
+    "MAX_BUDGET",
+    "Accepted",
+    "KVMover",
+    "MaskBuffer",
+    "Tree",
+    "build_ddtree_tree_from_topk",
+    "walk",
+    "write_layout",
+]
+
+
+def build_ddtree_tree_from_topk(
+    top_log_probs: torch.Tensor,
+    top_token_ids: torch.Tensor,
+    budget: int,
+    root_tokens: torch.Tensor | None = None,
+) -> Tree:
+    """For each request, the tree of the `budget` likeliest prefixes, built on the device.
+
+    Args:
+        top_log_probs: [batch, depth, k], best first at each drafted position.
+        top_token_ids: [batch, depth, k].
+        budget: nodes under the root, from 1 to `MAX_BUDGET`.
+        root_tokens: [batch], the last committed tokens; without them the root's token is 0.
+
+    Returns:
+        `token_ids`, `parents` and `depths`, each [batch, budget + 1]. Node 0 is the root, a parent
+        comes before its children, and the root and any slot left unfilled have parent -1.
+    """
+    return build_tree(top_log_probs, top_token_ids, budget, root_tokens)
