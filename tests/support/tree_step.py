@@ -1,0 +1,28 @@
+"""The kernels and the series' common files, importable on a CPU without SGLang.
+
+Import this before Triton, which chooses its interpreter as it is imported.
+"""
+
+import importlib
+import os
+import pkgutil
+import sys
+import types
+from pathlib import Path
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+ROOT = Path(__file__).parents[2]
+_PACKAGE = "speculative"
+
+
+def common(name):
+    """A module of patches/ddtree/files/common, with the kernels where the series puts them."""
+    if _PACKAGE not in sys.modules:
+        package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
+        package.__path__ = [str(ROOT / "patches/ddtree/files/common")]
+        sys.modules[f"{_PACKAGE}.ddtree_kernels"] = importlib.import_module("kernels")
+        for module in pkgutil.iter_modules([str(ROOT / "kernels")]):
+            kernel = importlib.import_module(f"kernels.{module.name}")
+            sys.modules[f"{_PACKAGE}.ddtree_kernels.{module.name}"] = kernel
+    return importlib.import_module(f"{_PACKAGE}.{name}")
