@@ -1,0 +1,92 @@
+"""A tree as SGLang's attention backends read it: positions, mask, child and sibling links."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.speculative.ddtree_utils import MaskBuffer, Tree, write_layout
+from sglang.srt.speculative.ddtree_window import DepthWindow
+
+_INNER_BACKENDS = ("full_attn_backend", "linear_attn_backend", "prefill_backend", "decode_backend")
+
+
+def leaf_backends(backend: Any) -> Iterator[Any]:
+    """The backends that run kernels, inside any that only dispatch to them."""
+    inner = [vars(backend)[name] for name in _INNER_BACKENDS if name in vars(backend)]
+    if not inner:
+        yield backend
+    for child in inner:
+        yield from leaf_backends(child)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A chain has positions only: the backends' causal path serves it."""
+
+    positions: torch.Tensor  # [batch * width]
+    mask: torch.Tensor | None = None  # Flat; [width, prefix + width] for each request.
+    next_token: torch.Tensor | None = None  # [batch, width]
+    next_sibling: torch.Tensor | None = None  # [batch, width]
+    replayable: bool = True  # False if the mask outgrew the buffer that the graphs read.
+
+
+def chain_layout(tree: Tree, prefix_lens: torch.Tensor) -> Layout:
+    """The layout of a tree that has no branches."""
+    positions = torch.empty_like(tree.depths).view(-1)
+    write_layout(tree, prefix_lens, positions=positions)
+    return Layout(positions)
+
+
+class TreeLayout:
+    """Lays out trees of one width for one backend. Create it before graphs are captured."""
+
+    def __init__(self, backend: Any, width: int, max_batch: int, device: Any) -> None:
+        self._leaves = list(leaf_backends(backend))
+        self._windows = [
+            DepthWindow(leaf, width, max_batch)
+            for leaf in self._leaves
+            if DepthWindow.is_needed(leaf)
+        ]
+        self._device = device
+        self._masks: dict[str, MaskBuffer] = {}
+
+    def write(self, tree: Tree, prefix_lens: torch.Tensor, prefix_sum: int) -> Layout:
+        """`prefix_sum` is the sum of `prefix_lens`, or more, known without asking the device."""
+        batch, width = tree.depths.shape
+        positions, next_token, next_sibling = tree.depths.new_empty((3, batch, width))
+        positions = positions.view(-1)
+        mask = self._mask_of_size(width * (prefix_sum + batch * width))
+        mask.write(
+            tree, prefix_lens, positions=positions, next_token=next_token, next_sibling=next_sibling
+        )
+        for window in self._windows:
+            window.write(tree, prefix_lens)
+        captured = self._captured_mask()
+        replayable = captured is None or captured is mask.tensor
+        return Layout(positions, mask.tensor, next_token, next_sibling, replayable)
+
+    def _mask_of_size(self, size: int) -> MaskBuffer:
+        captured = self._captured_mask()
+        if captured is not None and size <= captured.numel():
+            if "captured" not in self._masks or self._masks["captured"].tensor is not captured:
+                self._masks["captured"] = MaskBuffer(captured)
+            return self._masks["captured"]
+        if "own" not in self._masks or self._masks["own"].tensor.numel() < size:
+            room = torch.empty(2 * size, dtype=torch.bool, device=self._device)
+            self._masks["own"] = MaskBuffer(room)
+        return self._masks["own"]
+
+    def _captured_mask(self) -> torch.Tensor | None:
+        """The buffer that Triton's graphs read. Writing there saves a copy of the whole mask.
+
+        FlashInfer has a buffer of the same name, which holds packed bits and is not ours to write.
+        """
+        for leaf in self._leaves:
+            if hasattr(leaf, "extend_attention_fwd"):
+                if (verify_mask := getattr(leaf, "verify_mask", None)) is not None:
+                    return verify_mask.buffer  # type: ignore[no-any-return]
+                return getattr(leaf, "cuda_graph_custom_mask", None)
+        return None
