@@ -1,0 +1,195 @@
+"""Apply a patch to a tree in memory: all of it, or none."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from patchkit.diffs import binary, limits
+from patchkit.diffs.locating import locate
+from patchkit.diffs.model import AlreadyApplied, Hunk, Part, bytes_of, has_id, lines_of
+from patchkit.diffs.placing import place
+from patchkit.errors import BadInput, DoesNotFit, PatchkitError
+from patchkit.files import Changes, File, Files, Overlay
+
+_EMPTY = File(b"")
+
+
+def apply_diff(data: bytes, tree: Overlay) -> None:
+    """Apply a step's diff. On any error `tree` is as it was."""
+    from patchkit.diffs.decoding import decode  # Imports unidiff.
+
+    parts, outside = locate([part for patch in decode(data) for part in patch.parts], tree)
+    if outside or not parts:
+        raise BadInput(
+            f"{outside[0]} is outside the package" if outside else "the diff holds no change",
+            "`patchkit import` stores only the parts of a patch that are inside the package.",
+        )
+    tree.update(apply_parts(parts, tree))
+
+
+def apply_parts(parts: list[Part], tree: Files) -> Changes:
+    """What the located `parts` change in `tree`."""
+    run = _Run(parts, tree)
+    there: list[str] = []
+    size = 0
+    for part in parts:
+        try:
+            size += run.apply(part)
+        except AlreadyApplied as error:
+            there.append(f"{part.name}: {error.message}")
+        except PatchkitError as error:
+            doubt = f"\n  {part.doubt}" if part.doubt and part.doubt not in error.message else ""
+            raise type(error)(f"{part.name}: {error.message}{doubt}", error.hint) from None
+        limits.check_result(size)
+    changes = {path: file for path, file in run.changes.items() if file != tree.get(path)}
+    if not changes:
+        raise AlreadyApplied(
+            there[0] if there else "the patch changes nothing: it is there already"
+        )
+    if there:
+        raise DoesNotFit(
+            f"{there[0]}, but the rest of the patch is not", "take that file's part out of it."
+        )
+    _check_folders(changes, tree)
+    return changes
+
+
+class _Run:
+    def __init__(self, parts: list[Part], tree: Files) -> None:
+        self.tree = tree
+        self.changes: Changes = {}
+        self.leaving = {part.old for part in parts if part.move == "rename"}
+        self.moved_onto: set[str] = set()
+
+    def get(self, path: str | None) -> File | None:
+        if path is None:
+            return None
+        return self.changes[path] if path in self.changes else self.tree.get(path)
+
+    def source(self, part: Part) -> File | None:
+        """Git moves and copies files as they were before the patch, unless two were joined."""
+        current = self.get(part.old)
+        if not (part.move and part.old) or (current and has_id(current.data, part.old_id)):
+            return current
+        if part.move == "copy" or part.old in self.moved_onto:
+            return self.tree.get(part.old) or current
+        return current
+
+    def apply(self, part: Part) -> int:
+        """Returns the size of the file that it made."""
+        source, target = self.source(part), self.get(part.new)
+        from_nothing = [(hunk.old, hunk.old_at) for hunk in part.hunks] == [([], 0)]
+        if from_nothing and not part.from_git and part.new and not (source and not source.data):
+            part, source = replace(part, old=None), None  # `diff -N`, without its dates.
+        if part.old and source is None:
+            self.explain_missing(part, target)
+        if part.old and part.new is None:
+            _check_deletion(part, source or _EMPTY)
+            self.changes[part.old] = None
+            return 0
+        source = source or _EMPTY
+        executable = source.executable if part.executable is None else part.executable
+        result = File(_patched(part, source.data), executable)
+        if target and part.new != part.old and part.new not in self.leaving:
+            if target.data == result.data and part.move != "rename":
+                raise AlreadyApplied("the file is there already")
+            raise DoesNotFit("the patch adds this file, but it exists already, with other content")
+        if part.move == "rename" and part.old:
+            self.leaving.discard(part.old)
+            if part.old not in self.moved_onto:
+                self.changes[part.old] = None
+        if target and part.new != part.old:
+            self.moved_onto.add(part.name)
+        self.changes[part.name] = result
+        return len(result.data)
+
+    def explain_missing(self, part: Part, target: File | None) -> None:
+        if part.new is None:
+            raise AlreadyApplied("the file to delete does not exist: it is gone already")
+        if part.move == "rename" and target:
+            if not part.hunks and not part.blob:
+                raise AlreadyApplied("the file has been renamed already")
+            _patched(part, target.data)  # Raises AlreadyApplied if the edit is there too.
+        name = (part.old or "").rpartition("/")[2]
+        same = sorted(path for path in self.tree.paths() if path.rpartition("/")[2] == name)
+        nearest = f"; nearest: {', '.join(same[:3])}" if same else ""
+        raise DoesNotFit(f"{part.old if part.move else 'the file'} does not exist{nearest}")
+
+
+def _check_deletion(part: Part, file: File) -> None:
+    if part.unconditional or has_id(file.data, part.old_id):
+        return
+    if part.blob or _patched(part, file.data):
+        raise DoesNotFit("the patch deletes this file, but its content does not match")
+
+
+def _patched(part: Part, data: bytes) -> bytes:
+    same_file = has_id(data, part.old_id) if part.old_id and part.old else None
+    if part.blob:
+        if part.old and not same_file:
+            if has_id(data, part.new_id):
+                raise AlreadyApplied("the change is there already")
+            raise DoesNotFit("this binary file does not match the one that the patch was made from")
+        result = binary.expand(part.blob, data)
+        if not has_id(result, part.new_id):
+            raise BadInput("the binary patch is corrupt: its result is not what `index` names")
+        return result
+    if not part.hunks:
+        return data
+    lines = lines_of(data)
+    hunks = _with_endings_of(data, part.hunks, bool(same_file))
+    if all(hunk.old_at is not None for hunk in hunks):
+        hunks = sorted(hunks, key=lambda hunk: hunk.old_at or 0)
+    result = bytes_of(splice(lines, hunks, place(hunks, lines, same_file)))
+    checkable = part.new and part.new_id and (same_file or not part.old)
+    if part.doubt and checkable and not has_id(result, part.new_id):
+        raise BadInput(
+            f"the result is not what the `index` line names: {part.doubt}",
+            "fetch the patch again. If you edited it on purpose, delete the `index` line.",
+        )
+    return result
+
+
+def splice(lines: list[str], hunks: list[Hunk], starts: list[int]) -> list[str]:
+    result: list[str] = []
+    end = 0
+    for hunk, start in zip(hunks, starts, strict=True):
+        result += lines[end:start] + hunk.new
+        end = start + len(hunk.old)
+    result += lines[end:]
+    if not all(line.endswith("\n") for line in result[:-1]):
+        raise DoesNotFit("the patch does not match: it would join two lines for want of a newline")
+    return result
+
+
+def _with_endings_of(data: bytes, hunks: list[Hunk], same_file: bool) -> list[Hunk]:
+    """A file that is all CRLF or all LF stays so, whichever the patch has become."""
+    old = [line for hunk in hunks for line in hunk.old if line.endswith("\n")]
+    sample = old or [line for hunk in hunks for line in hunk.new if not same_file]
+    in_patch = sum(line.endswith("\r\n") for line in sample)
+    in_file = data.count(b"\r\n")
+    if sample and not in_patch and in_file == data.count(b"\n") > 0:
+        ending = "\r\n"
+    elif old and in_patch == len(old) and not in_file:
+        ending = "\n"
+    else:
+        return hunks
+
+    def convert(lines: list[str]) -> list[str]:
+        return [re.sub(r"\r?\n", ending, line) for line in lines]
+
+    return [replace(hunk, old=convert(hunk.old), new=convert(hunk.new)) for hunk in hunks]
+
+
+def _check_folders(changes: Changes, tree: Files) -> None:
+    """No name can be both a file and a folder."""
+    if all(file is None or tree.get(path) is not None for path, file in changes.items()):
+        return
+    paths = {path for path in tree.paths() if path not in changes}
+    paths |= {path for path, file in changes.items() if file is not None}
+    for path in paths:
+        folder = path
+        while folder := folder.rpartition("/")[0]:
+            if folder in paths:
+                raise DoesNotFit(f"{path} needs a folder where the file {folder} exists")

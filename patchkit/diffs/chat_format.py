@@ -1,0 +1,53 @@
+"""The `*** Begin Patch` format that coding assistants write."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from patchkit.diffs import hunks
+from patchkit.diffs.model import Flaw, Part, excerpt
+from patchkit.diffs.names import unquote
+from patchkit.errors import BadInput
+
+BEGIN = "*** Begin Patch"
+_FILE = re.compile(r"\*\*\* (Add|Update|Delete) File: (.+)")
+_HINT = "ask for a unified diff (`git diff`) instead."
+
+
+def read_parts(lines: list[str], at: int) -> tuple[list[Part], int]:
+    """Read from `*** Begin Patch` at `at` through `*** End Patch`."""
+    parts: list[Part] = []
+    carriage = lines[at].endswith("\r\n")
+    heading = ""
+    at += 1
+    while at < len(lines):
+        text = lines[at].rstrip(" \r\n")
+        end = hunks.bare_end(lines, at)
+        if text == "*** End Patch":
+            return parts, at + 1
+        if file := _FILE.fullmatch(text):
+            name, action = unquote(file[2]), file[1]
+            old, new = None if action == "Add" else name, None if action == "Delete" else name
+            parts.append(Part(old, new, at + 1, unconditional=new is None))
+            heading = ""
+        elif parts and text.startswith("*** Move to: "):
+            parts[-1].new, parts[-1].move = unquote(text.partition(": ")[2]), "rename"
+        elif parts and text.startswith("@@"):
+            heading = "" if re.match(r"@@ -\d", text) else text.strip("@ ")
+        elif parts and end > at:
+            _add_hunk(parts[-1], hunks.tidy(lines[at:end], carriage), heading)
+            at = end - 1
+        elif parts and text not in ("", "*** End of File"):
+            parts[-1].flaw = Flaw(f"`{BEGIN}` has no line such as {excerpt(text)}", _HINT)
+        elif not parts and text:
+            raise BadInput(f"`{BEGIN}` is not followed by a file, but by {excerpt(text)}", _HINT)
+        at += 1
+    raise BadInput(f"the patch is truncated: `{BEGIN}` has no `*** End Patch`", _HINT)
+
+
+def _add_hunk(part: Part, body: list[str], heading: str) -> None:
+    try:
+        part.hunks.append(replace(hunks.parse(body, None, len(part.hunks) + 1), heading=heading))
+    except Flaw as flaw:
+        part.flaw = flaw

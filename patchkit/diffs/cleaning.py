@@ -1,0 +1,97 @@
+"""Undo what shells, editors and web pages do to a patch as a whole."""
+
+from __future__ import annotations
+
+import codecs
+import re
+
+from patchkit.diffs import limits
+from patchkit.diffs.model import split_lines
+from patchkit.errors import BadInput
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"BZh9", b"\x28\xb5\x2f\xfd")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+_COLOURED_HEADER = re.compile(r"^[ \t]*+\x1b\[[0-9;]*+m(?:diff |--- |@@ -\d)", re.MULTILINE)
+_PLAIN_HUNK = re.compile(r"^@@ -\d", re.MULTILINE)
+_MARGIN = re.compile(r"([ \t>]++)(?:diff --git |--- \S|\*\*\* \S)")
+
+
+def clean(data: bytes) -> tuple[list[str], str | None]:
+    """The patch's lines, each with a newline, and any reason to doubt that they are intact."""
+    limits.check_size(len(data))
+    if data.startswith(_PACKED):
+        raise BadInput("this is a compressed file, not a patch", "unpack it first.")
+    doubt = None
+    if encoding := _wide_encoding(data):
+        try:
+            data = data.decode(encoding).encode()
+        except UnicodeError:
+            raise BadInput(
+                f"the patch is truncated or damaged {encoding.upper()}", "save it as UTF-8."
+            ) from None
+        doubt = "saving the patch as UTF-16 may have changed the encoding of its text"
+    if b"\n" not in data:
+        data = data.replace(b"\r", b"\n")
+    limits.check_lines(data.count(b"\n"))
+    # Files that were joined with `cat` have a mark each.
+    text = re.sub(r"(?m)^\xef\xbb\xbf", "", data.decode("latin-1"))
+    if "\x1b" in text and _COLOURED_HEADER.search(text) and not _PLAIN_HUNK.search(text):
+        text = _COLOUR.sub("", text)
+        doubt = "removing the patch's colours may have removed escape codes from its text"
+    lines = split_lines(text)
+    if lines and not lines[-1].endswith("\n"):
+        crlf = len(lines) > 1 and lines[-2].endswith("\r\n") and not lines[-1].endswith("\r")
+        lines[-1] += "\r\n" if crlf else "\n"
+        doubt = doubt or "the patch ends without a newline, so it may be truncated"
+    return lines, doubt
+
+
+def _wide_encoding(data: bytes) -> str | None:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if re.match(rb"([^\0]\0){4}", data):
+        return "utf-16-le"
+    return "utf-16-be" if re.match(rb"(\0[^\0]){4}", data) else None
+
+
+def margin_at(lines: list[str], at: int) -> str | None:
+    """The indentation or `> ` quoting of a diff that starts at this line."""
+    found = _MARGIN.match(lines[at])
+    if not found or at + 1 == len(lines):
+        return None
+    follows = ("+++ ", "--- ", "*** ", "index ", "new ", "old ", "deleted ", "similarity ")
+    return found[1] if lines[at + 1].startswith(tuple(found[1] + f for f in follows)) else None
+
+
+def dedent(lines: list[str]) -> list[str]:
+    """Take the margin off diffs that are indented or quoted. Every line keeps its number."""
+    result = list(lines)
+    floor = at = 0
+    while at < len(lines):
+        margin = margin_at(lines, at)
+        if margin is None:
+            at += 1
+            continue
+        while at > floor and _in_margin(lines[at - 1], margin):
+            at -= 1
+        while at < len(lines) and _in_margin(line := lines[at], margin):
+            inside = line.startswith(margin)
+            result[at] = line[len(margin) :] if inside else line.lstrip(" \t>")
+            at += 1
+        if at < len(lines) and not lines[at - 1].strip() and lines[at][0] in "+-":
+            # A list that follows the block is prose, as it would be after a fence.
+            result[at] = "```\n"
+        floor = at
+    return result
+
+
+def _in_margin(line: str, margin: str) -> bool:
+    return line.startswith(margin) or line.rstrip(" \t\r\n") in ("", margin.rstrip())

@@ -1,0 +1,167 @@
+"""Divide an mbox, or the output of `git show` or `git log -p`, into commits."""
+
+from __future__ import annotations
+
+import email
+import email.errors
+import email.header
+import email.message
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+from patchkit.diffs.model import bytes_of, lines_of, readable
+from patchkit.errors import BadInput
+
+_ENVELOPE = re.compile(r"From \S+ +[A-Z][a-z]{2},? .{0,40}\d{4}")
+_FIELD = re.compile(r"[A-Za-z][\w-]*: ")
+_COMMIT = re.compile(r"commit [0-9a-f]{7,64}\b")
+_DIFFSTAT = re.compile(r" (\d{1,9}) files? changed")
+_DIFF = ("diff -", "--- ", "Index: ")
+_TAG = re.compile(r"^(?:\s*+(?:\[[^\]]*+\]|Re:|Fwd?:))+\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Commit:
+    """`lines` is what follows the message, or all the text where only the diff shows its end."""
+
+    lines: list[str]
+    subject: str = ""
+    message: str | None = None
+    charset: str | None = None
+    date: str = ""  # Set for `git log`, which may list the newest commit first.
+    file_count: int | None = None  # According to the diffstat.
+
+
+def split_commits(lines: list[str]) -> list[Commit]:
+    starts = [at for at in range(len(lines)) if _starts_commit(lines, at)]
+    commits = []
+    for start, end in pairwise([0, *starts, len(lines)]):
+        chunk = lines[start:end]
+        if not chunk:
+            continue
+        if _COMMIT.match(chunk[0]) and _starts_commit(lines, start):
+            commits.append(_logged(chunk))
+        elif _is_mail(chunk):
+            commits.append(_mailed(chunk))
+        else:
+            commits.append(Commit(chunk))
+    return commits
+
+
+def _starts_commit(lines: list[str], at: int) -> bool:
+    return (
+        lines[at].startswith(("From ", "commit "))
+        and at + 1 < len(lines)
+        and bool(_ENVELOPE.match(lines[at]) or _COMMIT.match(lines[at]))
+        and bool(_FIELD.match(lines[at + 1]))
+    )
+
+
+def _head_size(lines: list[str]) -> int:
+    """Header fields run to the first blank line; a diff right after them ends them too."""
+    for at, line in enumerate(lines[1:], 1):
+        if line.startswith(_DIFF) or not (
+            _FIELD.match(line) or (line[0] in " \t" and line.strip())
+        ):
+            return at
+    return len(lines)
+
+
+def _is_mail(lines: list[str]) -> bool:
+    opens = _ENVELOPE.match(lines[0]) or _FIELD.match(lines[0])
+    head = lines[: _head_size(lines)]
+    return bool(opens) and any(line.lower().startswith("subject:") for line in head)
+
+
+def _logged(lines: list[str]) -> Commit:
+    """Git indents the message, so nothing in it can be taken for the diff."""
+    start = end = _head_size(lines)
+    while end < len(lines) and (lines[end].startswith("    ") or not lines[end].strip()):
+        end += 1
+    text = readable("".join(line[4:].rstrip("\r\n") + "\n" for line in lines[start:end]))
+    subject, _, message = text.strip().partition("\n")
+    dates = [line.partition(":")[2].strip() for line in lines[:start] if "Date: " in line[:12]]
+    return Commit(lines[end:], subject, message, date=dates[-1] if dates else "unknown")
+
+
+def _mailed(lines: list[str]) -> Commit:
+    size = _head_size(lines)
+    head = email.message_from_string(readable("".join(lines[:size])))
+    subject = _subject(str(head.get("Subject", "")))
+    body, charset = lines[size:], _charset(head)
+    transfer = str(head.get("Content-Transfer-Encoding", "")).strip().lower()
+    if head.get_content_maintype() == "multipart" or transfer in ("base64", "quoted-printable"):
+        body, charset = _unwrap(lines)
+    if "format=flowed" in str(head.get("Content-Type", "")).lower().replace('"', ""):
+        raise BadInput(
+            "the mail was sent as format=flowed, which changes the spaces in a patch",
+            "ask for it as an attachment, or by `git send-email`.",
+        )
+    title = _TAG.sub("", subject)
+    if re.match(r"\[[^\]]{0,80}\b0+/\d+\]", subject):
+        return Commit([], title, "")  # A cover letter. Any diff in it compares two versions.
+    stats = _diffstats(body)
+    if len(stats) > 1:
+        raise BadInput(
+            f"the commit message of {title!r} quotes a whole patch, so the diff is ambiguous",
+            "delete the quoted patch from the message.",
+        )
+    if not stats:
+        return Commit(body, title, charset=charset)
+    at, count = stats[0]
+    return Commit(body[at + 1 :], title, to_text(body[:at], charset), charset, file_count=count)
+
+
+def _subject(raw: str) -> str:
+    try:
+        if "=?" in raw:
+            raw = str(email.header.make_header(email.header.decode_header(raw[:4096])))
+    except (ValueError, LookupError, email.errors.MessageError):
+        pass  # The subject only names the step, so it may stay as it was written.
+    return " ".join(raw.split())
+
+
+def _charset(message: email.message.Message) -> str | None:
+    found = re.search(r'charset="?([\w-]+)', str(message.get("Content-Type", "")), re.ASCII)
+    return found[1] if found else None
+
+
+def _unwrap(lines: list[str]) -> tuple[list[str], str | None]:
+    """Decode a MIME mail's text and attachments."""
+    try:
+        leaves = list(email.message_from_bytes(bytes_of(lines)).walk())
+    except (ValueError, TypeError, RecursionError) as error:
+        raise BadInput("the mail's MIME structure is malformed", "save its patch.") from error
+    body: list[str] = []
+    charset = None
+    for leaf in leaves:
+        payload = leaf.get_payload(decode=True)
+        if isinstance(payload, bytes) and payload and leaf.get_content_type() != "text/html":
+            charset = charset or _charset(leaf)
+            body += lines_of(payload if payload.endswith(b"\n") else payload + b"\n")
+    return body, charset
+
+
+def _diffstats(body: list[str]) -> list[tuple[int, int]]:
+    """Each `---` line that has a diffstat below it, and the number of files counted there."""
+    found = []
+    rule = None
+    for at, line in enumerate(body):
+        if line.rstrip() == "---":
+            rule = at
+        elif line.startswith(_DIFF):
+            rule = None
+        elif rule is not None and (stat := _DIFFSTAT.match(line)):
+            found.append((rule, int(stat[1])))
+            rule = None
+    return found
+
+
+def to_text(lines: list[str], charset: str | None) -> str:
+    """A message, for people to read."""
+    try:
+        text = bytes_of(lines).decode(charset or "utf-8")
+    except (ValueError, LookupError):
+        text = readable("".join(lines))
+    return text.replace("\r\n", "\n")

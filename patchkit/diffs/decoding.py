@@ -1,0 +1,111 @@
+"""From the bytes of a patch file, however it was saved, to its patches in order."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime
+from itertools import pairwise
+
+from patchkit.diffs import cleaning
+from patchkit.diffs.commits import Commit, split_commits, to_text
+from patchkit.diffs.model import Part, Patch
+from patchkit.diffs.scanning import scan
+from patchkit.errors import BadInput
+
+_HTML = re.compile(r"<(!doctype html|html|head|body|table|div)\b", re.IGNORECASE)
+_LEAD_IN = re.compile(r"^(---\s*$|diff -|Index: |```|~~~)", re.MULTILINE)
+_HUNK = re.compile(r"^@@ -\d", re.MULTILINE)
+
+
+def decode(data: bytes) -> list[Patch]:
+    """The patches, oldest first. One without parts is a cover letter or an empty commit."""
+    lines, doubt = cleaning.clean(data)
+    if not any(line.strip() for line in lines):
+        raise BadInput(
+            "the patch is empty", "`git diff` leaves out staged changes: try `git diff HEAD`."
+        )
+    if _HTML.match("".join(lines[:20]).lstrip()):
+        raise BadInput(
+            "this is a web page (HTML), not a patch",
+            "add .diff or .patch to the pull request's address, and download that.",
+        )
+    commits = split_commits(_without_margin(lines))
+    pairs = [(commit, _read(commit)) for commit in commits]
+    patches = [patch for commit, patch in pairs if patch.parts or commit.subject]
+    if not patches:
+        raise BadInput(
+            "no diff was found: this is not a patch", "make one with `git diff` or `diff -ruN`."
+        )
+    parts = [part for patch in patches for part in patch.parts]
+    for part in parts[-1:] if doubt and "truncated" in doubt else parts:
+        part.doubt = part.doubt or doubt
+    dates = [commit.date for commit, patch in pairs if patch.parts]
+    return patches[::-1] if all(dates) and _newest_first(patches, dates) else patches
+
+
+def _without_margin(lines: list[str]) -> list[str]:
+    """Dedent an input that has no diff or commit at the left edge."""
+    starts = ("diff -", "@@", "commit ", "*** ", "From ")
+    return lines if any(line.startswith(starts) for line in lines) else cleaning.dedent(lines)
+
+
+def _read(commit: Commit) -> Patch:
+    lines = commit.lines
+    parts = scan(lines)
+    if not parts and commit.message is None:
+        lines = cleaning.dedent(lines)
+        parts = scan(lines)
+    elif not commit.subject:
+        _forbid_indented(lines, parts)
+    message, notes = commit.message, []
+    if message is None:
+        if commit.subject and parts and not parts[0].from_git and parts[-1].from_git:
+            raise BadInput(
+                f"the commit message of {commit.subject!r} seems to quote a diff, "
+                "so it is ambiguous what to apply",
+                "delete the quoted diff from the message.",
+            )
+        message = to_text(lines[: parts[0].line - 1] if parts else [], commit.charset)
+        message = _LEAD_IN.split(message, maxsplit=1)[0]
+    elif _HUNK.search(message):
+        notes.append("a diff quoted in the commit message is not applied")
+    if commit.file_count is not None and commit.file_count > len(parts):
+        if not parts:
+            raise BadInput(f"the patch {commit.subject!r} is truncated: it ends at its diffstat")
+        notes.append(f"the diffstat counts {commit.file_count} files, but {len(parts)} follow")
+    return Patch(parts, commit.subject, message.strip(), tuple(notes))
+
+
+def _forbid_indented(lines: list[str], parts: list[Part]) -> None:
+    """Beside a diff at the left edge, an indented one may be a quotation or more of the patch."""
+    in_diff = False
+    starts = {part.line - 1 for part in parts}
+    for at, line in enumerate(lines):
+        if at in starts:
+            in_diff = True
+        elif line.startswith(("```", "~~~")) or (line[0].isupper() and line.rstrip()[-1] in ":."):
+            in_diff = False
+        elif not in_diff and cleaning.margin_at(lines, at):
+            raise BadInput(
+                f"line {at + 1} starts an indented diff beside one that is not: "
+                "it is ambiguous whether to apply it",
+                "remove its indentation, or delete it.",
+            )
+
+
+def _newest_first(patches: list[Patch], dates: list[str]) -> bool:
+    """`git log -p` runs backwards unless told otherwise. Blob ids show that best, then dates."""
+    last: dict[str, Part] = {}
+    votes = 0
+    for part in (part for patch in patches for part in patch.parts if part.old_id):
+        name = part.name.partition("/")[2]
+        if before := last.get(name):
+            votes += (before.old_id == part.new_id) - (before.new_id == part.old_id)
+        last[name] = part
+    if votes:
+        return votes > 0
+    try:
+        times = [datetime.strptime(date, "%a %b %d %H:%M:%S %Y %z") for date in dates]
+    except ValueError:
+        return False
+    return all(a >= b for a, b in pairwise(times)) and len(set(times)) > 1

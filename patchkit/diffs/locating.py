@@ -1,0 +1,222 @@
+"""Work out which file of the package each name in a patch means, if any."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from functools import cached_property
+
+from patchkit.diffs.model import Flaw, Part, bytes_of
+from patchkit.errors import BadInput
+from patchkit.files import PACKAGE, Files, check_path
+
+_PARENTS = ("python", "site-packages", "dist-packages")
+_GIT_PREFIXES = frozenset("abciow12")  # With those of diff.mnemonicPrefix.
+# What upstream's repository has beside python/sglang. The package has some of these names too.
+_UPSTREAM = re.compile(
+    r"3rdparty|assets|benchmarks?|docker|docs.*|examples|experimental|proto|python|rust|scripts"
+    r"|sgl-.*|tests?|README\.md|LICENSE|Makefile|\.(?!\.$).*"
+)
+_BACKUP = re.compile(r"(\.(orig|bak|old|new|backup|patched|modified)|~)$")
+_LITTER = re.compile(r"(^|/)__pycache__(/|$)|\.(pyc|orig|rej|swp)$")
+
+
+def locate(parts: list[Part], tree: Files) -> tuple[list[Part], list[str]]:
+    """The parts inside the package, with package paths for names, and the names of the rest."""
+    layout = _Layout(parts, tree)
+    inside, outside = [], []
+    for part in parts:
+        found = layout.place(part)
+        if found is None or (found.flaw and _LITTER.search(found.name)):
+            outside.append(_shown(part.name))
+            continue
+        if found.flaw:
+            raise BadInput(f"{found.name}: {found.flaw.message}", found.flaw.hint)
+        for path in filter(None, (found.old, found.new)):
+            if ".." in path.split("/"):
+                raise BadInput(
+                    f"{part.name} leads outside the package by `..`",
+                    "a patch can change only files below sglang/.",
+                )
+            check_path(path)
+        layout.add(found.new)
+        inside.append(found)
+    return inside, outside
+
+
+def _words(name: str) -> list[str]:
+    if "/" not in name or re.match(r"[A-Za-z]:\\|\w/.*sglang\\", name):
+        name = name.replace("\\", "/")
+    words = [word for word in name.split("/") if word not in ("", ".")]
+    return words[1:] if len(words) > 1 and words[0] in _GIT_PREFIXES else words
+
+
+def _shown(name: str) -> str:
+    return name if name.startswith("/") else "/".join(_words(name))
+
+
+class _Layout:
+    """What the names in one patch, taken together, say about where it was made."""
+
+    def __init__(self, parts: list[Part], tree: Files) -> None:
+        self.tree = tree
+        self.parts = parts
+        self.names = [w for p in parts for n in (p.old, p.new) if n and (w := _words(n))]
+        self.added: set[str] = set()
+        self.anchored = any(self.below_package(words) for words in self.names)
+        # A clone is called sglang too, and then sglang/test is not the package's.
+        self.in_clone = any("/sglang/python/sglang/" in "/".join(["", *w]) for w in self.names)
+
+    def add(self, path: str | None) -> None:
+        if path:
+            self.added.add(path)
+
+    def exists(self, path: str) -> bool:
+        return path in self.added or path in self.by_base_name.get(path.rpartition("/")[2], ())
+
+    @cached_property
+    def by_base_name(self) -> dict[str, set[str]]:
+        paths = defaultdict(set)
+        for path in self.tree.paths():
+            paths[path.rpartition("/")[2]].add(path)
+        return paths
+
+    @cached_property
+    def folders(self) -> set[str]:
+        paths = [path for paths in self.by_base_name.values() for path in paths]
+        return {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
+
+    def is_ours(self, top: str) -> bool:
+        """Whether only the package has this top-level name."""
+        return not _UPSTREAM.fullmatch(top) and (top in self.folders or self.exists(top))
+
+    @cached_property
+    def from_package(self) -> bool:
+        return not self.anchored and any(self.is_ours(words[0]) for words in self.names)
+
+    @cached_property
+    def from_upstream(self) -> bool:
+        tops = {words[0] for words in self.names if _UPSTREAM.fullmatch(words[0])}
+        return self.anchored or any(t not in self.folders and not self.exists(t) for t in tops)
+
+    @cached_property
+    def subfolders(self) -> list[str]:
+        """The folders of the package that the patch can have been made in."""
+        common: set[str] | None = None
+        for part in self.parts:
+            if part.old is None:
+                continue
+            tails = {_BACKUP.sub("", "/".join(_words(n))) for n in (part.old, part.new) if n}
+            first = bytes_of(part.hunks[0].old) if part.hunks else b""
+            found = {
+                path.removesuffix(tail): path
+                for tail in tails
+                for path in self.by_base_name.get(tail.rpartition("/")[2], ())
+                if path.endswith("/" + tail)
+            }
+            fitting = {folder for folder, path in found.items() if self.holds(path, first)}
+            if found:
+                options = fitting or set(found)
+                common = options if common is None else common & options
+        return sorted(common or ())
+
+    def holds(self, path: str, text: bytes) -> bool:
+        file = self.tree.get(path)
+        return file is not None and text.replace(b"\r", b"") in file.data.replace(b"\r", b"")
+
+    def below_package(self, words: list[str]) -> list[str]:
+        """What follows the package's own folder in a name that passes through it."""
+        marks = [at for at, word in enumerate(words[:-1]) if word == PACKAGE]
+        if not marks:
+            return []
+        sure = [at for at in marks if at and words[at - 1] in _PARENTS]
+        if len(marks) > 1 and self.is_ours(words[marks[0] + 1]):
+            return words[marks[0] + 1 :]
+        if sure:
+            return words[sure[-1] + 1 :]
+        known = [at for at in marks if len(marks) > 1 and self.is_ours(words[at + 1])]
+        at = (known or marks)[0]
+        if at and _UPSTREAM.fullmatch(words[0]) and not self.is_ours(words[at + 1]):
+            return []  # Such as docs/sglang/index.md.
+        return words[at + 1 :]
+
+    def path(self, name: str, part: Part) -> str | None:
+        words = _words(name)
+        if not words:
+            return None
+        if below := self.below_package(words):
+            sure = words[-len(below) - 2 :][0] in _PARENTS
+            if self.in_clone and not sure and not self.is_ours(below[0]):
+                return None
+            return "/".join(below)
+        path = "/".join(words)
+        if not name.startswith("/"):
+            if self.is_ours(words[0]) or self.from_package:
+                return path
+            if _UPSTREAM.fullmatch(words[0]):
+                return path if not self.from_upstream and self.is_meant(path, part) else None
+        # A copy of the package under another name, such as sglang-0.5.11/srt/...
+        for at in range(1, min(len(words), 32)):
+            tail = "/".join(words[at:])
+            copy = words[at - 1].startswith(PACKAGE) and self.is_ours(words[at])
+            folder = tail.rpartition("/")[0]
+            if copy or (not self.anchored and self.is_ours(words[at]) and folder in self.folders):
+                return tail
+        if self.anchored or name.startswith("/") or not self.subfolders:
+            return None
+        if len(self.subfolders) > 1:
+            options = ", ".join(folder + path for folder in self.subfolders[:5])
+            raise BadInput(
+                f"the name {path} is ambiguous: it may be {options}",
+                "put the path below sglang/ into the patch's `+++` line.",
+            )
+        return self.subfolders[0] + path
+
+    def is_meant(self, path: str, part: Part) -> bool:
+        """Both upstream and the package have test/ and a README.md: see which the part fits."""
+        if part.old is None:
+            return path.count("/") > 1 and path.rpartition("/")[0] in self.folders
+        if "/" in path:
+            return self.exists(path)
+        return self.holds(path, bytes_of(part.hunks[0].old) if part.hunks else b"")
+
+    def place(self, part: Part) -> Part | None:
+        if part.old is None and part.new is None:
+            raise BadInput("the patch is malformed: a file's header names no file")
+        if part.old == "" or part.new == "":
+            raise BadInput(
+                "the patch names no file", "put the path into its `---` and `+++` lines."
+            )
+        if part.old and part.new and not part.move:
+            return self.place_edit(part, [part.new, part.old])
+        old, new = (name and self.path(name, part) for name in (part.old, part.new))
+        if not new and (not old or part.move == "copy"):
+            return None
+        if part.move and not old:
+            flaw = Flaw(
+                f"it is a {part.move} of {part.old}, which is outside the package",
+                "make the patch again with `git diff --no-renames`.",
+            )
+            return replace(part, new=new, flaw=flaw)
+        if part.move and not new:
+            return Part(old, None, part.line, old_id=part.old_id, unconditional=not part.old_id)
+        return replace(part, old=old, new=new)
+
+    def place_edit(self, part: Part, names: list[str]) -> Part | None:
+        """The two names may differ, as a file and its backup do, yet they mean one file."""
+        full = [name for name in names if self.below_package(_words(name))]
+        paths = list(dict.fromkeys(p for name in full or names if (p := self.path(name, part))))
+        if len(paths) != 1 or _BACKUP.search(paths[0]):
+            plain = [_BACKUP.sub("", path) for path in paths]
+            if not paths and _BACKUP.search(names[0]):
+                plain = list(filter(None, [self.path(_BACKUP.sub("", names[0]), part)]))
+            found = [path for path in paths if self.exists(path)]
+            if len(found) > 1 and len(set(plain)) > 1:
+                raise BadInput(
+                    f"the patch is ambiguous: it names both {found[1]} and {found[0]}",
+                    "put the file to change into both its `---` and `+++` lines.",
+                )
+            paths = [path for path in plain if self.exists(path)] if len(found) != 1 else found
+            paths = paths or plain
+        return replace(part, old=paths[0], new=paths[0]) if paths else None

@@ -1,0 +1,112 @@
+"""What a decoded patch is made of."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from dataclasses import dataclass, field
+
+from patchkit.errors import BadInput, DoesNotFit
+
+
+class AlreadyApplied(DoesNotFit):
+    """The tree holds the change already."""
+
+
+class Flaw(BadInput):
+    """One file's part of a patch cannot be read. That matters only inside the package."""
+
+
+@dataclass(frozen=True)
+class Hunk:
+    """Lines keep their endings. Positions count from 0, and are None after a bare `@@`."""
+
+    old: list[str]
+    new: list[str]
+    old_at: int | None
+    new_at: int | None
+    leading: int  # Lines of context before the first change.
+    trailing: int
+    heading: str = ""  # Text that must come earlier in the file ("*** Begin Patch" only).
+
+    def reversed(self) -> Hunk:
+        return Hunk(self.new, self.old, self.new_at, self.old_at, self.leading, self.trailing)
+
+
+@dataclass(frozen=True)
+class Blob:
+    """The content in a `GIT binary patch`, still compressed."""
+
+    is_delta: bool
+    size: int
+    deflated: bytes
+
+
+@dataclass
+class Part:
+    """One file's part of a patch. A name is None on the side where the file does not exist."""
+
+    old: str | None
+    new: str | None
+    line: int
+    hunks: list[Hunk] = field(default_factory=list)
+    blob: Blob | None = None
+    move: str | None = None  # "rename" or "copy"
+    executable: bool | None = None
+    old_id: str = ""  # From git's `index` line.
+    new_id: str = ""
+    from_git: bool = False
+    unconditional: bool = False  # A deletion that does not say what the file holds.
+    flaw: Flaw | None = None
+    # Damage that the patch may have taken on its way. If so, the `index` line gets the last word.
+    doubt: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.new or self.old or "(no name)"
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A commit, or a whole file that is not divided into commits."""
+
+    parts: list[Part]
+    subject: str = ""
+    body: str = ""
+    notes: tuple[str, ...] = ()
+
+
+def split_lines(text: str) -> list[str]:
+    """Split at "\\n" alone, as diff does: `str.splitlines` also splits at form feeds."""
+    return io.StringIO(text, newline="\n").readlines()
+
+
+def lines_of(data: bytes) -> list[str]:
+    return split_lines(data.decode("latin-1"))
+
+
+def bytes_of(lines: list[str]) -> bytes:
+    return "".join(lines).encode("latin-1")
+
+
+def readable(text: str) -> str:
+    """Undo the Latin-1 wrapping of text that a person will read."""
+    try:
+        return text.encode("latin-1").decode()
+    except UnicodeError:
+        return text
+
+
+def excerpt(line: str) -> str:
+    return repr(readable(line.removesuffix("\n"))[:120])
+
+
+def blob_id(data: bytes) -> str:
+    """The name that git gives to this content."""
+    digest = hashlib.sha1(b"blob %d\0" % len(data), usedforsecurity=False)
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def has_id(data: bytes, abbreviated: str) -> bool:
+    return bool(abbreviated) and blob_id(data).startswith(abbreviated)

@@ -1,0 +1,76 @@
+"""File names as diff headers spell them."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime
+
+_ESCAPES = dict(zip('abtnvfr"\\', '\a\b\t\n\v\f\r"\\', strict=True))
+_ESCAPED = {char: "\\" + letter for letter, char in _ESCAPES.items()}
+_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"')
+# Where the tab before the label has become spaces.
+_LABEL = re.compile(
+    r" (\d{4}-\d\d-\d\d \d\d:|[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d \d\d:"
+    r"|\((revision \d+|working copy|nonexistent|date \d+)\))"
+)
+_STAMP = re.compile(r"(19(?:69|70)-\d\d-\d\d \d\d:\d\d:\d\d)(?:\.0+)? ?([+-]\d\d:?\d\d)?$")
+_ABSENT = re.compile(r"\(nonexistent\)|\(revision 0\)|Thu Jan [ 0]1 00:00:00 1970( \+0000)?")
+
+
+def quote(name: str) -> str:
+    """Spell a name as git does: in quotes and octal unless it is plain ASCII."""
+    raw = name.encode(errors="surrogateescape").decode("latin-1")
+    spelled = "".join(
+        _ESCAPED.get(char, char if " " <= char <= "~" else f"\\{ord(char):03o}") for char in raw
+    )
+    return name if spelled == name else f'"{spelled}"'
+
+
+def unquote(text: str) -> str:
+    if quoted := _QUOTED.fullmatch(text):
+        text = re.sub(r"\\([0-3][0-7]{2}|.)", _unescape, quoted[1])
+    return text.encode("latin-1").decode(errors="surrogateescape")
+
+
+def _unescape(match: re.Match[str]) -> str:
+    code = match[1]
+    return chr(int(code, 8)) if len(code) == 3 else _ESCAPES.get(code, match[0])
+
+
+def header_name(text: str) -> tuple[str | None, bool]:
+    """Read what follows `---` or `+++`: the name, and whether its label says "no such file"."""
+    name, tab, label = text.partition("\t")
+    if not tab and (found := _LABEL.search(text)):
+        name, label = text[: found.start()], text[found.start() :]
+    name = unquote(name if tab else name.strip(" "))
+    if name in ("/dev/null", "nul", "NUL"):
+        return None, True
+    return name, _means_absent(label.strip())
+
+
+def _means_absent(label: str) -> bool:
+    """`diff -N` dates a missing file at the epoch, in the local time zone."""
+    if stamp := _STAMP.match(label):
+        try:
+            return datetime.fromisoformat(stamp[1] + (stamp[2] or "+0000")).timestamp() == 0
+        except ValueError:
+            return False
+    return bool(_ABSENT.fullmatch(label))
+
+
+def git_names(text: str) -> tuple[str, str]:
+    """Split what follows `diff --git`, where names may hold spaces."""
+    if quoted := _QUOTED.match(text):
+        return unquote(quoted[0]), unquote(text[quoted.end() + 1 :])
+    cut = len(text) // 2
+    if text.endswith('"') and ' "' in text:
+        cut = text.index(' "')
+    elif text[cut : cut + 1] != " " or text[2:cut] != text[cut + 3 :]:
+        cut = text.index(" b/") if " b/" in text else _middle_space(text)
+    return unquote(text[:cut]), unquote(text[cut + 1 :])
+
+
+def _middle_space(text: str) -> int:
+    """Two prefixes before one name leave as many spaces on the left as on the right."""
+    spaces = [found.start() for found in re.finditer(" ", text)]
+    return spaces[len(spaces) // 2] if spaces else len(text)

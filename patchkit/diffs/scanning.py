@@ -1,0 +1,242 @@
+"""Divide a patch into its files' parts, so that each line is a header, a hunk's or prose.
+
+Whatever looks like a change and cannot be read as one becomes a flaw of the file that it is about.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from patchkit.diffs import binary, chat_format, context_format, hunks
+from patchkit.diffs.model import Flaw, Part, excerpt
+from patchkit.diffs.names import git_names, header_name, unquote
+from patchkit.errors import BadInput
+
+_GIT_FIELD = re.compile(
+    r"(old mode|new mode|new file mode|deleted file mode|index|(?:dis)?similarity index"
+    r"|(?:rename|copy) (?:from|to)) (.*)"
+)
+_IDS = re.compile(r"([0-9a-f]{4,64})\.\.([0-9a-f]{4,64})(?: (\d+))?")
+_NORMAL_DIFF = re.compile(r"\d+(,\d+)?[acd]\d+(,\d+)?")
+_NO_CONTENT = "it is a binary file, and the patch says only that it differs"
+_BINARY_HINT = "make the patch again with `git diff --binary`."
+_UNIFIED_HINT = "make the patch again with `git diff` or `diff -ruN`."
+# Lines that stand for a change without holding it. The group is the file's name.
+_REMARKS = [
+    (r"Binary files (?:/dev/null and )?(.+?)(?: and .*)? differ$", _NO_CONTENT),
+    (r"Binary file (.+) has changed$", _NO_CONTENT),
+    (r"Files (\S+) and \S+ differ$", "the patch says only that the file differs"),
+    (r"File (\S+) is an? [a-z ]{4,30} while file ", "it changes from or to a folder or a link"),
+    (r"Symbolic links (\S+) and \S+ differ$", "it is a symlink"),
+    (r"Property changes on: (.+)", "svn property changes cannot be applied"),
+    (r"diff --(?:cc|combined) (.+)", "this is the combined diff of a merge"),
+    (r"Submodule (\S+) [0-9a-f]{7,}\.\.", "it is a submodule"),
+]
+_REMARK = re.compile("|".join(pattern for pattern, _ in _REMARKS))
+
+
+def scan(lines: list[str]) -> list[Part]:
+    return _Scanner(lines).run()
+
+
+class _Scanner:
+    def __init__(self, lines: list[str]) -> None:
+        self.lines = lines
+        self.at = 0
+        self.parts: list[Part] = []
+        self.announced: Part | None = None  # By `Index:`, until its headers come.
+
+    def text(self, ahead: int = 0) -> str:
+        at = self.at + ahead
+        return self.lines[at].rstrip("\r\n") if at < len(self.lines) else ""
+
+    def run(self) -> list[Part]:
+        while self.at < len(self.lines):
+            text = self.text()
+            if text.startswith("diff --git "):
+                self.read(self.git_part)
+            elif hunks.starts_file(self.lines, self.at) or context_format.starts_file(
+                self.lines, self.at
+            ):
+                self.read(self.plain_part)
+            elif text.rstrip() == chat_format.BEGIN:
+                parts, self.at = chat_format.read_parts(self.lines, self.at)
+                self.parts += parts
+            else:
+                self.prose(text)
+                self.at += 1
+        return self.parts
+
+    def read(self, reader: Callable[[Part], None]) -> None:
+        if self.announced and self.parts[-1] is self.announced:
+            self.parts.pop()
+        self.announced = None
+        part = Part(None, None, self.at + 1)
+        self.parts.append(part)
+        try:
+            reader(part)
+        except Flaw as flaw:
+            part.flaw = flaw
+
+    def git_part(self, part: Part) -> None:
+        part.from_git = True
+        part.old, part.new = git_names(self.text().removeprefix("diff --git ").rstrip(" "))
+        self.at += 1
+        fields: dict[str, str] = {}
+        while field := _GIT_FIELD.fullmatch(self.text()):
+            fields[field[1]] = field[2].rstrip(" ")
+            self.at += 1
+        if self.at < len(self.lines) and hunks.starts_file(self.lines, self.at):
+            self.restated_names(part, fields)
+        _take_fields(part, fields)
+        if self.text().rstrip() == "GIT binary patch":
+            self.at += 1
+            part.blob, self.at = binary.read_blob(self.lines, self.at)
+        elif self.text().startswith("Binary files "):
+            self.at += 1
+            if part.new is not None:
+                raise Flaw(_NO_CONTENT, _BINARY_HINT)
+        else:
+            self.read_hunks(part)
+            _require_content(part, fields)
+
+    def restated_names(self, part: Part, fields: dict[str, str]) -> None:
+        (old, _), (new, _) = header_name(self.text()[4:]), header_name(self.text(1)[4:])
+        said = {_base_name(name) for name in (part.old, part.new) if name}
+        restated = {_base_name(name) for name in (old, new) if name}
+        if not restated <= said and not self.text(-1).startswith(("index", "rename", "copy")):
+            return  # A part without hunks, and then another file's plain diff.
+        self.at += 2
+        fields["headers"] = ""
+        part.old, part.new = old, new
+        if not restated <= said and "rename to" not in fields and "copy to" not in fields:
+            raise Flaw("the header is malformed: `diff --git` and `+++` name different files")
+
+    def plain_part(self, part: Part) -> None:
+        part.old, old_absent = header_name(self.text()[4:])
+        part.new, new_absent = header_name(self.text(1)[4:])
+        self.at += 2
+        self.read_hunks(part)
+        if not part.hunks:
+            raise Flaw("the patch is incomplete: no hunk follows the file's header", _UNIFIED_HINT)
+        # Reproducible builds date real files at the epoch too, so the hunks must agree.
+        if old_absent and part.new and not any(hunk.old for hunk in part.hunks):
+            part.old = None
+        elif new_absent and part.old and not any(hunk.new for hunk in part.hunks):
+            part.new = None
+
+    def read_hunks(self, part: Part) -> None:
+        while True:
+            gap = 0
+            while self.at + gap < len(self.lines) and not self.text(gap).strip():
+                gap += 1
+            if self.text(gap).startswith("@@"):
+                self.at = hunks.read_hunk(self.lines, self.at + gap, part)
+            elif self.text(gap).startswith(context_format.HUNK_START) and self.text(
+                gap + 1
+            ).startswith("*** "):
+                self.at = context_format.read_hunk(self.lines, self.at + gap, part)
+            else:
+                return self.forbid_strays(part)
+
+    def forbid_strays(self, part: Part) -> None:
+        """A `+` or `-` line just past the last hunk is a change that would otherwise be lost."""
+        counted = not part.hunks or part.hunks[-1].old_at is not None
+        prose = False
+        for at in range(self.at, len(self.lines)):
+            line = self.lines[at]
+            if (
+                line.startswith(("diff ", "Index: ", "```", "~~~", "*** ", "Property changes"))
+                or hunks.starts_file(self.lines, at)
+                or hunks.starts_signature(self.lines, at)
+                or re.fullmatch(r"-{4,}\s*", line)
+                or (prose and counted and not line.strip())
+            ):
+                return
+            if line[0] in "+-":
+                raise Flaw(
+                    f"hunk {len(part.hunks) or 1} is malformed: {excerpt(line)} lies beyond "
+                    "the lines that its header counts",
+                    "remove that line if it is no part of the patch. Otherwise " + hunks.COUNT_HINT,
+                )
+            if line[0] != " " and line.strip():
+                prose = True
+                if at == self.at and not line.startswith("Only in "):
+                    part.doubt = f"{excerpt(line)} may be the rest of a line that was wrapped"
+
+    def prose(self, text: str) -> None:
+        if text.startswith("Index: ") and self.text(1).startswith("====="):
+            self.flawed(unquote(text[7:]), "the patch names it, but has no text (binary or empty?)")
+            self.announced = self.parts[-1]
+        elif only := re.fullmatch(r"Only in (\S+): (.+)", text):
+            cause = "an `Only in` line says that it is new or gone, without its content"
+            self.flawed(unquote(f"{only[1].rstrip('/')}/{only[2]}"), cause)
+        elif remark := _REMARK.match(text[:4096]):
+            index = remark.lastindex or 1
+            self.flawed(unquote(remark[index]), _REMARKS[index - 1][1])
+        elif _NORMAL_DIFF.fullmatch(text) and self.text(1).startswith(("<", ">")):
+            cause = "this is the output of plain `diff`, with no context, not a unified diff"
+            if self.at and self.text(-1).startswith("diff "):
+                self.flawed(unquote(self.text(-1).rpartition(" ")[2]), cause)
+            else:
+                self.orphan(cause)
+        elif re.match(r"@@( -\d|\s*$)|\*{15}$", text) and self.text(1).startswith(
+            (" ", "+", "-", "*** ") if text[0] == "@" else "*** "
+        ):
+            self.orphan("a hunk has no `---` and `+++` header before it: the patch is malformed")
+        elif re.match(r"@@ -\d|(---|\+\+\+) [ab]/", text):
+            self.orphan(f"the patch is truncated or malformed at {excerpt(text)}")
+
+    def flawed(self, name: str, cause: str) -> None:
+        self.announced = None
+        hint = _BINARY_HINT if cause == _NO_CONTENT else _UNIFIED_HINT
+        self.parts.append(Part(name, name, self.at + 1, flaw=Flaw(cause, hint)))
+
+    def orphan(self, cause: str) -> None:
+        """Only the rest of a part that is flawed already can be assigned to a file."""
+        if not self.parts or not self.parts[-1].flaw:
+            after = f" (after the part for {self.parts[-1].name})" if self.parts else ""
+            raise BadInput(cause + after, _UNIFIED_HINT)
+
+
+def _base_name(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _take_fields(part: Part, fields: dict[str, str]) -> None:
+    for move in ("rename", "copy"):
+        source, target = fields.get(f"{move} from"), fields.get(f"{move} to")
+        if source and target:
+            part.move, part.old, part.new = move, unquote(source), unquote(target)
+        elif source or target:
+            raise Flaw(f"the header is incomplete: it has half of a {move}")
+    if "new file mode" in fields and part.new:
+        part.old = None
+    if "deleted file mode" in fields and part.old:
+        part.new = None
+    modes = [value for key, value in fields.items() if key.endswith("mode")]
+    if ids := _IDS.fullmatch(fields.get("index", "")):
+        part.old_id, part.new_id = ids[1], ids[2]
+        modes += filter(None, [ids[3]])
+    for mode in modes:
+        if not re.fullmatch("100[0-7]{3}", mode):
+            kind = {"120000": "a symlink", "160000": "a submodule"}.get(mode, f"of mode {mode}")
+            raise Flaw(f"it is {kind}, and the package holds only regular files")
+    if mode := fields.get("new file mode") or fields.get("new mode", ""):
+        part.executable = bool(int(mode, 8) & 0o100)
+
+
+def _require_content(part: Part, fields: dict[str, str]) -> None:
+    """Git writes no hunk for a mode, an exact move, a deletion under -D or an empty file."""
+    if part.hunks:
+        return
+    if part.old is None:
+        complete = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391".startswith(part.new_id)
+    elif part.new is None:
+        complete = True
+    else:
+        unchanged = part.old_id == part.new_id and fields.get("similarity index", "100%") == "100%"
+        complete = unchanged and bool(part.move or "new mode" in fields)
+    if not complete or "headers" in fields:
+        raise Flaw("the patch is truncated: no hunk follows the file's header", _UNIFIED_HINT)
