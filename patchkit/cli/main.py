@@ -34,6 +34,7 @@ COMMANDS = {
     "show": "look:show",
     "doctor": "look:doctor",
     "adopt": "deploy:adopt",
+    "bundle": "deploy:bundle",
     "check-args": "check_args:check_args",
     "bench": "bench:bench",
 }

@@ -67,7 +67,7 @@ def transformed(code: str, transformer: cst.CSTTransformer, newline: str) -> str
 
 
 def render_expression(code: str, old: str, indent: str, newline: str, *, operand: bool) -> str:
-    """`code`, with `__old__` filled in, and in parentheses if it is an `operand` that needs them."""
+    """`code`, with `__old__` filled in, in parentheses if it is an `operand` that needs them."""
     text = textwrap.dedent(code).strip()
     try:
         expression = cst.parse_expression(text)

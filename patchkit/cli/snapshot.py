@@ -1,0 +1,157 @@
+"""pull, apply, unapply, status and diff."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from patchkit.cli.common import (
+    complete_hosts,
+    complete_series,
+    count,
+    echo_table,
+    emit_json,
+    example,
+    json_option,
+    pass_workspace,
+)
+
+if TYPE_CHECKING:
+    from patchkit.apply import Applied
+    from patchkit.status import Status
+    from patchkit.workspace import Workspace
+
+discard_option = click.option(
+    "--discard-edits", is_flag=True, help="Overwrite unsaved edits in snapshot/tree."
+)
+
+
+@click.command(epilog=example("patchkit pull --from ct129", "patchkit pull --from pypi:0.5.11"))
+@click.option(
+    "--from",
+    "source",
+    metavar="SOURCE",
+    shell_complete=complete_hosts,
+    help="A host, pypi:VERSION, a wheel or a folder. Default: what snapshot/lock.toml names.",
+)
+@click.option("--as-is", is_flag=True, help="Take a host's files as they are, edits included.")
+@json_option
+@pass_workspace
+def pull(workspace: Workspace, source: str | None, as_is: bool, as_json: bool) -> None:
+    """Snapshot the whole SGLang package."""
+    from patchkit.pull import pull
+
+    pulled = pull(workspace, source, as_is=as_is)
+    if as_json:
+        return emit_json(pulled)
+    what = f"sglang {pulled.version} from {pulled.origin} ({count(pulled.files, 'file')})"
+    click.echo(f"pulled {what}" if pulled.changed else f"unchanged: {what}")
+    if pulled.removed:
+        click.echo(f"the tree is pristine; next: patchkit apply {' '.join(pulled.removed)}")
+    return None
+
+
+@click.command(epilog=example("patchkit apply ddtree", "patchkit apply ddtree myfixes"))
+@click.argument("series", nargs=-1, shell_complete=complete_series)
+@discard_option
+@json_option
+@pass_workspace
+def apply(
+    workspace: Workspace, series: tuple[str, ...], discard_edits: bool, as_json: bool
+) -> None:
+    """Rebuild the tree from the base plus SERIES.
+
+    The tree then holds exactly those series, and the ones that they require. Without SERIES, the
+    applied ones are applied again.
+    """
+    from patchkit.apply import apply, reapply
+
+    if series:
+        applied = apply(workspace, series, discard_edits=discard_edits)
+    else:
+        applied = reapply(workspace, discard_edits=discard_edits)
+    (emit_json if as_json else _show_applied)(applied)
+
+
+@click.command(epilog=example("patchkit unapply myfixes"))
+@click.argument("series", required=False, shell_complete=complete_series)
+@discard_option
+@json_option
+@pass_workspace
+def unapply(workspace: Workspace, series: str | None, discard_edits: bool, as_json: bool) -> None:
+    """Rebuild the tree without SERIES, or without any."""
+    from patchkit.apply import unapply
+
+    applied = unapply(workspace, series, discard_edits=discard_edits)
+    (emit_json if as_json else _show_applied)(applied)
+
+
+def _show_applied(applied: Applied) -> None:
+    names = ", ".join(applied.series)
+    if applied.removed:
+        click.echo(f"removed {', '.join(applied.removed)}")
+    if not applied.series:
+        click.echo(f"the tree is pristine sglang {applied.version}")
+    elif not applied.changed:
+        click.echo(f"unchanged: {names} on sglang {applied.version}")
+    else:
+        rows = []
+        for step in applied.steps:
+            name = f"  {step.series}: {step.step}" + (f" ({step.variant})" if step.variant else "")
+            files = step.paths[0] if len(step.paths) == 1 else count(len(step.paths), "file")
+            if step.outcome != "not needed":
+                rows.append([name, files if step.paths else step.outcome])
+        echo_table(rows)
+        steps = count(sum(bool(step.paths) for step in applied.steps), "step")
+        files = count(len({path for step in applied.steps for path in step.paths}), "file")
+        click.echo(f"applied {names} to sglang {applied.version}: {steps}, {files}")
+
+
+@click.command(epilog=example("patchkit status", "patchkit status ct129 ct200"))
+@click.argument("hosts", nargs=-1, shell_complete=complete_hosts)
+@json_option
+@pass_workspace
+def status(workspace: Workspace, hosts: tuple[str, ...], as_json: bool) -> None:
+    """Show what is pulled, applied and verified, or what HOSTS run."""
+    if hosts:
+        from patchkit.cli.deploy import show_host_status
+
+        show_host_status(workspace, hosts, as_json)
+    else:
+        from patchkit.status import status
+
+        (emit_json if as_json else _show_status)(status(workspace))
+
+
+def _show_status(status: Status) -> None:
+    verified = "no"
+    if receipt := status.verified:
+        verified = ", ".join(receipt.rungs) + (f" (on {receipt.device})" if receipt.device else "")
+    steps = count(sum(bool(step.paths) for step in status.steps), "step")
+    rows = [
+        ["snapshot", f"sglang {status.version} from {status.origin}"],
+        ["applied", f"{', '.join(status.series)} ({steps})" if status.series else "nothing"],
+        *(["unsaved", f"{path} ({kind})"] for path, kind in status.edits.items()),
+        ["verified", verified],
+        *(["note", note] for note in status.notes),
+    ]
+    echo_table(rows)
+
+
+@click.command(epilog=example("patchkit diff srt/server_args.py", "patchkit diff --unsaved"))
+@click.argument("paths", nargs=-1)
+@click.option("--unsaved", is_flag=True, help="Only the edits that no step holds yet.")
+@json_option
+@pass_workspace
+def diff(workspace: Workspace, paths: tuple[str, ...], unsaved: bool, as_json: bool) -> None:
+    """Show how the tree differs from the pristine base."""
+    from patchkit.diffs import make_diff
+    from patchkit.status import difference, kinds_of
+
+    before, changes = difference(workspace, paths, unsaved=unsaved)
+    text = make_diff(before, changes)
+    if as_json:
+        emit_json({"files": kinds_of(changes, before), "diff": text.decode(errors="replace")})
+    else:
+        click.echo(text, nl=False)

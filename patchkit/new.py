@@ -1,0 +1,108 @@
+"""new: start a series, or give one a codemod or a structure check to fill in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from patchkit.errors import BadInput
+from patchkit.series import available, fingerprint, resolve
+from patchkit.series.edit import Editor, editing
+from patchkit.series.model import MANIFEST, check_name
+from patchkit.snapshot import Snapshot, exclusive
+from patchkit.workspace import Workspace
+
+_CODEMOD = '''\
+"""Say here what this codemod changes."""
+
+from patchkit.codemods import Tree
+
+
+def apply(tree: Tree) -> None:
+    # An example to replace. `find_class` and `find_function` follow a symbol to its file.
+    tree.module("__init__.py").append("{marker} = True")
+'''
+_CODEMOD_TEST = """\
+import runpy
+from pathlib import Path
+
+from patchkit.codemods import assert_codemod
+
+apply = runpy.run_path(str(Path(__file__).parents[1] / "{codemod}"))["apply"]
+
+
+def test_marks_the_package():
+    assert_codemod(
+        apply,
+        before={{"__init__.py": "import os\\n"}},
+        after={{"__init__.py": "import os\\n{marker} = True\\n"}},
+    )
+"""
+_CHECKS = '''\
+"""`patchkit verify` runs each `check_` function on the patched tree. Each yields its problems."""
+
+from collections.abc import Iterator
+
+from patchkit.codemods import Tree
+
+
+def check_no_breakpoint_is_left(tree: Tree) -> Iterator[str]:
+    for path in tree.search("breakpoint()"):
+        if path in tree.files.changes and tree.module(path).count("breakpoint()"):
+            yield f"{path}: a breakpoint() is left"
+'''
+
+
+@dataclass(frozen=True)
+class Created:
+    series: str
+    files: list[Path]
+
+
+def new(
+    workspace: Workspace, name: str, *, requires: tuple[str, ...], codemod: str | None, check: bool
+) -> Created:
+    """Create the series and put it on top of the applied ones, where `save` finds it."""
+    exists = name in available(workspace)
+    if exists and not (codemod or check or requires):
+        raise BadInput(f"there is already a series {name}", "choose another name.")
+    with editing(workspace, name) as editor:
+        written = [MANIFEST]
+        if requires:
+            with editor.document() as document:
+                document["requires"] = list(dict.fromkeys([*editor.read().requires, *requires]))
+        written += _add_codemod(editor, check_name(codemod, "step")) if codemod else []
+        if check:
+            if (editor.folder / "checks.py").exists():
+                raise BadInput(f"{name} already has checks.py", "add a `check_` function to it.")
+            editor.write("checks.py", _CHECKS.encode())
+            written.append("checks.py")
+        resolve(workspace, [name])
+    if not exists:
+        _put_on_top(workspace, name)
+    return Created(name, [editor.folder / path for path in written])
+
+
+def _add_codemod(editor: Editor, step: str) -> list[str]:
+    stem = editor.free_name(step).replace("-", "_")
+    path = editor.free_path("codemods", stem, ".py")
+    test = editor.free_path("tests", f"test_{stem}", ".py")
+    marker = f"PATCHED_{stem.upper()}"
+    editor.add_step(step, "Say here why this step exists.", codemod=path)
+    editor.write(path, _CODEMOD.format(marker=marker).encode())
+    editor.write(test, _CODEMOD_TEST.format(marker=marker, codemod=path).encode())
+    return [path, test]
+
+
+def _put_on_top(workspace: Workspace, name: str) -> None:
+    with exclusive(workspace):
+        if (snapshot := Snapshot.find(workspace)) is None:
+            return
+        record, applied = snapshot.record, snapshot.applied()
+        stack = resolve(workspace, [name])
+        # A series with no step changes no file, so it is applied as soon as it is recorded.
+        if not stack[-1].steps and all(series.name in applied for series in stack[:-1]):
+            current = not applied or record.fingerprint == fingerprint(resolve(workspace, applied))
+            names = (*applied, name)
+            hashed = fingerprint(resolve(workspace, names)) if current else ""
+            snapshot.rerecord(replace(record, series=names, fingerprint=hashed))

@@ -1,0 +1,66 @@
+"""Carry out one action on a tree, and judge a condition."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+
+from patchkit.errors import BadInput, DoesNotFit
+from patchkit.files import Changes, File, Files, Overlay
+from patchkit.series.code import blaming, load_module
+from patchkit.series.model import Action, Condition, Series
+
+
+def changes_of(series: Series, action: Action, tree: Files) -> Changes:
+    """What `action` changes in `tree`: nothing if the tree already has exactly that."""
+    scratch = Overlay(tree)
+    if action.codemod:
+        from patchkit.codemods import Tree
+
+        codemod = getattr(load_module(series, action.codemod), "apply", None)
+        if not callable(codemod):
+            raise BadInput(f"{action.codemod} has no function `apply`", "define `apply(tree)`.")
+        with blaming(series):
+            codemod(Tree(scratch))
+        if not scratch.changes:
+            raise DoesNotFit(f"{action.codemod.name} changed nothing")
+    elif action.diff:
+        from patchkit.diffs import AlreadyApplied, apply_diff
+
+        try:
+            apply_diff(action.diff.read_bytes(), scratch)
+        except AlreadyApplied:
+            return {}
+    else:
+        _add_files(action, scratch)
+    return scratch.changes
+
+
+def _add_files(action: Action, tree: Overlay) -> None:
+    if not (shipped := action.shipped()):
+        raise BadInput("its `files` hold no file", "add one, or remove the step.")
+    for path, source in shipped.items():
+        file = File(source.read_bytes(), bool(source.stat().st_mode & 0o100))
+        if tree.get(path) not in (None, file):
+            raise DoesNotFit(f"it adds {path}, which is already there with other content")
+        tree.put(path, file)
+
+
+def allows(tree: Files, when: Condition | None, unless: Condition | None) -> bool:
+    return (when is None or _holds(when, tree)) and not (unless and _holds(unless, tree))
+
+
+def _holds(condition: Condition, tree: Files) -> bool:
+    from patchkit.codemods.index import find_symbols, search
+    from patchkit.codemods.source import parse
+
+    text, glob = condition.text or "", condition.file
+    if condition.symbol:
+        return any(
+            text in parse(found.path, file.data).text_of(found.node)
+            for found in find_symbols(tree, condition.symbol, glob)
+            if (file := tree.get(found.path))
+        )
+    if text:
+        return bool(search(tree, text, glob))
+    glob = glob or ""
+    return tree.get(glob) is not None or any(fnmatchcase(path, glob) for path in tree.paths())

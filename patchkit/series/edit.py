@@ -1,0 +1,156 @@
+"""Change a series on disk, keeping its comments and layout."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from patchkit import progress, tomlfile
+from patchkit.errors import BadInput
+from patchkit.files import File, FolderFiles, write_atomically
+from patchkit.series.catalog import available
+from patchkit.series.model import FORMAT, MANIFEST, Series, check_name, read_series
+from patchkit.workspace import Workspace
+
+
+class Editor:
+    """Edits land at once, so that the series can be tried. `editing` undoes them on failure."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._originals: dict[Path, File | None] = {}
+        self._new_folders: list[Path] = []
+
+    def read(self) -> Series:
+        return read_series(self.folder)
+
+    def write(self, path: str | Path, file: File | bytes | None) -> None:
+        """Write or, given None, delete a file. A relative path starts at the series' folder."""
+        path = (self.folder / path).resolve()
+        self._originals.setdefault(path, FolderFiles(path.parent).get(path.name))
+        self._new_folders += [parent for parent in path.parents if not parent.exists()][::-1]
+        _put(path, File(file) if isinstance(file, bytes) else file)
+
+    def free_name(self, wanted: str) -> str:
+        """A step name made from any text, that no step has yet."""
+        slug = re.sub(r"[\W_]+", "-", wanted.lower()).strip("-")[:48].rstrip("-") or "step"
+        taken = {step.get("name") for step in self._steps_as_read()}
+        numbered = (f"{slug}-{number}" for number in range(2, len(taken) + 3))
+        return next(name for name in (slug, *numbered) if name not in taken)
+
+    def free_path(self, folder: str, stem: str, suffix: str) -> str:
+        path, number = f"{folder}/{stem}{suffix}", 1
+        while (self.folder / path).exists():
+            number += 1
+            path = f"{folder}/{stem}-{number}{suffix}"
+        return path
+
+    def add_step(self, name: str, why: str, **action: str | Mapping[str, str]) -> None:
+        """Append a step. `action` is one of `codemod=`, `diff=` and `files=`."""
+        if any(step.get("name") == name for step in self._steps_as_read()):
+            raise BadInput(
+                f'{self.folder.name} already has a step "{name}"', "choose another name."
+            )
+        step = {"name": check_name(name, "step"), "why": _text(why), **action}
+        text = tomlfile.read_text(self.folder / MANIFEST).rstrip("\n")
+        self.write(MANIFEST, f"{text}\n\n{tomlkit.dumps({'step': [step]})}".encode())
+
+    def add_diff(self, name: str, why: str, diff: bytes) -> None:
+        path = self.free_path("diffs", check_name(name, "step"), ".diff")
+        self.add_step(name, why, diff=path)
+        self.write(path, diff)
+
+    def add_variant(self, step: str, name: str, diff: bytes, *, former: str) -> None:
+        """Give `step` a diff to try last. A plain step's action becomes the variant `former`."""
+        path = self.free_path("diffs", f"{step}-{check_name(name, 'variant')}", ".diff")
+        self.write(path, diff)
+        with self.document() as document:
+            table = next(entry for entry in document["step"] if entry["name"] == step)
+            if "variant" not in table:
+                kinds = [kind for kind in ("codemod", "diff", "files") if kind in table]
+                first = {"name": former, **{kind: table.pop(kind).unwrap() for kind in kinds}}
+                table["variant"] = tomlkit.item([first])
+            taken = {variant["name"] for variant in table["variant"]}
+            while name in taken:
+                name += "+"
+            table["variant"].append({"name": name, "diff": path})
+            table["variant"][-1].add(tomlkit.nl())
+
+    def remove_step(self, name: str) -> None:
+        with self.document() as document:
+            del document["step"][[entry["name"] for entry in document["step"]].index(name)]
+
+    def set_why(self, step: str, why: str) -> None:
+        with self.document() as document:
+            next(entry for entry in document["step"] if entry["name"] == step)["why"] = _text(why)
+
+    @contextmanager
+    def document(self) -> Iterator[Any]:
+        """series.toml as a tomlkit document, written back on the way out."""
+        document = tomlkit.parse(tomlfile.read_text(self.folder / MANIFEST))
+        yield document
+        self.write(MANIFEST, (tomlkit.dumps(document).rstrip("\n") + "\n").encode())
+
+    def undo(self) -> None:
+        for path, original in self._originals.items():
+            _put(path, original)
+        for folder in reversed(self._new_folders):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def _steps_as_read(self) -> list[dict[str, Any]]:
+        return [step.values for step in tomlfile.load(self.folder / MANIFEST).tables("step")]
+
+
+@contextmanager
+def editing(workspace: Workspace, name: str) -> Iterator[Editor]:
+    """Edit the workspace's series `name`. A new one is created, and a bundled one copied in."""
+    editor = Editor(workspace.patches / check_name(name, "series"))
+    try:
+        existing = available(workspace).get(name)
+        if existing is None:
+            editor.write(MANIFEST, f"format = {FORMAT}\n".encode())
+        elif existing != editor.folder:
+            _copy_bundled(read_series(existing), editor)
+        yield editor
+        editor.read()
+    except BaseException:
+        editor.undo()
+        raise
+    if existing not in (None, editor.folder):
+        progress.warn(
+            f"the bundled {name} was copied to {editor.folder}, which now takes its place"
+        )
+
+
+def _copy_bundled(series: Series, editor: Editor) -> None:
+    """Copy the series, and the files that it ships from outside its folder, such as kernels/."""
+    sources = [series.folder / name for name in FolderFiles(series.folder).paths()]
+    for step in series.steps:
+        sources += [path for action in step.actions for path in action.shipped().values()]
+    for source in sources:
+        target = (editor.folder / source.relative_to(series.folder)).resolve()
+        file = FolderFiles(source.parent).get(source.name)
+        if FolderFiles(target.parent).get(target.name) not in (None, file):
+            raise BadInput(
+                f"cannot copy the bundled {series.name} here: {target} is in the way",
+                "move that file, or use another workspace.",
+            )
+        editor.write(target, file)
+
+
+def _put(path: Path, file: File | None) -> None:
+    if file is None:
+        path.unlink(missing_ok=True)
+    else:
+        write_atomically(path, file.data, executable=file.executable)
+
+
+def _text(value: str) -> Any:
+    value = value.strip().encode(errors="replace").decode()
+    return tomlkit.string(value, multiline="\n" in value and "\r" not in value)

@@ -1,0 +1,171 @@
+"""series.toml, read and checked."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from patchkit import tomlfile
+from patchkit.errors import BadInput
+from patchkit.files import FolderFiles, check_path
+from patchkit.tomlfile import Table
+
+FORMAT = 1
+MANIFEST = "series.toml"
+_KINDS = ("codemod", "diff", "files")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """True of a tree that has the `symbol`, the `file`, and the `text` within them."""
+
+    symbol: str | None = None
+    file: str | None = None
+    text: str | None = None
+
+
+@dataclass(frozen=True)
+class Action:
+    """One way to carry out a step: a codemod, a diff or new files."""
+
+    variant: str | None = None
+    codemod: Path | None = None
+    diff: Path | None = None
+    files: dict[str, Path] = field(default_factory=dict)
+    """The source of each path in the package. A path that ends in `/` takes a whole folder."""
+    when: Condition | None = None
+    unless: Condition | None = None
+
+    def shipped(self) -> dict[str, Path]:
+        """`files`, with each folder's files spelled out."""
+        found = {}
+        for target, source in self.files.items():
+            if source.is_dir():
+                names = (name for name in FolderFiles(source).paths() if not _is_leftover(name))
+                prefix = f"{target.rstrip('/')}/".lstrip("/")
+                found.update({prefix + name: source / name for name in names})
+            else:
+                found[target + source.name if target.endswith("/") else target] = source
+        return found
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    why: str
+    actions: tuple[Action, ...]
+    """Its variants, or one action that has no variant name."""
+    until: str | None = None
+    when: Condition | None = None
+    unless: Condition | None = None
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    folder: Path
+    steps: tuple[Step, ...]
+    description: str = ""
+    requires: tuple[str, ...] = ()
+    tested: tuple[str, ...] = ()
+    enabled_by: str | None = None
+    """The server flags that switch it on, where it needs any."""
+
+
+def check_name(name: str, kind: str) -> str:
+    """A series, step or variant name also names files, so it is kept plain."""
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+        raise BadInput(
+            f"{name!r} cannot name a {kind}",
+            "use up to 100 letters, digits, `_`, `.`, `+` and `-`, starting with a letter or digit.",
+        )
+    return name
+
+
+def read_series(folder: Path) -> Series:
+    table = tomlfile.load(folder / MANIFEST)
+    table.check_format(FORMAT)
+    table.allow("format", "description", "requires", "tested", "enabled_by", "step")
+    steps = tuple(_step(entry) for entry in _uniquely_named(table.tables("step")))
+    description = table.optional("description", str) or ""
+    requires, tested = table.strings("requires"), table.strings("tested")
+    enabled_by = table.optional("enabled_by", str)
+    return Series(folder.name, folder, steps, description, requires, tested, enabled_by)
+
+
+def _uniquely_named(tables: list[Table]) -> list[Table]:
+    seen = set()
+    for table in tables:
+        if name := table.optional("name", str):
+            if name in seen:
+                raise table.error("name", f"repeats {name!r}", "give each its own name.")
+            seen.add(name)
+    return tables
+
+
+def _step(table: Table) -> Step:
+    table.allow("name", "why", "until", "when", "unless", "variant", *_KINDS)
+    name, why = table.required("name", str), table.required("why", str)
+    if variants := _uniquely_named(table.tables("variant")):
+        for kind in _KINDS:
+            if kind in table:
+                raise table.error(kind, "stands beside variants", "make it a [[step.variant]] too.")
+        actions = tuple(_variant(variant) for variant in variants)
+    else:
+        actions = (_action(table),)
+    until = table.optional("until", str)
+    return Step(name, why, actions, until, _condition(table, "when"), _condition(table, "unless"))
+
+
+def _variant(table: Table) -> Action:
+    table.allow("name", "when", "unless", *_KINDS)
+    name = table.required("name", str)
+    return _action(table, name, _condition(table, "when"), _condition(table, "unless"))
+
+
+def _action(
+    table: Table,
+    variant: str | None = None,
+    when: Condition | None = None,
+    unless: Condition | None = None,
+) -> Action:
+    kinds = [kind for kind in _KINDS if kind in table]
+    if len(kinds) != 1:
+        raise BadInput(
+            f"{table.path}: `{table.where}` has {' and '.join(kinds) or 'no action'}",
+            "give it exactly one of `codemod`, `diff` and `files`.",
+        )
+    codemod, diff = (_source(table, kind) if kind in table else None for kind in _KINDS[:2])
+    files = table.table("files")
+    for target in files.values:
+        try:
+            check_path(target.removesuffix("/") or "/")
+        except BadInput as error:
+            raise files.error(target, "is outside the package", error.hint or "") from error
+    sources = {target: _source(files, target, folder_too=True) for target in files.values}
+    return Action(variant, codemod, diff, sources, when, unless)
+
+
+def _source(table: Table, key: str, *, folder_too: bool = False) -> Path:
+    path = table.path.parent / table.required(key, str)
+    if not (path.is_file() or (folder_too and path.is_dir())):
+        neighbours = [other.name for other in path.parent.glob("*")]
+        close = tomlfile.nearest(path.name, neighbours)
+        hint = f"did you mean {close}?" if close else f"paths start at the folder of {MANIFEST}."
+        raise table.error(key, f"names {table.values[key]}, and there is no such file", hint)
+    return path
+
+
+def _condition(table: Table, key: str) -> Condition | None:
+    if key not in table:
+        return None
+    keys = ("symbol", "file", "text")
+    inner = table.table(key).allow(*keys)
+    if not any(values := [inner.optional(name, str) for name in keys]):
+        raise table.error(key, "is empty", "give it a `symbol`, a `file` or a `text`.")
+    return Condition(*values)
+
+
+def _is_leftover(path: str) -> bool:
+    return path.endswith("~") or any(part.startswith((".", "#")) for part in path.split("/"))

@@ -1,0 +1,117 @@
+"""Compute a stack of series on a base, in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from patchkit.errors import BadInput, DoesNotFit, PatchkitError
+from patchkit.files import Changes, Files, Overlay
+from patchkit.series.actions import allows, changes_of
+from patchkit.series.model import Series, Step
+
+
+class Outcome(StrEnum):
+    APPLIED = "applied"
+    NOT_NEEDED = "not needed"
+    UPSTREAM = "already upstream"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class StepResult:
+    series: Series
+    step: Step
+    outcome: Outcome
+    variant: str | None = None
+    changes: Changes = field(default_factory=dict)
+    error: PatchkitError | None = None
+
+    def __str__(self) -> str:
+        return f'step "{self.step.name}" of {self.series.name}'
+
+
+@dataclass(frozen=True)
+class Plan:
+    tree: Overlay
+    results: list[StepResult]
+
+
+def plan(
+    base: Files, stack: Sequence[Series], *, version: str = "", keep_going: bool = False
+) -> Plan:
+    """Run every step. The first that fails raises, unless `keep_going` is set."""
+    tree, results = Overlay(base), list[StepResult]()
+    for series in stack:
+        for step in series.steps:
+            result = run_step(series, step, tree)
+            if result.outcome in (Outcome.FAILED, Outcome.UPSTREAM):
+                result = _with_clash(result, results, base)
+            if result.error and not keep_going:
+                raise _explained(result, result.error, version)
+            tree.update(result.changes)
+            results.append(result)
+    return Plan(tree, results)
+
+
+def run_step(series: Series, step: Step, tree: Files) -> StepResult:
+    """Take the first variant whose conditions hold or, if it has none, that fits."""
+    variant, misses = None, list[tuple[str | None, DoesNotFit]]()
+    try:
+        if not allows(tree, step.when, step.unless):
+            return StepResult(series, step, Outcome.NOT_NEEDED)
+        for action in step.actions:
+            if not allows(tree, action.when, action.unless):
+                continue
+            variant = action.variant
+            try:
+                changes = changes_of(series, action, tree)
+            except DoesNotFit as error:
+                misses.append((variant, error))
+                if action.when or action.unless:
+                    break
+            else:
+                outcome = Outcome.APPLIED if changes else Outcome.UPSTREAM
+                return StepResult(series, step, outcome, variant, changes)
+    except (BadInput, DoesNotFit) as error:
+        return StepResult(series, step, Outcome.FAILED, variant, error=error)
+    lines = [f"variant {name}: {miss.message}" if name else miss.message for name, miss in misses]
+    names = ", ".join(action.variant or "" for action in step.actions)
+    message = "\n".join(lines) or f"the tree meets the conditions of no variant ({names})"
+    failure = DoesNotFit(message, misses[-1][1].hint if misses else None)
+    return StepResult(series, step, Outcome.FAILED, variant, error=failure)
+
+
+def _with_clash(result: StepResult, earlier: list[StepResult], base: Files) -> StepResult:
+    """Name the earlier step, if any, that took this one's place or made the same change."""
+    if isinstance(result.error, BadInput):
+        return result
+    for rival in reversed(earlier):
+        named = result.error is None or any(path in result.error.message for path in rival.changes)
+        if not (rival.changes and named):
+            continue
+        without = Overlay(base)
+        for other in earlier[: earlier.index(rival)]:
+            without.update(other.changes)
+        for other in earlier[earlier.index(rival) + 1 :]:
+            without.update({p: f for p, f in other.changes.items() if p not in rival.changes})
+        if run_step(result.series, result.step, without).outcome is Outcome.APPLIED:
+            cause = result.error.message if result.error else "its change is already there"
+            error = DoesNotFit(
+                f"it clashes with {rival}\n{cause}",
+                "apply one of the two, or change one so that it fits on top of the other.",
+            )
+            return StepResult(result.series, result.step, Outcome.FAILED, result.variant, {}, error)
+    return result
+
+
+def _explained(result: StepResult, error: PatchkitError, version: str) -> PatchkitError:
+    detail = "".join(f"\n  {line}" for line in error.message.splitlines())
+    if isinstance(error, BadInput):
+        return BadInput(f"{result} is faulty{detail}", f"nothing was changed; {error.hint}")
+    advice = f"`patchkit matrix {result.series.name}` lists the releases that it fits."
+    return DoesNotFit(
+        f"{result} does not fit {f'sglang {version}' if version else 'the tree'}{detail}",
+        f"nothing was changed; {error.hint or advice}",
+    )

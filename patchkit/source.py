@@ -1,0 +1,85 @@
+"""A SOURCE: a host, `pypi:VERSION`, a wheel file, or a folder that holds the package."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from patchkit import progress, wheels
+from patchkit.errors import BadInput
+from patchkit.files import PACKAGE, Files, FolderFiles
+from patchkit.workspace import Workspace
+
+UNKNOWN_VERSION = "0.0.0.dev0"  # What SGLang itself reports when it has no version.
+
+
+@dataclass(frozen=True)
+class Source:
+    files: Files
+    version: str
+    origin: str
+    """A SOURCE that names it again."""
+    metadata: dict[str, bytes] = field(default_factory=dict)
+    """Its dist-info files, by name."""
+    python: str | None = None
+    """For `pypi:`, the Python whose wheel it is."""
+
+
+def open_source(
+    workspace: Workspace,
+    spec: str,
+    *,
+    as_is: bool = False,
+    known: Files | None = None,
+    python: str | None = None,
+) -> Source:
+    """Open `spec`. Files equal to those in `known` need not travel from a host."""
+    if spec.lower().startswith("pypi:"):
+        wheel = wheels.Wheel(wheels.fetch(spec[len("pypi:") :], python))
+        origin = f"pypi:{wheel.version}"
+        return Source(wheel, wheel.version, origin, wheel.metadata, wheel.path.parent.name)
+    path = Path(spec).expanduser()
+    if spec.lower().endswith(".whl"):
+        if not path.is_file():
+            raise BadInput(f"there is no wheel file {spec}", "check the path.")
+        wheel = wheels.Wheel(path)
+        return Source(wheel, wheel.version, str(path.resolve()), wheel.metadata)
+    is_environment = (path / "bin" / "python").exists()
+    if spec and not is_environment and (package := _package_in(path)):
+        return _folder_source(package, str(path.resolve()))
+    if spec.startswith(("/", ".", "~")) and not is_environment:
+        raise BadInput(
+            f"{spec} {f'holds no {PACKAGE} package' if path.exists() else 'does not exist'}",
+            "name a host, pypi:VERSION, a wheel, a venv, site-packages or a source checkout.",
+        )
+    from patchkit.pull_host import read_host
+
+    return read_host(workspace, spec, as_is=as_is, known=known)
+
+
+def _package_in(folder: Path) -> Path | None:
+    candidates = [folder / PACKAGE, folder / "python" / PACKAGE]
+    candidates += [folder] if folder.resolve().name == PACKAGE else []
+    return next(
+        (found.resolve() for found in candidates if (found / "__init__.py").is_file()), None
+    )
+
+
+def _folder_source(package: Path, origin: str) -> Source:
+    infos = [FolderFiles(info) for info in package.parent.glob(f"{PACKAGE}-*.dist-info")]
+    metadata = {}
+    if len(infos) == 1:
+        metadata = {name: file.data for name in infos[0].paths() if (file := infos[0].get(name))}
+    files = FolderFiles(package)
+    version = wheels.version_in(metadata) or _version_in_code(files)
+    if version is None:
+        progress.warn(f"{origin} states no version; it is recorded as {UNKNOWN_VERSION}")
+    return Source(files, version or UNKNOWN_VERSION, origin, metadata)
+
+
+def _version_in_code(files: Files) -> str | None:
+    for file in filter(None, map(files.get, ("_version.py", "version.py"))):
+        if found := re.search(rb"""(?m)^__version__ *= *(?:\w+ *= *)?["']([\w.+!-]+)""", file.data):
+            return found[1].decode()
+    return None

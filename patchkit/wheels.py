@@ -1,0 +1,159 @@
+"""SGLang's wheels: fetch them with pip, keep them, and read them."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import hashlib
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Collection
+from email.parser import BytesHeaderParser
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from patchkit import progress
+from patchkit.errors import BadInput, PatchkitError, Unreachable
+from patchkit.files import PACKAGE, File, Files, belongs_in_package, check_path
+from patchkit.workspace import cache_dir
+
+MAX_UNPACKED_BYTES = 4 << 30
+_FALLBACK_PYTHON = "3.12"  # Every release has a wheel for it.
+
+
+class Wheel:
+    """The package inside a wheel, read as it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._zip = zipfile.ZipFile(path)
+        except zipfile.BadZipFile as error:
+            raise self._damaged(error) from error
+        entries = {entry.filename: entry for entry in self._zip.infolist() if not entry.is_dir()}
+        if sum(entry.file_size for entry in entries.values()) > MAX_UNPACKED_BYTES:
+            limit = f"{MAX_UNPACKED_BYTES >> 30} GiB"
+            raise BadInput(f"{path} unpacks to over the limit of {limit}", "check the file.")
+        self._entries = {
+            name.removeprefix(f"{PACKAGE}/"): entry
+            for name, entry in entries.items()
+            if name.startswith(f"{PACKAGE}/") and belongs_in_package(name)
+        }
+        self.metadata = {
+            name.partition("/")[2]: self._read(entry)
+            for name, entry in entries.items()
+            if re.match(rf"{PACKAGE}-[^/]+\.dist-info/", name)
+        }
+        version = version_in(self.metadata)
+        if version is None or "__init__.py" not in self._entries:
+            raise BadInput(f"{path} is not a wheel of {PACKAGE}", "name SGLang's own wheel.")
+        for name in (*self._entries, *self.metadata):
+            check_path(name)
+        self.version = version
+
+    def paths(self) -> Collection[str]:
+        return self._entries.keys()
+
+    def get(self, path: str) -> File | None:
+        entry = self._entries.get(path)
+        return File(self._read(entry), bool(entry.external_attr >> 16 & 0o100)) if entry else None
+
+    def _read(self, entry: zipfile.ZipInfo) -> bytes:
+        try:
+            return self._zip.read(entry)
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise self._damaged(error) from error
+
+    def _damaged(self, error: Exception) -> BadInput:
+        return BadInput(
+            f"{self.path} is not a whole wheel: {error}", "delete it and fetch it again."
+        )
+
+
+def version_in(metadata: dict[str, bytes]) -> str | None:
+    """The version that a distribution's dist-info files state."""
+    return BytesHeaderParser().parsebytes(metadata.get("METADATA", b"")).get("Version")
+
+
+def differing_from_record(files: Files, metadata: dict[str, bytes]) -> list[str]:
+    """The Python files that the dist-info's RECORD lacks or knows with other content."""
+    rows = csv.reader(metadata.get("RECORD", b"").decode(errors="replace").splitlines())
+    recorded = {row[0]: row[1] for row in rows if len(row) > 1 and row[0].startswith(f"{PACKAGE}/")}
+    return [
+        path
+        for path in (files.paths() if recorded else ())
+        if path.endswith(".py")
+        and (file := files.get(path))
+        and recorded.get(f"{PACKAGE}/{path}") != record_hash(file.data)
+    ]
+
+
+def record_hash(data: bytes) -> str:
+    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+
+
+def fetch(version: str, python: str | None = None) -> Path:
+    """The Linux wheel of a release, for `python` (such as "3.12") or else for this Python."""
+    try:
+        version = str(Version(version))
+    except InvalidVersion as error:
+        raise BadInput(f"{version!r} is not a version", "write it like pypi:0.5.11.") from error
+    ours = f"{sys.version_info.major}.{sys.version_info.minor}"
+    for choice in [python] if python else dict.fromkeys([ours, _FALLBACK_PYTHON]):
+        folder = cache_dir() / "wheels" / version / choice
+        if found := next(folder.glob("*.whl"), None) or _download(version, choice, folder):
+            return found
+    raise BadInput(
+        f"the package index has no wheel of {PACKAGE} {version}",
+        f"the newest releases are {', '.join(releases()[-5:])}.",
+    )
+
+
+def releases() -> list[str]:
+    """The releases on the package index, oldest first."""
+    result = _pip("index", "versions", *_target(_FALLBACK_PYTHON), PACKAGE)
+    if not (listed := re.search(r"^Available versions: (.+)$", result.stdout, re.MULTILINE)):
+        raise _no_index(result)
+    return sorted(listed[1].split(", "), key=Version)
+
+
+def _download(version: str, python: str, folder: Path) -> Path | None:
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
+        with progress.task(f"downloading {PACKAGE} {version}"):
+            wanted = f"{PACKAGE}=={version}"
+            result = _pip("download", "--no-deps", "--dest", scratch, *_target(python), wanted)
+        if result.returncode:
+            if re.search(r"from versions: \d", result.stderr):
+                return None
+            raise _no_index(result)
+        (wheel,) = Path(scratch).glob("*.whl")
+        folder.mkdir(parents=True, exist_ok=True)
+        return wheel.replace(folder / wheel.name)
+
+
+def _target(python: str) -> list[str]:
+    """Ask for a Linux wheel, whatever this machine is. pip does not widen these tags itself."""
+    on_arm = sys.platform == "linux" and platform.machine() == "aarch64"
+    machine = "aarch64" if on_arm else "x86_64"
+    tags = [f"--platform=manylinux_2_{minor}_{machine}" for minor in range(45, 16, -1)]
+    return ["--only-binary=:all:", f"--python-version={python}", *tags]
+
+
+def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-P", "-m", "pip", "--disable-pip-version-check", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+
+def _no_index(result: subprocess.CompletedProcess[str]) -> PatchkitError:
+    said = "".join(f"\n  {line}" for line in result.stderr.splitlines()[-3:])
+    return Unreachable(
+        f"pip could not reach {PACKAGE} on the package index:{said}",
+        "check the network and `pip config list`, or name a wheel file.",
+    )
