@@ -1,0 +1,213 @@
+"""A structure check for any series: every place that tests for a name is covered or recorded.
+
+A series that adds a case to a dispatch can apply and compile and still be wrong, because upstream
+tests for the old case somewhere that the series never saw. docs/audit.md describes the record.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from patchkit import tomlfile
+from patchkit.codemods import Tree
+from patchkit.codemods.index import search
+from patchkit.codemods.source import DefinitionNode, first_line, last_line, parse
+from patchkit.errors import DoesNotFit
+
+__all__ = ["Audit", "Entry", "Site"]
+
+_COLLECTIONS = (ast.Tuple, ast.List, ast.Set)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One test for a watched name. `scope` is the function or class around it, if any."""
+
+    path: str
+    line: int
+    scope: str
+    test: str
+    covered: bool
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`count` like sites that need nothing, in the releases from `first` to `last`."""
+
+    path: str
+    scope: str
+    test: str
+    count: int
+    first: Version | None
+    last: Version | None
+    why: str
+
+    def holds_in(self, release: Version) -> bool:
+        return (self.first or release) <= release <= (self.last or release)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What to look for, and the record of the sites that need nothing."""
+
+    record: Path
+    names: frozenset[str]
+    covered_by: frozenset[str]
+    skip: tuple[str, ...]
+    releases: frozenset[Version]
+    entries: tuple[Entry, ...]
+
+    @classmethod
+    def load(cls, record: Path) -> Audit:
+        table = tomlfile.load(record)
+        table.check_format(1)
+        table.allow("format", "names", "covered_by", "skip", "releases", "reason")
+        if not (names := table.strings("names")) or not all(map(str.isidentifier, names)):
+            raise table.error("names", "must list identifiers", 'write it as names = ["EAGLE"].')
+        return cls(
+            record,
+            frozenset(names),
+            frozenset(table.strings("covered_by")),
+            table.strings("skip"),
+            frozenset(_version(table, "releases", text) for text in table.strings("releases")),
+            tuple(entry for reason in table.tables("reason") for entry in _entries(reason)),
+        )
+
+    def sites(self, tree: Tree) -> list[Site]:
+        """Every test for one of the names: as a string, an enum member or a predicate."""
+        spellings = {form for name in self.names for form in _spellings(name)}
+        # A file that holds "is_eagle3" holds "is_eagle", so the shortest spellings find them all.
+        needles = [a for a in spellings if not any(b != a and b in a for b in spellings)]
+        files = {p: data for needle in needles for p, data in search(tree.files, needle).items()}
+        quoted, names = "|".join(sorted(spellings)), "|".join(sorted(self.names))
+        # Quoted, after a dot or called: a name in prose costs no parse.
+        in_code = re.compile(rf"""["'](?:{quoted})["']|\.(?:{names})\b|(?:{names})\(""".encode())
+        sites: list[Site] = []
+        for path, data in sorted(files.items()):
+            if any(fnmatchcase(path, glob) for glob in self.skip):
+                continue
+            lines = {len(data[: match.end()].splitlines()) for match in in_code.finditer(data)}
+            try:
+                module = parse(path, data).module if lines else None
+            except DoesNotFit:  # Python cannot run it either; the compile rung reports that.
+                continue
+            sites += self._sites_below([module], path, lines) if module else []
+        return sites
+
+    def problems(self, tree: Tree) -> list[str]:
+        """A line "path:line: what" for each site that is neither covered nor recorded."""
+        release = _release_of(tree)
+        recorded: dict[tuple[str, str, str], int] = defaultdict(int)
+        for entry in self.entries:
+            # Code of an unknown version may come from before or after any release.
+            if release is None or release not in self.releases or entry.holds_in(release):
+                key = (entry.path, entry.scope, entry.test)
+                recorded[key] = max(recorded[key], entry.count)
+        found = defaultdict(list)
+        for site in self.sites(tree):
+            if not site.covered:
+                found[site.path, site.scope, site.test].append(site)
+        return [
+            self._problem(site, len(alike), recorded[key])
+            for key, alike in found.items()
+            if len(alike) > recorded[key]
+            for site in alike
+        ]
+
+    def _problem(self, site: Site, found: int, recorded: int) -> str:
+        where = f"{site.path}:{site.line}: `{site.test}` in {site.scope or 'the module'}"
+        if recorded:
+            return f"{where} is one of {found} like it, and {self.record.name} records {recorded}"
+        return f"{where} is neither covered by the series nor recorded in {self.record.name}"
+
+    def _sites_below(self, above: list[ast.AST], path: str, lines: set[int]) -> Iterator[Site]:
+        for node in ast.iter_child_nodes(above[-1]):
+            if isinstance(node, ast.stmt) and not _spans_any(node, lines):
+                continue
+            if isinstance(node, ast.expr) and _mentions(node, self.names):
+                scope = ".".join(n.name for n in above if isinstance(n, DefinitionNode))
+                covered = any(_mentions(n, self.covered_by) for n in _condition(node, above))
+                yield Site(path, node.lineno, scope, _test_of(node, above), covered)
+            yield from self._sites_below([*above, node], path, lines)
+
+
+def _spellings(name: str) -> set[str]:
+    """Code that folds the case of its input compares with another case."""
+    return {name, name.lower()}
+
+
+def _mentions(node: ast.AST, names: frozenset[str]) -> bool:
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return any(node.value in _spellings(name) for name in names)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        return node.func.id in names
+    return isinstance(node, ast.Attribute) and node.attr in names
+
+
+def _spans_any(node: ast.stmt, lines: set[int]) -> bool:
+    return any(first_line(node) <= line <= last_line(node) for line in lines)
+
+
+def _test_of(node: ast.expr, above: list[ast.AST]) -> str:
+    """A short name for the site, which stays when the code around it is tidied."""
+    if isinstance(node, ast.Call):
+        return f"{ast.unparse(node.func)}()"
+    name = node.attr if isinstance(node, ast.Attribute) else ast.unparse(node)
+    if isinstance(parent := above[-1], ast.Call) and parent.func is node:
+        return f"{name}()"
+    if isinstance(parent, _COLLECTIONS):
+        return f"[{name}]"
+    if isinstance(parent, ast.Compare):
+        negated = isinstance(parent.ops[0], ast.NotEq | ast.IsNot | ast.NotIn)
+        return f"{'!=' if negated else '=='} {name}"
+    return name
+
+
+def _condition(node: ast.expr, above: list[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes of the whole condition that `node` is a part of."""
+    top: ast.AST = node
+    joins = (*_COLLECTIONS, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.Starred)
+    for parent in reversed(above):
+        if not (isinstance(parent, joins) or (isinstance(parent, ast.Call) and parent.func is top)):
+            break
+        top = parent
+    return ast.walk(top)
+
+
+def _release_of(tree: Tree) -> Version | None:
+    text = tree.read("_version.py") if tree.exists("_version.py") else ""
+    match = re.search(r"""__version__ = (?:version = )?["']([^"']+)""", text)
+    try:
+        return Version(match[1]) if match else None
+    except InvalidVersion:
+        return None
+
+
+def _entries(reason: tomlfile.Table) -> Iterator[Entry]:
+    why = reason.allow("why", "sites").required("why", str)
+    for site in reason.tables("sites"):
+        site.allow("at", "test", "count", "releases")
+        path, _, scope = site.required("at", str).partition(":")
+        text = site.optional("releases", str) or ".."
+        ends = text.split("..", 1) if ".." in text else (text, text)
+        first, last = (_version(site, "releases", end) if end else None for end in ends)
+        count = site.optional("count", int) or 1
+        yield Entry(path, scope, site.required("test", str), count, first, last, why)
+
+
+def _version(table: tomlfile.Table, key: str, text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        problem = f"holds {text!r}, which is not a version"
+        raise table.error(
+            key, problem, "write 0.5.14, or a range such as 0.5.14..0.5.16."
+        ) from None
