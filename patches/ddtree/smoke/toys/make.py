@@ -10,8 +10,6 @@ import json
 import sys
 from pathlib import Path
 
-sys.modules["torchvision"] = None  # type: ignore[assignment]  # Does not load with CPU torch.
-
 import targets
 import torch
 import transformers as hf

@@ -1,0 +1,1 @@
+"""`bench`: run the sweep that an applied series supplies, and store its figures."""

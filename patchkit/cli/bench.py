@@ -1,0 +1,111 @@
+"""`patchkit bench`."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from patchkit.cli.common import (
+    complete_hosts,
+    complete_series,
+    echo_table,
+    emit_json,
+    example,
+    json_option,
+    pass_workspace,
+)
+from patchkit.errors import BadInput, CheckFailed
+
+if TYPE_CHECKING:
+    from patchkit.bench.results import Point, Results
+    from patchkit.workspace import Workspace
+
+_MOST_VALUES, _LARGEST = 16, 4096
+_LAUNCH = ("on", "gpu", "python", "model", "draft")
+
+
+def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    words = text.split(",")
+    numbers = [int(word) for word in words if re.fullmatch(r"\s*[0-9]{1,9}\s*", word)]
+    if len(numbers) < len(words) or not all(1 <= number <= _LARGEST for number in numbers):
+        raise click.BadParameter(f"give whole numbers from 1 to {_LARGEST}, such as 1,8,32")
+    if len(numbers) > _MOST_VALUES:
+        raise click.BadParameter(f"give at most {_MOST_VALUES} numbers")
+    return numbers
+
+
+@click.command(
+    epilog=example(
+        "patchkit bench --concurrency 1,4 --repeats 1",
+        "patchkit bench --on ct200 --model /models/qwen --draft /models/qwen-dflash \\",
+        "    --prompts prompts.txt -- --attention-backend triton",
+    )
+)
+@click.option("--on", metavar="HOST", shell_complete=complete_hosts, help="Measure on this host.")
+@click.option("--gpu", metavar="INDEX", help="The GPU to load. Default: the one with most room.")
+@click.option("--python", type=Path, metavar="PATH", help="Serve with this venv or Python.")
+@click.option("--model", metavar="PATH", help="The target model. Default: the series' own.")
+@click.option("--draft", metavar="PATH", help="The target's drafter.")
+@click.option("--prompts", type=Path, metavar="FILE", help="A prompt a line; text or .jsonl.")
+@click.option("--budgets", callback=_numbers, metavar="N,N", help="Default: the series' own.")
+@click.option("--concurrency", callback=_numbers, metavar="N,N", help="Default: 1,4,16.")
+@click.option(
+    "--tokens", type=click.IntRange(2, 32768), help="For each reply. Default: 256; on a CPU, 32."
+)
+@click.option("--repeats", type=click.IntRange(1, 100), help="Timed rounds. Default: 3.")
+@click.option("--series", metavar="NAME", shell_complete=complete_series, help="Whose sweep.")
+@click.option("--out", type=Path, metavar="DIR", help="Default: a folder in .patchkit/bench.")
+@click.argument("flags", nargs=-1, metavar="[-- SERVER_FLAGS...]")
+@json_option
+@pass_workspace
+def bench(workspace: Workspace, as_json: bool, **chosen: Any) -> None:
+    """Sweep budgets and concurrency against the baselines, and recommend flags."""
+    from patchkit.bench import workflow
+    from patchkit.verify.options import LaunchOptions
+
+    chosen = {name: value for name, value in chosen.items() if value is not None}
+    if blank := next((name for name, value in chosen.items() if value == ""), None):
+        raise BadInput(f"--{blank} was given no value", "give it one, or leave it out.")
+    if chosen["flags"] and not chosen["flags"][0].startswith("--"):
+        raise BadInput(f"{chosen['flags'][0]} is not a server flag", "see `patchkit bench --help`.")
+    launch = LaunchOptions(**{name: chosen.pop(name) for name in _LAUNCH if name in chosen})
+    results, files = workflow.bench(workspace, workflow.BenchOptions(**chosen), launch)
+    if as_json:
+        emit_json(results)
+    else:
+        show(results, files)
+    if problems := results.problems():
+        raise CheckFailed(
+            "\n  ".join(["the sweep did not pass, so it recommends nothing:", *problems[:20]]),
+            f"the figures and every problem are in {files[0]}.",
+        )
+
+
+def show(results: Results, files: list[Path]) -> None:
+    click.echo(f"sglang {results.sglang} + {results.series} on {results.device_name}")
+    head = ["concurrency", "server", "tokens/step", "tokens/s", "median s", "p95 s", "output"]
+    echo_table([head, *map(_row, sorted(results.points, key=lambda point: point.concurrency))])
+    if results.recommended is not None:
+        click.echo(f"recommended: {shlex.join(results.recommended)}")
+    for caveat in results.caveats:
+        click.echo(f"note: {caveat}")
+    click.echo("written: " + ", ".join(map(str, files)))
+
+
+def _row(point: Point) -> list[str]:
+    agrees = f"agrees, {point.near_ties} up to a near-tie" if point.near_ties else "agrees"
+    return [
+        str(point.concurrency),
+        point.arm,
+        f"{point.tokens_per_step:.2f}",
+        f"{point.tokens_per_second:.1f}",
+        f"{point.latency_median:.2f}",
+        f"{point.latency_p95:.2f}",
+        "DIFFERS" if point.problems else agrees,
+    ]
