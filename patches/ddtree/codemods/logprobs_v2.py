@@ -1,0 +1,21 @@
+"""Serve `return_logprob` for a tree, through the function that EAGLE uses."""
+
+import ast
+
+from patchkit.codemods import Tree
+
+LOGPROBS = """
+if {batch}.return_logprob:
+    rows = torch.arange(out_tokens.numel(), device=device)
+    compute_spec_v2_logprobs({batch}, logits_output, out_tokens.reshape(-1), rows, block_size - 1)
+"""
+
+
+def apply(tree: Tree) -> None:
+    forward = tree.find_function("DFlashWorkerV2.forward_batch_generation")
+    assert isinstance(forward.node, ast.FunctionDef)
+    batch = forward.node.args.args[1].arg
+    forward.replace("getattr(..., 'return_logprob', False)", "__old__ and not self.verifies_trees")
+    forward.insert_before("if new_seq_lens is None: ...", LOGPROBS.format(batch=batch))
+    module = tree.find_function("compute_spec_v2_logprobs").path.removesuffix(".py")
+    forward.add_import(f"from sglang.{module.replace('/', '.')} import compute_spec_v2_logprobs")

@@ -1,0 +1,16 @@
+"""Allocate a hybrid model's states for each node by the schedule."""
+
+from patchkit.codemods import Tree
+
+SHAPE = """
+if speculative_num_draft_tokens is not None:
+    from sglang.srt.speculative import ddtree_memory
+
+    speculative_num_draft_tokens, speculative_eagle_topk = ddtree_memory.node_state_shape(
+        spec_state_size, speculative_num_draft_tokens, speculative_eagle_topk
+    )
+"""
+
+
+def apply(tree: Tree) -> None:
+    tree.find_function("MambaPool.__init__", file="*/memory_pool.py").prepend(SHAPE)

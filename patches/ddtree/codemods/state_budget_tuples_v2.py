@@ -1,0 +1,20 @@
+"""Set memory aside for whole node states, as many as the schedule needs."""
+
+from patchkit.codemods import Tree
+
+IMPORT = "from sglang.srt.speculative.ddtree_memory import priced_width"
+WIDTH = "max_speculative_num_draft_tokens()"
+NO_TUPLES = """
+if self.spec_algorithm.is_ddtree():
+    return False  # Tuples are replayed along a chain.
+"""
+
+
+def apply(tree: Tree) -> None:
+    tree.find_function("*._linear_lossless_verify_enabled").prepend(NO_TUPLES)
+    budget = tree.find_function("*._handle_max_mamba_cache")
+    budget.prepend(IMPORT)
+    budget.replace_statement(f"D = {WIDTH}", f"D = priced_width({WIDTH})")
+    scratch = tree.find_function("*._spec_intermediate_bytes")
+    scratch.prepend(IMPORT)
+    scratch.replace(WIDTH, "priced_width(__old__)", count=2)
