@@ -1,0 +1,53 @@
+"""The outcome of one rung of the ladder."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+STATIC = ("compile", "names", "structure")
+LAUNCH = ("import", "arguments", "start", "smoke")
+
+
+@dataclass
+class Rung:
+    """`problems` fail it. `notes` say what it could not show."""
+
+    name: str
+    status: str = "passed"  # Or "failed", or "skipped".
+    detail: str = ""
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    series: str | None = None  # Whose smoke test it belongs to.
+
+    @property
+    def failed(self) -> bool:
+        return self.status == "failed"
+
+    def skip(self, why: str) -> None:
+        self.status, self.detail = "skipped", why
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@contextmanager
+def climbing(name: str, series: str | None = None) -> Iterator[Rung]:
+    """Time a rung, and fail it if it ends with problems."""
+    rung, started = Rung(name, series=series), time.monotonic()
+    yield rung
+    rung.seconds = round(time.monotonic() - started, 2)
+    if rung.problems:
+        rung.status = "failed"
+
+
+def not_reached(names: Sequence[str]) -> list[Rung]:
+    return [Rung(name, "skipped", "not reached") for name in names]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

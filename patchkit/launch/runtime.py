@@ -1,0 +1,191 @@
+"""A Python, a tree of SGLang and a device: all that it takes to run the tree."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from patchkit.launch import processes
+from patchkit.launch.server import LOOPBACK, LaunchFailed, Server, free_port
+
+SITE = Path(__file__).parent / "shim" / "site"
+Word = str | os.PathLike[str]
+
+_ENVIRON = {
+    # Unset, SGLang connects to a public address to learn its own, and listens there.
+    "SGLANG_HOST_IP": LOOPBACK,
+    "HOST_IP": LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "PYTHONUNBUFFERED": "1",
+}
+_CPU_ENVIRON = {
+    "TRITON_INTERPRET": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "SGLANG_MAMBA_CONV_DTYPE": "float32",
+    "SGLANG_USE_CPU_ENGINE": "0",  # That engine needs compiled kernels and takes no tree mask.
+    "CUDA_VISIBLE_DEVICES": "",
+}
+# Small pools, so that a launch beside a running service takes little of its memory.
+_FLAGS = "--max-running-requests 4 --max-mamba-cache-size 32 --sleep-on-idle --skip-server-warmup"
+_GPU_FLAGS = "--max-total-tokens 8192"
+_CPU_FLAGS = """--device cpu --dtype float32 --attention-backend triton --sampling-backend pytorch
+    --triton-attention-num-kv-splits 1 --grammar-backend none --max-total-tokens 2048"""
+# Releases that still have this flag turn those graphs on even for a CPU.
+_NO_PIECEWISE_GRAPHS = "--disable-piecewise-cuda-graph"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    python: Path
+    tree: Path  # The folder that holds sglang/.
+    cache: Path
+    device: str = "cpu"  # Or "cuda".
+    device_name: str = "CPU"
+    gpu: str | None = None  # As CUDA_VISIBLE_DEVICES names it.
+
+    def to_json(self) -> dict[str, str | None]:
+        return {key: value and str(value) for key, value in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, str]) -> Runtime:
+        python, tree, cache = (Path(data[key]) for key in ("python", "tree", "cache"))
+        return cls(python, tree, cache, data["device"], data["device_name"], data["gpu"])
+
+    def plain_environ(self) -> dict[str, str]:
+        """For a process on this device that can import patchkit, with nothing adapted."""
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("PYTHON", "PATCHKIT_SHIM_"))
+        }
+        environ = inherited | _ENVIRON | {"PYTHONPATH": str(SITE)}
+        if self.device == "cpu":
+            return environ | _CPU_ENVIRON
+        environ.pop("TRITON_INTERPRET", None)
+        if self.gpu is not None:
+            environ |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": self.gpu}
+        return environ
+
+    def environ(
+        self, env: Mapping[str, str] | None = None, plugins: Sequence[Word] = ()
+    ) -> dict[str, str]:
+        """For a process that imports the tree."""
+        shim = {
+            "PATCHKIT_SHIM_TREE": str(self.tree),
+            "PATCHKIT_SHIM_DEVICE": self.device,
+            "PATCHKIT_SHIM_BYTECODE": str(self.cache / "bytecode"),
+            "PATCHKIT_SHIM_PLUGINS": os.pathsep.join(map(os.path.abspath, plugins)),
+        }
+        environ = self.plain_environ() | shim | dict(env or {})
+        if env and "PYTHONPATH" in env:
+            environ["PYTHONPATH"] = os.pathsep.join([str(SITE), env["PYTHONPATH"]])
+        return environ
+
+    def flags(
+        self, model: Word, flags: Sequence[Word] = (), *, tokenizer: bool = False
+    ) -> list[str]:
+        """The flags for a small server on this device, then `flags`, which win."""
+        words = _FLAGS.split() + (_CPU_FLAGS if self.device == "cpu" else _GPU_FLAGS).split()
+        arguments = self.tree / "sglang" / "srt" / "server_args.py"
+        if self.device == "cpu" and f'"{_NO_PIECEWISE_GRAPHS}"'.encode() in arguments.read_bytes():
+            words.append(_NO_PIECEWISE_GRAPHS)
+        if not tokenizer:
+            words.append("--skip-tokenizer-init")
+        words += ["--model-path", *map(os.fspath, [model, *flags])]
+        for at in _paths_in(words):
+            if os.path.exists(words[at]):
+                words[at] = os.path.abspath(words[at])
+        return words
+
+    def run(
+        self,
+        arguments: Sequence[Word],
+        env: Mapping[str, str] | None = None,
+        timeout: float = 600,
+        input: str | None = None,
+        plugins: Sequence[Word] = (),
+    ) -> subprocess.CompletedProcess[str]:
+        """Run the Python with these arguments on the tree, and capture what it prints."""
+        words = list(map(os.fspath, arguments))
+        environ = self.environ(env, plugins)
+        if words[0] in ("-c", "-m"):  # A folder called `kernels` here would hide Hugging Face's.
+            environ["PYTHONSAFEPATH"] = "1"
+        try:
+            return processes.run(
+                [str(self.python), *words], env=environ, input=input, timeout=timeout
+            )
+        except subprocess.TimeoutExpired as error:
+            log = (error.stderr or b"").decode(errors="replace")
+            raise LaunchFailed(f"Python was still running after {timeout:g} s", log) from None
+
+    @contextmanager
+    def starting_server(
+        self,
+        model: Word,
+        flags: Sequence[Word] = (),
+        env: Mapping[str, str] | None = None,
+        plugins: Sequence[Word] = (),
+        timeout: float = 600,
+        tokenizer: bool = False,
+    ) -> Iterator[Server]:
+        """As `server`, but yields at once, so that other work can go on while it loads."""
+        words, port = self.flags(model, flags, tokenizer=tokenizer), free_port()
+        words += ["--host", LOOPBACK, "--port", str(port), "--nccl-port", str(free_port())]
+        with tempfile.TemporaryDirectory(prefix="patchkit-", ignore_cleanup_errors=True) as scratch:
+            environ = self.environ(env, plugins) | offline_for(words) | {"TMPDIR": scratch}
+            # The default rendezvous is a TCP store, which listens on every interface.
+            environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
+            command = [str(self.python), "-m", "patchkit.launch.shim.serve", *words]
+            log_file = Path(scratch, "server.log")
+            with (
+                log_file.open("w") as log,
+                processes.supervised(
+                    command, env=environ, cwd=scratch, stdout=log, stderr=log
+                ) as process,
+            ):
+                server = Server(process, port, log_file, timeout)
+                try:
+                    yield server
+                finally:
+                    server.log()
+
+    @contextmanager
+    def server(
+        self,
+        model: Word,
+        flags: Sequence[Word] = (),
+        env: Mapping[str, str] | None = None,
+        plugins: Sequence[Word] = (),
+        timeout: float = 600,
+        tokenizer: bool = False,
+    ) -> Iterator[Server]:
+        """The tree's own `sglang.launch_server`, ready, on loopback; stopped on the way out.
+
+        `timeout` bounds the start and each request.
+        """
+        with self.starting_server(model, flags, env, plugins, timeout, tokenizer) as server:
+            server.wait_until_ready()
+            yield server
+
+
+def offline_for(words: Sequence[str]) -> dict[str, str]:
+    """Keep SGLang from asking the model hub about models that are all on disk."""
+    local = all(os.path.exists(words[at]) for at in _paths_in(words))
+    return {"HF_HUB_OFFLINE": "1"} if local else {}
+
+
+def _paths_in(words: Sequence[str]) -> list[int]:
+    return [
+        at
+        for at, (flag, _) in enumerate(pairwise(words), 1)
+        if flag.startswith("--") and flag.endswith(("-path", "-model"))
+    ]

@@ -1,0 +1,104 @@
+"""Import hooks: edit a module's text as it is compiled, or the module once it has run.
+
+Module names may hold `*`, since SGLang moves its files between releases.
+"""
+
+from __future__ import annotations
+
+import _imp
+import hashlib
+import linecache
+import marshal
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import MAGIC_NUMBER, decode_source
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+_rewrites: list[tuple[str, Callable[[str], str]]] = []
+_callbacks: list[tuple[str, Callable[[Any], object]]] = []
+
+
+def after_import(module: str, callback: Callable[[Any], object]) -> None:
+    _callbacks.append((module, callback))
+
+
+def edit(module: str, old: str, new: str) -> None:
+    """Replace text in a module of SGLang's. Importing it fails if the text is not there."""
+
+    def replace(source: str) -> str:
+        if old not in source:
+            raise RuntimeError(f"cannot edit {module}: it does not hold {old!r}")
+        return source.replace(old, new)
+
+    _rewrites.append((module, replace))
+
+
+def edit_where_found(module: str, pattern: str, new: str) -> None:
+    """Replace a regular expression, in the releases that have it."""
+    _rewrites.append((module, lambda source: re.sub(pattern, new, source)))
+
+
+def _is_sglang(name: str) -> bool:
+    return name.partition(".")[0] == "sglang"
+
+
+class Finder:
+    """Finds `sglang` in the tree, whatever is installed, and puts the hooks on its modules."""
+
+    def __init__(self, tree: Path, bytecode: Path) -> None:
+        self._tree, self._bytecode = tree, bytecode
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not _is_sglang(name) and not any(name == module for module, _ in _callbacks):
+            return None
+        spec = PathFinder.find_spec(name, [str(self._tree)] if name == "sglang" else path)
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.origin, self._bytecode)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, bytecode: Path) -> None:
+        super().__init__(name, path)
+        self._bytecode = bytecode
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        for pattern, callback in _callbacks:
+            if fnmatchcase(self.name, pattern):
+                callback(module)
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        if not _is_sglang(self.name):
+            return super().get_code(fullname)
+        source = original = decode_source(self.get_data(self.path))
+        for pattern, rewrite in _rewrites:
+            if fnmatchcase(self.name, pattern):
+                source = rewrite(source)
+        if source != original:  # Triton reads a kernel's text through linecache.
+            linecache.cache[self.path] = (len(source), None, source.splitlines(True), self.path)
+        return self._compile(source)
+
+    def _compile(self, source: str) -> CodeType:
+        """Bytecode is kept by content and outside the tree: never stale, and shared by trees."""
+        key = hashlib.sha256(MAGIC_NUMBER + source.encode()).hexdigest()
+        file = self._bytecode / key[:2] / key[2:34]
+        with suppress(OSError, EOFError, ValueError, TypeError):
+            code: CodeType = marshal.loads(file.read_bytes())
+            _imp._fix_co_filename(code, self.path)
+            return code
+        code = compile(source, self.path, "exec", dont_inherit=True, optimize=0)
+        with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            partial = file.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(marshal.dumps(code))
+            partial.replace(file)
+        return code

@@ -1,0 +1,55 @@
+"""What a series' `smoke/smoke.py` is given, and what it hands back.
+
+It defines `prepare(launch) -> Setup` and `smoke(launch, server, setup) -> str`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from patchkit.errors import CheckFailed
+from patchkit.launch.caching import cached
+from patchkit.launch.runtime import Runtime, Word
+
+__all__ = ["Case", "Launch", "Setup", "SmokeFailed"]
+
+
+class SmokeFailed(CheckFailed):
+    """The server ran, and did the wrong thing."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """Flags that SGLang's argument handling must accept, or must refuse with `says`."""
+
+    flags: Sequence[Word]
+    says: str = ""
+    model: Word | None = None  # In place of the setup's.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The server to start, and the flags to try before that."""
+
+    model: Word
+    flags: Sequence[Word] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    accepts: Sequence[Case] = ()
+    refuses: Sequence[Case] = ()
+    state: Any = None  # For the smoke test's own use.
+    tokenizer: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    runtime: Runtime
+    model: str | None = None  # The user's --model and --draft.
+    draft: str | None = None
+    note: Callable[[str], None] = lambda text: None
+
+    def cached(self, name: str, build: Callable[[Path], object]) -> Path:
+        """A folder that `build` fills once; put a hash of the recipe in `name`."""
+        return cached(self.runtime.cache / "smoke" / name, build)

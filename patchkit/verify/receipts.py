@@ -1,0 +1,60 @@
+"""Receipts: what has been shown for one exact tree, kept in the workspace."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from patchkit.files import write_atomically
+from patchkit.workspace import Workspace
+
+FORMAT = 1
+CPU_DOES_NOT_SHOW = "bfloat16, CUDA graphs, the FlashInfer and FlashAttention backends, or speed"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    tree_id: str
+    when: str  # UTC, ISO 8601.
+    rungs: tuple[str, ...]  # Those that passed.
+    smoked: tuple[str, ...] = ()  # The series whose smoke tests passed.
+    device: str | None = None  # "cpu" or "cuda"; None without a launch.
+    device_name: str | None = None
+    host: str | None = None
+
+    @property
+    def launched(self) -> bool:
+        return "start" in self.rungs
+
+
+def find(workspace: Workspace, tree_id: str) -> Receipt | None:
+    """A receipt that is damaged, of another format or for another tree counts as none."""
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+        fields = json.loads(_file(workspace, tree_id).read_bytes())
+        if fields.pop("format") == FORMAT and fields["tree_id"] == tree_id:
+            return Receipt(**fields | {key: tuple(fields[key]) for key in ("rungs", "smoked")})
+    return None
+
+
+def record(workspace: Workspace, receipt: Receipt) -> Receipt:
+    """Store a pass, unless an earlier one showed more. Returns the one that stands."""
+    earlier = find(workspace, receipt.tree_id)
+    if earlier and set(earlier.smoked) >= set(receipt.smoked) and _reach(earlier) > _reach(receipt):
+        return earlier
+    text = json.dumps({"format": FORMAT, **asdict(receipt)}, indent=2) + "\n"
+    write_atomically(_file(workspace, receipt.tree_id), text.encode())
+    return receipt
+
+
+def void(workspace: Workspace, tree_id: str) -> None:
+    _file(workspace, tree_id).unlink(missing_ok=True)
+
+
+def _reach(receipt: Receipt) -> tuple[bool, bool]:
+    return receipt.launched, receipt.device == "cuda"
+
+
+def _file(workspace: Workspace, tree_id: str) -> Path:
+    return workspace.state / "receipts" / f"{tree_id}.json"
