@@ -183,7 +183,10 @@ class MaskBuffer:
                 self.tensor.view(torch.uint8), self._corners, self._width, self.tensor.numel(),
                 ROWS=step, NODES=lanes,
             )  # fmt: skip
-        corners = prefix_lens.new_empty((len(prefix_lens), 2), dtype=torch.int64)
+        corners = self._corners
+        # Kept while the batch size holds, so that a captured write erases its own last replay.
+        if corners is None or len(corners) != len(prefix_lens):
+            corners = prefix_lens.new_empty((len(prefix_lens), 2), dtype=torch.int64)
         write_layout(
             tree, prefix_lens, positions=positions, mask=self.tensor, next_token=next_token,
             next_sibling=next_sibling, prefix="skip", corners=corners,

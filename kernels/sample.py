@@ -36,6 +36,7 @@ def sample_kernel(
     top_p = tl.load(top_ps + row // width, mask=live, other=1.0).to(tl.float32)
     min_p = tl.load(min_ps + row // width, mask=live, other=0.0).to(tl.float32)
     temperature = tl.where(top_k > 1, temperature, 1.0)
+    limited = tl.where(top_p < 1.0, 0, tl.where(min_p > 0.0, 0, top_k)) < VOCAB
 
     lowest = pack(tl.full((ROWS, 1), NEGATIVE_INFINITY, tl.float32), row * 0 + VOCAB)
     best = lowest
@@ -68,13 +69,15 @@ def sample_kernel(
         value, floor = _read(line, tl.where(drawn < VOCAB, drawn, unpack(best)[1]), pending, VOCAB)
         chosen = tl.where(pending, floor, chosen)
 
+        pending = pending & limited
         ahead = tl.full((ROWS, 1), 0, tl.int32)
         mass = tl.full((ROWS, 1), 0.0, tl.float32)
-        for start in range(0, VOCAB, BLOCK):
-            values, keys = _read(line, start + lane, pending, VOCAB)
-            weights = tl.where(keys > floor, tl.exp((values - peak) / temperature), 0.0)
-            ahead += tl.sum((keys > floor).to(tl.int32), axis=1)[:, None]
-            mass += tl.sum(weights, axis=1)[:, None]
+        if tl.max(pending.to(tl.int32)) > 0:
+            for start in range(0, VOCAB, BLOCK):
+                values, keys = _read(line, start + lane, pending, VOCAB)
+                weights = tl.where(keys > floor, tl.exp((values - peak) / temperature), 0.0)
+                ahead += tl.sum((keys > floor).to(tl.int32), axis=1)[:, None]
+                mass += tl.sum(weights, axis=1)[:, None]
         limit = tl.where(tl.where(top_p < 1.0, mass, 0.0) > top_p * total, 0, top_k)
         limit = tl.where(tl.exp((value - peak) / temperature) < min_p, 0, limit)
         pending = pending & (ahead >= limit) & (ahead > 0)

@@ -67,16 +67,17 @@ def build_tree_kernel(
         best = tl.max(offers, axis=1)[:, None]
         score, tag = unpack(best)
         depth, rank = (tag >> DEPTH_SHIFT) & DEPTH_BITS, tag & RANK_BITS
+        below = depth + 1
         found = tl.where(score > NEGATIVE_INFINITY, request, batch) < batch
         level = log_probs + table + depth * k
         sibling = tl.load(level + rank + 1, mask=found & (rank + 1 < k), other=NEGATIVE_INFINITY)
-        child = tl.load(level + k, mask=found & (depth + 1 < positions), other=NEGATIVE_INFINITY)
+        child = tl.load(level + k, mask=found & (below < positions), other=NEGATIVE_INFINITY)
 
         is_new = lane == node
         scores = tl.where(is_new, score, scores)
         fresh = pack(
             comparable(scores + tl.where(is_new, child, sibling).to(tl.float32)),
-            tl.where(is_new, (node << PARENT_SHIFT) + ((depth + 1) << DEPTH_SHIFT), tag + 1),
+            tl.where(is_new, (below << DEPTH_SHIFT) | (node << PARENT_SHIFT), tag + 1),
         )
         offers = tl.where(is_new | (lane == tag >> PARENT_SHIFT), fresh, offers)
         placed = tl.where(lane == node - 1, best, placed)
@@ -148,11 +149,12 @@ def build_tree_reference(
     root_tokens: torch.Tensor | None = None,
 ) -> Tree:
     """The same tree, node for node, from a heap on the host."""
+    _check(top_log_probs, top_token_ids, budget)
     batch, positions, _ = top_log_probs.shape
     roots = [0] * batch if root_tokens is None else root_tokens.tolist()
     tables = zip(top_log_probs.float().tolist(), top_token_ids.tolist(), roots, strict=True)
     nodes = [_heap_tree(log_probs, tokens, root, budget) for log_probs, tokens, root in tables]
-    columns = torch.tensor(nodes, device=top_token_ids.device).view(batch, budget + 1, 3)
+    columns = top_token_ids.new_tensor(nodes, dtype=torch.int64).view(batch, budget + 1, 3)
     token_ids, parents, depths = columns.permute(2, 0, 1).contiguous()
     return Tree(token_ids, parents, depths, min(positions, budget))
 

@@ -122,7 +122,8 @@ SETTINGS = [
 
 
 def check_sample(inputs: Inputs, size: Size, draws: int = 2000) -> None:
-    logits = inputs.logits(len(SETTINGS), size.vocab)
+    # Several tiles long, yet small enough to repeat for every draw.
+    logits = inputs.logits(len(SETTINGS), min(size.vocab, 10_007))
     settings = [torch.tensor(x, device=inputs.device) for x in zip(*SETTINGS, strict=True)]
     expected = sample.sample_probabilities_reference(logits, *settings)
     torch.manual_seed(0)

@@ -24,6 +24,8 @@ __all__ = [
     "tree_from_logits",
 ]
 
+_UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32)
+
 
 def _is_split(tp_group: Any) -> bool:
     return tp_group is not None and tp_group.world_size > 1
@@ -43,12 +45,15 @@ def draft_tree(
     them.
     """
     shard = lm_head.shard_indices
+    hidden, weight = draft_hidden.flatten(0, 1), getattr(lm_head, "weight", None)
+    if weight is not None and weight.dtype in _UNQUANTIZED:
+        logits = torch.matmul(hidden.to(weight.dtype), weight.T)
+    else:
+        logits = lm_head.quant_method.apply(lm_head, hidden, None)
     # With its padding, so that every rank's shard has one shape.
-    weight = lm_head.weight[: shard.num_org_elements_padded]
-    hidden = draft_hidden.flatten(0, 1).to(weight.dtype)
-    logits = torch.matmul(hidden, weight.T).unflatten(0, draft_hidden.shape[:2])
+    logits = logits[:, : shard.num_org_elements_padded]
     return tree_from_logits(
-        logits,
+        logits.unflatten(0, draft_hidden.shape[:2]),
         root_tokens,
         budget,
         topk_cap,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import torch
+import triton
 
 from .ddtree_kernels.layout import MaskBuffer, write_layout
 from .ddtree_kernels.move_kv import KVMover
-from .ddtree_kernels.tree import MAX_BUDGET, Tree, build_tree
+from .ddtree_kernels.tree import MAX_BUDGET, Tree, build_tree, build_tree_reference
 from .ddtree_kernels.walk import Accepted, walk
 
 __all__ = [
@@ -39,4 +40,7 @@ def build_ddtree_tree_from_topk(
         `token_ids`, `parents` and `depths`, each [batch, budget + 1]. Node 0 is the root, a parent
         comes before its children, and the root and any slot left unfilled have parent -1.
     """
-    return build_tree(top_log_probs, top_token_ids, budget, root_tokens)
+    # Triton reaches a CPU tensor only through its interpreter. No server lacks both.
+    unreachable = top_log_probs.is_cpu and not triton.knobs.runtime.interpret
+    build = build_tree_reference if unreachable else build_tree
+    return build(top_log_probs, top_token_ids, budget, root_tokens)

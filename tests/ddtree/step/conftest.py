@@ -1,0 +1,1 @@
+import tests.support.tree_step  # noqa: F401 (switches the interpreter on)

@@ -1,0 +1,100 @@
+"""The logic of `make gpu-check`, on the CPU and with a stand-in for the CUDA graph."""
+
+import sys
+
+import pytest
+import torch
+
+from kernels import sample, tree, walk
+from kernels.gpu_check import agreement, report, timing
+from kernels.gpu_check.__main__ import main
+from kernels.gpu_check.agreement import Size
+from kernels.gpu_check.inputs import Inputs
+from kernels.gpu_check.replay import check_replay
+from tests.support import graphs
+
+SIZE = Size(batch=2, depth=2, budget=3, vocab=19)
+PLAN = report.Plan(checked=[SIZE], timed=[SIZE], rounds=1, calls=1)
+
+
+def capture(step):
+    step()
+    graph = graphs.StandInGraph()
+    with graphs.capture(graph):
+        step()
+    return graph.replay
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "cause"), [(False, "sees no GPU"), (True, "unset TRITON_INTERPRET")]
+)
+def test_without_a_gpu_to_compile_for_it_claims_nothing(has_gpu, cause, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    assert main([]) == 2
+    output = capsys.readouterr()
+    assert output.out == ""
+    assert "nothing was checked" in output.err
+    assert cause in output.err
+
+
+def test_a_python_without_triton_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert main([]) == 2
+    assert f"{sys.executable} has no triton" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_right_but_slow_kernels_do_not_pass(monkeypatch, capsys):
+    monkeypatch.setattr(timing, "TARGET_SHARE", 0.0)
+    assert not report.run("cpu", capture, PLAN)
+    output = capsys.readouterr().out
+    assert output.count("\nok ") == len(agreement.CHECKS)
+    assert "miss their speed target at\n  batch 2, budget 3" in output
+    assert "passed" not in output
+
+
+@pytest.mark.slow
+def test_right_and_fast_kernels_pass(monkeypatch, capsys):
+    monkeypatch.setattr(report, "CHECKS", {})
+    monkeypatch.setattr(timing, "measure", lambda *_: timing.Timing(SIZE, 9, 50, 100, 20))
+    assert report.run("cpu", capture, PLAN)
+    assert "passed" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_is_named_and_nothing_is_timed(monkeypatch, capsys):
+    monkeypatch.setattr(report, "CHECKS", {"walk": agreement.check_walk})
+    real = walk.walk
+    monkeypatch.setattr(walk, "walk", lambda trees, picks, *rest: real(trees, picks + 1, *rest))
+    assert not report.run("cpu", capture, PLAN)
+    output = capsys.readouterr().out
+    assert "failed: walk, graph replay" in output
+    assert timing.HEADER not in output
+
+
+def test_the_sampling_check_fails_for_a_greedy_fallback(monkeypatch):
+    monkeypatch.setattr(sample, "sample", lambda logits, *_: logits.argmax(1))
+    with pytest.raises(AssertionError, match="off their distribution"):
+        agreement.check_sample(Inputs("cpu"), SIZE)
+
+
+@pytest.mark.slow
+def test_the_replay_check_fails_for_a_tree_that_is_fixed_at_capture(monkeypatch):
+    built, real = [], tree.build_tree
+
+    def build_once(*arguments):
+        built.append(real(*arguments))
+        return built[0]
+
+    monkeypatch.setattr(tree, "build_tree", build_once)
+    with pytest.raises(AssertionError):
+        check_replay(Inputs("cpu"), SIZE, capture)
+
+
+@pytest.mark.parametrize(
+    ("budget", "device", "host_heap", "misses"),
+    [(64, 99, 990, 0), (64, 100, 5000, 1), (64, 50, 499, 1), (256, 400, 4000, 0), (64, 200, 9, 2)],
+)
+def test_speed_is_judged_by_both_targets(budget, device, host_heap, misses):
+    result = timing.Timing(Size(1, 15, budget, 100), device, 0, host_heap, 0)
+    assert len(result.misses()) == misses
