@@ -12,6 +12,8 @@ from patchkit.diffs.placing import place
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
 from patchkit.files import Changes, File, Files, Overlay
 
+# The whole of a variant's diff, for a release in which its step has nothing to do.
+NO_CHANGE = b"# Nothing to change in this release."
 _EMPTY = File(b"")
 
 
@@ -19,6 +21,8 @@ def apply_diff(data: bytes, tree: Overlay) -> None:
     """Apply a step's diff. On any error `tree` is as it was."""
     from patchkit.diffs.decoding import decode  # Imports unidiff.
 
+    if data.strip() == NO_CHANGE:
+        raise AlreadyApplied("there is nothing to change")
     parts, outside = locate([part for patch in decode(data) for part in patch.parts], tree)
     if outside or not parts:
         raise BadInput(

@@ -18,7 +18,9 @@ _FIELD = re.compile(r"[A-Za-z][\w-]*: ")
 _COMMIT = re.compile(r"commit [0-9a-f]{7,64}\b")
 _DIFFSTAT = re.compile(r" (\d{1,9}) files? changed")
 _DIFF = ("diff -", "--- ", "Index: ")
-_TAG = re.compile(r"^(?:\s*+(?:\[[^\]]*+\]|Re:|Fwd?:))+\s*", re.IGNORECASE)
+_TAG = re.compile(
+    r"^(?:\s*+(?:\[[^\]]{0,80}?(?:PATCH|RFC)[^\]]{0,80}\]|Re:|Fwd?:))+\s*", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Commit:
     charset: str | None = None
     date: str = ""  # Set for `git log`, which may list the newest commit first.
     file_count: int | None = None  # According to the diffstat.
+    number: tuple[int, int] | None = None  # From [PATCH 2/3].
 
 
 def split_commits(lines: list[str]) -> list[Commit]:
@@ -46,6 +49,10 @@ def split_commits(lines: list[str]) -> list[Commit]:
             commits.append(_mailed(chunk))
         else:
             commits.append(Commit(chunk))
+    # Mails arrive in any order.
+    numbers = [commit.number for commit in commits if commit.number]
+    if len(set(numbers)) == len(commits) and len({total for _, total in numbers}) == 1:
+        commits.sort(key=lambda commit: commit.number or (0, 0))
     return commits
 
 
@@ -98,9 +105,12 @@ def _mailed(lines: list[str]) -> Commit:
             "the mail was sent as format=flowed, which changes the spaces in a patch",
             "ask for it as an attachment, or by `git send-email`.",
         )
-    title = _TAG.sub("", subject)
-    if re.match(r"\[[^\]]{0,80}\b0+/\d+\]", subject):
-        return Commit([], title, "")  # A cover letter. Any diff in it compares two versions.
+    title = _TAG.sub("", subject) or "(no subject)"
+    tag = re.match(r"(?:\[[^\]]{0,80}\] ?)?\[[^\]]{0,80}\b(\d{1,6})/(\d{1,6})\]", subject)
+    number = (int(tag[1]), int(tag[2])) if tag else None
+    if number and not number[0]:
+        # A cover letter. Any diff in it compares two versions of the series.
+        return Commit([], title, "", number=number)
     stats = _diffstats(body)
     if len(stats) > 1:
         raise BadInput(
@@ -108,9 +118,11 @@ def _mailed(lines: list[str]) -> Commit:
             "delete the quoted patch from the message.",
         )
     if not stats:
-        return Commit(body, title, charset=charset)
+        return Commit(body, title, charset=charset, number=number)
     at, count = stats[0]
-    return Commit(body[at + 1 :], title, to_text(body[:at], charset), charset, file_count=count)
+    return Commit(
+        body[at + 1 :], title, to_text(body[:at], charset), charset, file_count=count, number=number
+    )
 
 
 def _subject(raw: str) -> str:

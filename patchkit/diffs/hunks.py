@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from unidiff import PatchSet
+from unidiff.patch import PatchSet
 
 from patchkit.diffs.model import Flaw, Hunk, Part, excerpt
 

@@ -1,0 +1,92 @@
+"""export: write series as one diff, or as numbered mails for `git am`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from email.header import Header
+from pathlib import Path
+
+from patchkit import progress
+from patchkit.diffs import make_diff
+from patchkit.errors import BadInput, Refused
+from patchkit.files import PACKAGE, Overlay, write_atomically
+from patchkit.series import Plan, plan, resolve
+from patchkit.snapshot import Snapshot
+from patchkit.snapshot.parking import require_no_upgrade
+from patchkit.workspace import Workspace
+
+LAYOUTS = {"upstream": f"python/{PACKAGE}/", "package": f"{PACKAGE}/"}
+# git takes a message line that starts like one of these for the start of the diff or of a mail.
+_LIKE_A_DIFF = re.compile(r"^(?=---|diff -|Index: |From[ :]|Subject:|Date:)", re.MULTILINE)
+
+
+def plan_export(workspace: Workspace, names: Sequence[str]) -> tuple[Snapshot, Plan]:
+    """The series `names`, or else the applied ones, computed on the snapshot's release."""
+    snapshot = Snapshot.open(workspace)
+    require_no_upgrade(workspace)
+    if not names:
+        snapshot.require_saved()
+        if not snapshot.applied():
+            raise BadInput("no series is applied", "name one, as in `patchkit export ddtree`.")
+    elif snapshot.edits():
+        progress.warn("snapshot/tree has unsaved edits, which are not exported")
+    stack = resolve(workspace, names or snapshot.applied())
+    computed = plan(snapshot.base(), stack, version=snapshot.lock.version)
+    if not computed.tree.changes:
+        raise BadInput(
+            f"nothing to export: no step changes sglang {snapshot.lock.version}",
+            "`patchkit save` and `patchkit import` add steps.",
+        )
+    return snapshot, computed
+
+
+def one_diff(workspace: Workspace, names: Sequence[str], layout: str) -> bytes:
+    tree = plan_export(workspace, names)[1].tree
+    return make_diff(tree.base, tree.changes, prefix=LAYOUTS[layout])
+
+
+def numbered(workspace: Workspace, names: Sequence[str], layout: str) -> dict[str, bytes]:
+    """A mail for each step that changes something, by file name."""
+    computed = plan_export(workspace, names)[1]
+    results = [result for result in computed.results if result.changes]
+    tree, mails = Overlay(computed.tree.base), {}
+    for number, result in enumerate(results, 1):
+        diff = make_diff(tree, result.changes, prefix=LAYOUTS[layout])
+        tree.update(result.changes)
+        name = re.sub(r"[^\w.+-]", "-", f"{number:04}-{result.step.name}.patch")
+        mails[name] = _mail(f"[PATCH {number}/{len(results)}]", result.step.why, diff)
+        if b"\r\n" in diff:
+            progress.warn(f"{name} has CRLF lines: `git am` needs --keep-cr for it")
+    return mails
+
+
+def write_numbered(folder: Path, mails: dict[str, bytes]) -> list[Path]:
+    if stale := sorted({path.name for path in folder.glob("*.patch")} - mails.keys()):
+        raise Refused(
+            f"{folder} holds other patches, such as {stale[0]}, that would be applied with these",
+            "remove them, or name another folder with -o.",
+        )
+    for name, mail in mails.items():
+        write_atomically(folder / name, mail)
+    return [folder / name for name in mails]
+
+
+def _mail(tag: str, why: str, diff: bytes) -> bytes:
+    first, _, body = why.strip().partition("\n")
+    subject = first.strip() if first.isascii() else Header(first.strip(), "utf-8").encode()
+    files = len(re.findall(rb"(?m)^diff --git ", diff))
+    lines = [
+        f"From {'0' * 40} Mon Sep 17 00:00:00 2001",
+        "From: patchkit <patchkit@localhost>",
+        f"Subject: {tag} {subject}",
+        "MIME-Version: 1.0",
+        "Content-Type: text/plain; charset=UTF-8",
+        "Content-Transfer-Encoding: 8bit",
+        "",
+        _LIKE_A_DIFF.sub(" ", body.strip("\n")),
+        "---",
+        f" {files} file{'s' * (files != 1)} changed",
+        "\n",
+    ]
+    return "\n".join(lines).encode() + diff + b"-- \npatchkit\n\n"

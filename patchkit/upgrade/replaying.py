@@ -1,0 +1,106 @@
+"""Run the series on the new release, in memory, up to the first conflict."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from patchkit.diffs import AlreadyApplied, apply_diff
+from patchkit.errors import BadInput, DoesNotFit
+from patchkit.files import Changes, Files, Overlay
+from patchkit.series import Outcome, Plan, StepResult, run_step
+from patchkit.upgrade.carrying import Carried, carry
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """One step in both releases, with the tree before it in each."""
+
+    old: StepResult
+    old_tree: Overlay
+    new_tree: Overlay
+    outcome: str
+    carried: Carried = field(default_factory=Carried)
+    variant: str | None = None
+    needs_variant: bool = False
+
+    @property
+    def key(self) -> str:
+        return key_of(self.old)
+
+
+def key_of(result: StepResult) -> str:
+    return f"{result.series.name}: {result.step.name}"
+
+
+def variant_name(version: str) -> str:
+    return re.sub(r"[^\w.+-]", "-", version)[:80]
+
+
+def replay(old: Plan, new: Files, version: str, resolutions: Mapping[str, str]) -> list[Replayed]:
+    """Every step, or those through the first whose conflicts have no resolution yet."""
+    old_tree, new_tree, steps = Overlay(old.tree.base), Overlay(new), []
+    for result in old.results:
+        trees = Overlay(old_tree.base, old_tree.changes), Overlay(new, new_tree.changes)
+        steps.append(_replay_step(result, *trees, version, resolutions.get(key_of(result))))
+        if steps[-1].carried.conflicts:
+            break
+        old_tree.update(result.changes)
+        new_tree.update(steps[-1].carried.changes)
+    return steps
+
+
+def _replay_step(
+    old: StepResult, old_tree: Overlay, new_tree: Overlay, version: str, resolution: str | None
+) -> Replayed:
+    direct = run_step(old.series, old.step, new_tree)
+
+    def as_variant(outcome: str, carried: Carried) -> Replayed:
+        stored = not direct.error and direct.changes == carried.changes
+        variant = direct.variant if stored else None if carried.conflicts else variant_name(version)
+        return Replayed(old, old_tree, new_tree, outcome, carried, variant, not stored)
+
+    if resolution is not None and (resolved := _resolved(resolution, new_tree)) is not None:
+        return as_variant("resolved", Carried(resolved))
+    if direct.error and (isinstance(direct.error, BadInput) or not old.changes):
+        raise type(direct.error)(
+            f"{old} does not fit sglang {version}\n  {direct.error.message}",
+            direct.error.hint or "give the step a variant for that release, or an `unless`.",
+        )
+    outcome = "fits" if direct.outcome is Outcome.APPLIED else str(direct.outcome)
+    as_it_is = Replayed(old, old_tree, new_tree, outcome, Carried(direct.changes), direct.variant)
+    if not direct.error and not (old.changes and _may_stray(direct, version)):
+        return as_it_is
+    carried = carry(old.changes, old_tree, new_tree, (f"sglang {version}", key_of(old)))
+    if not direct.error and _agrees(direct.changes, carried):
+        return as_it_is
+    if carried.conflicts:
+        return as_variant("conflict", carried)
+    return as_variant("merged" if carried.changes else str(Outcome.UPSTREAM), carried)
+
+
+def _agrees(fitted: Changes, carried: Carried) -> bool:
+    """A diff can fit where it was never meant to: on a twin of code that has changed or moved."""
+    return not carried.conflicts and fitted == carried.changes
+
+
+def _may_stray(result: StepResult, version: str) -> bool:
+    """Selectors name their place, and so does a variant that was made for this release."""
+    action = next((a for a in result.step.actions if a.variant == result.variant), None)
+    if result.outcome is Outcome.NOT_NEEDED or action is None or action.diff is None:
+        return False
+    return (result.variant or "").rstrip("+") != variant_name(version)
+
+
+def _resolved(diff: str, tree: Files) -> Changes | None:
+    """None if the steps before it have been edited since, so that it no longer fits."""
+    scratch = Overlay(tree)
+    try:
+        if diff:
+            apply_diff(diff.encode("latin-1"), scratch)
+    except AlreadyApplied:
+        return {}
+    except DoesNotFit:
+        return None
+    return scratch.changes
