@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.speculative.ddtree_utils import MaskBuffer, Tree, write_layout
-from sglang.srt.speculative.ddtree_window import DepthWindow
-
-_INNER_BACKENDS = ("full_attn_backend", "linear_attn_backend", "prefill_backend", "decode_backend")
+from .ddtree_utils import MaskBuffer, Tree, write_layout
+from .ddtree_window import DepthWindow
 
 
 def leaf_backends(backend: Any) -> Iterator[Any]:
-    """The backends that run kernels, inside any that only dispatch to them."""
-    inner = [vars(backend)[name] for name in _INNER_BACKENDS if name in vars(backend)]
-    if not inner:
+    """The backends that run a verify step's kernels, inside any that only dispatch to them."""
+    if "linear_attn_backend" in vars(backend):
+        yield from leaf_backends(backend.full_attn_backend)
+        yield backend.linear_attn_backend
+    elif hasattr(backend, "_select_backend"):  # One backend for prefill and one for decoding.
+        from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+        yield from leaf_backends(backend._select_backend(ForwardMode.TARGET_VERIFY))
+    else:
         yield backend
-    for child in inner:
-        yield from leaf_backends(child)
 
 
 @dataclass(frozen=True)

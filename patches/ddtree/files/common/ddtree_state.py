@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 import torch
-from sglang.srt.speculative.ddtree_utils import KVMover
+from .ddtree_utils import KVMover
 
 _KV_BUFFERS = (
     "k_buffer",

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from sglang.srt.speculative.ddtree_utils import Tree, write_layout
+from .ddtree_utils import Tree, write_layout
 
 # Where `extend_attention_fwd` takes the mask and its offsets.
 _MASK_ARGUMENT, _OFFSETS_ARGUMENT = 9, 11

@@ -71,11 +71,21 @@ def _build_stage(runner: Any, tier: Tier, smallest: int, capture: Callable[[Any]
         backend = runner._get_attention_backend()
         backend.ddtree_needs_mask = not tier.chain
         for leaf in leaf_backends(backend):
-            # Graph buffers are sized by this, and a step at the context limit reaches past it.
-            if hasattr(leaf, "max_context_len"):
-                leaf.max_context_len += tier.width
+            _fit_to_tier(leaf, tier)
         layout = None if tier.chain else TreeLayout(backend, tier.width, largest, runner.device)
         with Stage(tier, backend, None, layout, states).installed(runner):
             if sizes:
                 capture(runner)
             return Stage(tier, backend, runner.graph_runner, layout, states)
+
+
+def _fit_to_tier(backend: Any, tier: Tier) -> None:
+    # Graph buffers are sized by this, and a step at the context limit reaches past it.
+    if hasattr(backend, "max_context_len"):
+        backend.max_context_len += tier.width
+    # Choosing FlashInfer's recurrent kernel for prefill chooses it here too, and it has no tree.
+    kernels = getattr(backend, "kernel_dispatcher", None)
+    if type(kernels).__name__ == "GDNKernelDispatcher" and not tier.chain:
+        from sglang.srt.layers.attention.linear.kernels.gdn_triton import TritonGDNKernel
+
+        backend.kernel_dispatcher.verify_kernel = TritonGDNKernel()
