@@ -71,6 +71,14 @@ class Connection:
                 case _:
                     raise self.nonsense("a message of an unknown kind")
 
+    @contextmanager
+    def checking(self, what: str) -> Iterator[None]:
+        """Around code that takes a reply apart."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise self.nonsense(f"a malformed {what}") from error
+
     def nonsense(self, what: str) -> errors.Unreachable:
         """The error for a reply that no agent would give."""
         return errors.Unreachable(

@@ -50,7 +50,8 @@ class Host:
         shell = ["sudo", "-n", "-H", "sh"] if self.sudo else ["sh"]
         if not self.ssh:
             return [*self.exec, *shell]
-        arguments = [*self.ssh_options, "-T", "--", self.ssh, *shell]
+        # A fleet's connections lie idle while its canary restarts.
+        arguments = [*self.ssh_options, "-oServerAliveInterval=30", "-T", "--", self.ssh, *shell]
         if replacement := os.environ.get("PATCHKIT_SSH"):
             return ["sh", "-c", f'{replacement} "$@"', "ssh", *arguments]
         return ["ssh", *arguments]

@@ -24,7 +24,8 @@ import sys
 if sys.path[0] == "":
     del sys.path[0]
 import importlib.util, os
-print("\\n%s\\n%s" % (sys.executable, os.path.realpath(importlib.util.find_spec("{PACKAGE}").origin)))
+origin = os.path.realpath(importlib.util.find_spec("{PACKAGE}").origin)
+print("", sys.executable, origin, sep="\\n")
 """
 
 

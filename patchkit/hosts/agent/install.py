@@ -63,7 +63,7 @@ def locate() -> Install:
         for path in _dist_infos(Path(folder))
         if not _lists_package(path)
     ]
-    version = written or (_version(editable[0]) if editable else "unknown")
+    version = written or (_version(editable[0]) if editable else "0.0.0.dev0")
     return Install(package, version, editable[0] if editable else None, None)
 
 
@@ -79,6 +79,9 @@ def _lists_package(dist_info: Path) -> bool:
 
 
 def _version(dist_info: Path) -> str:
+    with suppress(OSError):
+        if found := re.search(rb"(?m)^Version: *(\S+)", (dist_info / "METADATA").read_bytes()):
+            return found[1].decode(errors="replace")
     return dist_info.stem.partition("-")[2]
 
 

@@ -21,6 +21,7 @@ class Launch(NamedTuple):
 
     python: str | None
     flags: list[str]
+    folder: str
     # A copy of the package that the working folder or PYTHONPATH puts ahead of the installed one.
     shadow: Path | None
 
@@ -78,7 +79,7 @@ def read_launch(words: Sequence[str], environment: Mapping[str, str], folder: st
         shadow = next(
             (Path(c).resolve() for c in copies if os.path.isfile(f"{c}/__init__.py")), None
         )
-        return Launch(python, list(words[index + 1 :]), shadow)
+        return Launch(python, list(words[index + 1 :]), folder, shadow)
     return None
 
 

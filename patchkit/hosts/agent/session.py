@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from .failure import Failure
 from .install import Install, locate
 
 
@@ -18,6 +19,9 @@ class Session:
         self.send = send
         self.name = "HOST"
         self.heartbeat = 0.25
+        self.warnings: list[str] = []
+        # The trials that have passed during this command.
+        self.passed: set[object] = set()
         # The descriptor that requests arrive on. During an operation only its end can arrive.
         self.line = line
 
@@ -30,10 +34,14 @@ class Session:
         self.send("note", text)
 
     def warn(self, text: str) -> None:
-        self.send("warning", text)
+        if text not in self.warnings:  # A fleet's hosts are checked twice.
+            self.warnings.append(text)
+            self.send("warning", text)
 
-    def dropped(self) -> bool:
-        return self.line is not None and bool(select.select([self.line], [], [], 0)[0])
+    def require_connection(self) -> None:
+        """Stop work that nobody is waiting for any more."""
+        if self.line is not None and select.select([self.line], [], [], 0)[0]:
+            raise Failure("the connection dropped")
 
 
 def source_of(module: str) -> str:

@@ -1,0 +1,219 @@
+"""The operations push and rollback. A dry run takes the same path, and stops before it writes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from . import base, flags, lock, plan, recovery, report, servers, transaction, trial
+from .base import Release
+from .disk import Rights
+from .failure import Failure, Refusal, indent
+from .manifest import Manifest
+from .plan import Contents
+from .service import Service
+from .session import Session
+from .standing import Standing
+from .store import HISTORY, DeployedFile, Deployment, History, now
+from .transaction import Plan
+
+
+class Options(NamedTuple):
+    by: str
+    service: dict[str, Any] | None = None
+    restart: bool = True
+    force: bool = False
+    dry_run: bool = False
+    require_gpu_receipt: bool = False
+
+
+def needs(session: Session, release: Release) -> dict[str, Any]:
+    """What `push` must be given: contents by hash, and perhaps the base's manifest."""
+    base.require_version(session, release["version"])
+    recovery.require_settled(session)
+    standing = Standing(session.install)
+    have = Contents(standing, {})
+    missing = {
+        content["sha256"]
+        for path, file in release["files"].items()
+        for content in (file["new"], file["original"])
+        if content and have.find(path, content["sha256"]) is None
+    }
+    return {"contents": sorted(missing), "manifest": not base.is_same_base(standing, release)}
+
+
+def push(
+    session: Session,
+    release: Release,
+    contents: dict[str, bytes],
+    manifest: Manifest | None,
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    chosen = Options(**options)
+    with _standing(session, chosen) as standing:
+        base.check_base(session, standing, release, manifest, chosen.force)
+        base.check_receipt(session, release, chosen.require_gpu_receipt)
+        history = standing.history
+        if _sides(release["files"]) != _sides(standing.files):
+            history = history.with_added(_deployment(standing, release, chosen.by))
+        result = _deploy(session, standing, history, contents, chosen, imports=True)
+        if result["outcome"] == "unchanged" and report.is_unchecked(standing):
+            result.update(_finish_restart(session, standing, chosen))
+        return result
+
+
+def rollback(session: Session, original: bool, options: dict[str, Any]) -> dict[str, Any]:
+    chosen = Options(**options)
+    with _standing(session, chosen) as standing:
+        if standing.wiped:
+            session.warn("SGLang was reinstalled since the last deployment, which wiped it")
+        history = History([]) if original else _one_back(standing)
+        result = _deploy(session, standing, history, {}, chosen, imports=False)
+        if original and not chosen.dry_run and (drift := Standing(session.install).drift()):
+            listed = indent((f"{kind}: {path}" for path, kind in drift.items()), 10)
+            session.warn(f"changes that patchkit did not make remain\n{listed}")
+        return result
+
+
+@contextmanager
+def _standing(session: Session, options: Options) -> Iterator[Standing]:
+    if options.dry_run:
+        recovery.require_settled(session)
+        yield Standing(session.install)
+        return
+    plan.require_writable(session.install, [])
+    with lock.locked(session.install, options.by):
+        recovery.recover(session)
+        yield Standing(session.install)
+
+
+def _one_back(standing: Standing) -> History:
+    earlier = standing.history.deployments[:-1]
+    if standing.history.trimmed and not earlier:
+        problem = f"the history holds {HISTORY} deployments, and the one before this is forgotten"
+    elif earlier and earlier[-1]["version"] != standing.install.version:
+        problem = "the deployment before this one was for another release"
+    else:
+        return standing.history._replace(deployments=earlier)
+    raise Refusal(problem, "`rollback --original` goes back to what was installed.")
+
+
+def _sides(files: Mapping[str, DeployedFile]) -> dict[str, Any]:
+    return {path: (file["new"], file["original"]) for path, file in files.items()}
+
+
+def _deployment(standing: Standing, release: Release, by: str) -> Deployment:
+    files: dict[str, DeployedFile] = {}
+    for path, file in release["files"].items():
+        target = standing.install.package / path
+        rights = list(Rights.of(target)) if file["original"] and target.is_file() else None
+        rights = standing.files[path]["rights"] if path in standing.files else rights
+        files[path] = {"new": file["new"], "original": file["original"], "rights": rights}
+    return Deployment(
+        version=release["version"],
+        tree=release["tree"],
+        series=release["series"],
+        enabled_by=release["enabled_by"],
+        when=now(),
+        by=by,
+        files=files,
+        original_record=None,
+        record=None,
+    )
+
+
+def _deploy(
+    session: Session,
+    standing: Standing,
+    history: History,
+    sent: Mapping[str, bytes],
+    options: Options,
+    *,
+    imports: bool,
+) -> dict[str, Any]:
+    incoming = history.deployments[-1] if history.deployments else None
+    contents = Contents(standing, sent)
+    changes = plan.changes_to(standing, incoming["files"] if incoming else {}, contents)
+    if not options.force:
+        plan.refuse_drift(session, changes, contents)
+    service = Service(**options.service) if options.service else None
+    restarts = service if changes and options.restart else None
+    result: dict[str, Any] = {
+        "outcome": "unchanged",
+        "package": str(standing.install.package),
+        "series": incoming["series"] if incoming else [],
+        "files": {change.path: change.action for change in changes},
+        "restart": restarts is not None,
+        "healthy": None,
+        "switch": None,
+        "kept": None,
+        "seconds": {},
+    }
+    launches = (
+        service.launches(standing.install)
+        if service
+        else [server.launch for server in servers.running_from(standing.install)]
+    )
+    in_use = flags.flags_of(launches)
+    for series, enabling in incoming["enabled_by"].items() if incoming and in_use else ():
+        if not flags.uses(in_use, enabling):
+            session.warn(f"{series} is installed, but the service does not use it: add {enabling}")
+    if changes or history.deployments != standing.history.deployments:
+        planned = Plan(standing, contents, changes, history, restarts)
+        result["seconds"]["import_check"] = _check(session, planned, in_use, imports)
+        result["outcome"] = "planned"
+        if not options.dry_run:
+            done = transaction.carry_out(session, planned)
+            result.update(outcome="done", switch=done.switch if changes else None, kept=done.kept)
+            result["healthy"] = True if restarts and restarts.health else None
+            result["seconds"]["restart"] = done.restart_seconds
+    result["old_servers"] = report.old_servers(
+        standing.install, all_of_them=result["outcome"] == "planned"
+    )
+    return result
+
+
+def _check(session: Session, planned: Plan, in_use: list[flags.Flag], imports: bool) -> float:
+    """Everything that can be known before the switch. Returns the seconds spent importing."""
+    changes = planned.changes
+    plan.require_writable(session.install, [change.path for change in changes])
+    if imports:
+        trial.require_compiling(session, changes)
+    lost = flags.dropped(planned.standing, changes, in_use)
+    began = time.monotonic()
+    # A fleet's hosts were tried already, when all of them were checked.
+    key = (tuple(changes), tuple(in_use))
+    if key not in session.passed and not (lost and planned.service):
+        checked = in_use if planned.service else []
+        lost += trial.try_tree(session, changes, checked, imports=imports) or []
+    if lost:
+        problem = f"the incoming tree does not know these flags of the service\n{indent(lost)}"
+        if planned.service:
+            raise Refusal(
+                problem,
+                "nothing was changed, since the service would not start. Take them out of its "
+                "command first (then `systemctl daemon-reload`, or stop a server that has them).",
+            )
+        session.warn(f"{problem}\n  Take them out before its next start.")
+    session.passed.add(key)
+    if planned.service and not in_use:
+        session.warn("could not find the service's flags, so they were not checked")
+    return time.monotonic() - began
+
+
+def _finish_restart(session: Session, standing: Standing, options: Options) -> dict[str, Any]:
+    """The last push of this tree was cut short before its service was seen to come up."""
+    if not options.service or not options.restart:
+        return {}
+    if options.dry_run:
+        return {"outcome": "planned", "restart": True}
+    service = Service(**options.service)
+    try:
+        transaction.restart(session, service)
+    except Failure as failure:
+        _deploy(session, standing, _one_back(standing), {}, options, imports=False)
+        raise Failure(f"{failure.message}\nRolled back.", "the log shows why.") from failure
+    healthy = True if service.health else None
+    return {"outcome": "done", "restart": True, "healthy": healthy, "old_servers": []}

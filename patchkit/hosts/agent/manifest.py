@@ -1,0 +1,93 @@
+"""Which files a package holds, and their hashes."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+Manifest = dict[str, str]
+"""SHA-256 in hex, by path inside the package."""
+
+_COMPILED = re.compile(r"\.so(\.\d+)*$")
+
+
+def is_compiled(path: str) -> bool:
+    """These differ between the wheels for different Pythons, in name and in content."""
+    return _COMPILED.search(path) is not None
+
+
+def is_source(name: str) -> bool:
+    return name.lower() not in ("__pycache__", ".git")
+
+
+def walk(package: Path) -> dict[str, os.stat_result]:
+    """The regular files below `package`, without bytecode. Links are read through."""
+    found = {}
+
+    def visit(folder: str, prefix: str, above: tuple[tuple[int, int], ...]) -> None:
+        info = os.stat(folder)
+        if (identity := (info.st_dev, info.st_ino)) in above:
+            return
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_file() and is_source(entry.name):
+                    found[prefix + entry.name] = entry.stat()
+                elif entry.is_dir() and is_source(entry.name):
+                    visit(entry.path, f"{prefix}{entry.name}/", (*above, identity))
+
+    visit(str(package), "", ())
+    return found
+
+
+def scan(package: Path, *, compiled: bool = True) -> Manifest:
+    paths = (path for path in walk(package) if compiled or not is_compiled(path))
+    return {path: digest for path in paths if (digest := file_hash(f"{package}/{path}"))}
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def read(path: Path | str) -> bytes | None:
+    """None where there is no file."""
+    try:
+        with open(path, "rb", buffering=0) as stream:
+            return stream.readall()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+def file_hash(path: Path | str) -> str | None:
+    data = read(path)
+    return None if data is None else sha256(data)
+
+
+def is_executable(info: os.stat_result) -> bool:
+    return bool(info.st_mode & stat.S_IXUSR)
+
+
+def portable(manifest: Mapping[str, str]) -> Manifest:
+    """The part of a manifest that is the same for every Python."""
+    return {path: digest for path, digest in manifest.items() if not is_compiled(path)}
+
+
+def summary(manifest: Mapping[str, str]) -> str:
+    """One hash for a whole manifest, so that equal ones need not travel."""
+    lines = (f"{path}\0{digest}\n" for path, digest in sorted(portable(manifest).items()))
+    return sha256(os.fsencode("".join(lines)))
+
+
+def differences(expected: Mapping[str, str], found: Mapping[str, str]) -> dict[str, str]:
+    """Each path that differs: "edited", "added" or "missing"."""
+    return {
+        path: "added" if path not in expected else "edited" if path in found else "missing"
+        for path in sorted({path for path, _ in expected.items() ^ found.items()})
+    }
+
+
+def overlaid(manifest: Mapping[str, str], changes: Mapping[str, str | None]) -> Manifest:
+    return {path: digest for path, digest in {**manifest, **changes}.items() if digest}

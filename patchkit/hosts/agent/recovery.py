@@ -1,0 +1,48 @@
+"""Complete or undo a deployment that was cut short."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from . import disk, lock
+from .failure import Refusal
+from .journal import Journal
+from .session import Session
+from .store import Store
+
+
+def recover_if_idle(session: Session) -> None:
+    """What every command does first. One that only reads carries on if this is not possible."""
+    try:
+        with suppress(lock.Locked), lock.locked(session.install, "a recovery"):
+            recover(session)
+    except OSError as error:
+        session.warn(f"cannot settle an interrupted deployment: {error.strerror}: {error.filename}")
+
+
+def recover(session: Session) -> None:
+    """Call with the lock held."""
+    if not session.install.has_leftovers():
+        return
+    store = Store(session.install)
+    if journal := Journal.find(session.install):
+        complete = journal.reached_new()
+        if journal.restarts and (complete or journal.undoing):
+            with suppress(OSError):
+                disk.write(store.unchecked, b"")
+        if complete:
+            journal.turn("new")
+        else:
+            journal.back()
+        journal.close()
+        session.warn(f"{'completed' if complete else 'undid'} a deployment that was interrupted")
+    store.tidy()
+
+
+def require_settled(session: Session) -> None:
+    lock.require_idle(session.install)
+    if Journal.find(session.install):
+        raise Refusal(
+            "a deployment was interrupted, and the package may be half switched",
+            f"run `patchkit status {session.name}` as a user who may write the package.",
+        )

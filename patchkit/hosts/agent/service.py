@@ -1,0 +1,178 @@
+"""The service that runs SGLang on this host: its command, its restart and its health."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from . import disk, servers, systemd
+from .failure import Failure, Refusal, WrongPlace, indent
+from .install import Install
+from .servers import Launch
+
+LOG_LINES = 30
+_SETTLE = 3  # Seconds that a unit with no health check must stay up.
+
+
+class Service(NamedTuple):
+    """Either a systemd `unit` or a `restart` command."""
+
+    unit: str | None
+    restart: Sequence[str]
+    health: str | None
+    timeout: float
+    log: str | None
+
+    def launches(self, install: Install) -> list[Launch]:
+        """How a restart would start SGLang, as far as that can be read; else how it runs now."""
+        if self.unit:
+            unit = systemd.show(self.unit)
+            configured = _launches_in(unit.command, unit.environment, unit.folder)
+        elif not shutil.which(self.restart[0]):
+            raise WrongPlace(f"it has no program {self.restart[0]}", "correct `restart`.")
+        else:
+            configured = _launches_in(self.restart, dict(os.environ), os.getcwd())
+        for launch in configured:
+            if launch.shadow and launch.shadow != install.package:
+                raise Refusal(
+                    f"its service imports {launch.shadow}, which shadows {install.package}",
+                    "take that folder out of the service's PYTHONPATH or working directory.",
+                )
+        running = [server.launch for server in self._servers(install)]
+        # A script's variables can hide flags that the running server shows.
+        hidden = any("$" in word for launch in configured for word in launch.flags)
+        return configured + (running if hidden or not configured else [])
+
+    def restart_and_wait(self, install: Install) -> None:
+        """Raise a Failure that shows the service's log, unless it comes up."""
+        began = time.time()
+        deadline = time.monotonic() + self.timeout
+        # A server that outlives the restart would answer the health check for the new one.
+        old = {server.pid for server in self._servers(install)} if self.health else set()
+        output = install.state / "restart.log"
+        problem = self._restart(output) or self._wait(install, old, deadline)
+        if problem:
+            log = _tail(output) + (_tail(Path(self.log)) if self.log else [])
+            if self.unit:
+                log += systemd.log(self.unit, began, LOG_LINES).splitlines()
+            shown = (
+                indent(log[-2 * LOG_LINES :], 2 * LOG_LINES)
+                or "  (empty; see `log` in docs/hosts.md)"
+            )
+            raise Failure(f"{problem}. The service's log:\n{shown}")
+
+    def _servers(self, install: Install) -> list[servers.Server]:
+        """Those of this environment, narrowed to the health check's port if one has it."""
+        found = servers.running_from(install)
+        port = str(urlsplit(self.health).port) if self.health else None
+        return [server for server in found if server.launch.port == port] or (
+            found if len(found) == 1 or port is None else []
+        )
+
+    def _restart(self, output: Path) -> str | None:
+        if self.unit:
+            systemd.reset_failed(self.unit)
+        command = systemd.restart_command(self.unit) if self.unit else list(self.restart)
+        # A file, not a pipe: a server that the command leaves running keeps it open.
+        sink = os.devnull
+        with suppress(OSError):
+            disk.write(output, b"", disk.Rights.beside(output)._replace(mode=0o600))
+            sink = str(output)
+        try:
+            with open(sink, "ab") as stream:
+                status = subprocess.call(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stream,
+                    stderr=stream,
+                    timeout=self.timeout,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            return f"{command[0]} did not start: {error.strerror}"
+        except subprocess.TimeoutExpired:
+            return f"{command[0]} did not return within {self.timeout:g} seconds"
+        return f"{command[0]} ended with status {status}" if status else None
+
+    def _wait(self, install: Install, old: set[int], deadline: float) -> str | None:
+        restarts = systemd.show(self.unit).restarts if self.unit else 0
+        settled = time.monotonic() + (_SETTLE if self.unit else 0)
+        pause = 0.05
+        while True:
+            if self.unit:
+                unit = systemd.show(self.unit)
+                if unit.state in ("failed", "inactive") or unit.restarts > restarts:
+                    return f"{self.unit} stopped after the restart"
+            if not self.health:
+                problem = None if time.monotonic() >= settled else "too early to tell"
+            elif survivors := old & {server.pid for server in servers.running_from(install)}:
+                problem = f"the old server, process {min(survivors)}, is still running"
+            else:
+                problem = _fetch(self.health, min(60, max(1, deadline - time.monotonic())))
+            if problem is None:
+                return None
+            if self.health and time.monotonic() > deadline:
+                return f"the service was not healthy within {self.timeout:g} seconds ({problem})"
+            time.sleep(pause)
+            pause = min(pause * 1.5, 2)
+
+
+def _launches_in(command: Sequence[str], environment: dict[str, str], folder: str) -> list[Launch]:
+    """SGLang's command lines in `command`, in a `sh -c` text, or in a script that it names."""
+    if launch := servers.read_launch(command, environment, folder):
+        return [launch._replace(flags=_first_command(launch.flags))]
+    texts = list(command)
+    for word in command:
+        path = Path(folder, word)
+        with suppress(OSError, ValueError):
+            if path.is_file() and path.stat().st_size < 1 << 16:
+                texts.append(path.read_text(encoding="utf-8"))
+    launches = []
+    for line in "\n".join(texts).replace("\\\n", " ").splitlines():
+        words = systemd.split_words(systemd.expand(line, environment))
+        if launch := servers.read_launch(words, environment, folder):
+            # The script may change folder first, so what shadows the package is not known.
+            launches.append(launch._replace(flags=_first_command(launch.flags), shadow=None))
+    return [launch for launch in launches if launch.flags]
+
+
+def _first_command(words: list[str]) -> list[str]:
+    for index, word in enumerate(words):
+        if word.lstrip("12")[:1] in ("|", "&", ";", ">", "<"):
+            return words[:index]
+        if word[-1:] in (";", "&"):
+            return [*words[:index], word[:-1]]
+    return words
+
+
+def _fetch(url: str, timeout: float) -> str | None:
+    """None if it answers with success. No proxy is used: the URL is the host's own."""
+    import http.client
+
+    parts = urlsplit(url)
+    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    connection = kind(parts.netloc, timeout=timeout)
+    try:
+        connection.request("GET", f"{parts.path or '/'}?{parts.query}".removesuffix("?"))
+        status = connection.getresponse().status
+    except (OSError, http.client.HTTPException) as error:
+        return getattr(error, "strerror", None) or str(error)
+    finally:
+        connection.close()
+    return None if 200 <= status < 300 else f"HTTP status {status}"
+
+
+def _tail(path: Path) -> list[str]:
+    try:
+        with open(path, "rb") as stream:
+            stream.seek(max(0, path.stat().st_size - (1 << 16)))
+            return stream.read().decode(errors="replace").splitlines()[-LOG_LINES:]
+    except OSError:
+        return []

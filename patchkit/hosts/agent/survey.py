@@ -1,0 +1,102 @@
+"""The operations that read a host's package, for `pull` and `adopt`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from . import manifest, recovery
+from .failure import Failure
+from .session import Session
+from .standing import Standing
+
+METADATA = ("METADATA", "WHEEL", "entry_points.txt", "top_level.txt")
+_PIECE = 4 << 20
+_CLOCK_GRAIN_NS = 10**9
+
+
+def fingerprint(session: Session) -> str | None:
+    """Changes whenever a file does, and reads none: no write can keep a file's ctime.
+
+    None while a file is so new that another write could fall in the same tick of the clock.
+    """
+    install = session.install
+    recovery.require_settled(session)
+    files = manifest.walk(install.package)
+    for book in (install.record, install.state / "state.json"):
+        if book and book.exists():
+            files[str(book)] = book.stat()
+    if max(info.st_ctime_ns for info in files.values()) > time.time_ns() - _CLOCK_GRAIN_NS:
+        return None
+    facts = [(path, i.st_ino, i.st_size, i.st_mtime_ns, i.st_ctime_ns) for path, i in files.items()]
+    return manifest.sha256(os.fsencode(repr((str(install.package), sorted(facts)))))
+
+
+def describe(session: Session) -> dict[str, Any]:
+    install = session.install
+    files = {name: install.dist_info / name for name in METADATA} if install.dist_info else {}
+    return {
+        "version": install.version,
+        "python": "{}.{}".format(*sys.version_info),
+        "metadata": {name: path.read_bytes() for name, path in files.items() if path.is_file()},
+    }
+
+
+def listing(session: Session) -> dict[str, Any]:
+    """`files` is what is there: [hash, executable, size]. `pristine` is what was installed."""
+    recovery.require_settled(session)
+    standing = Standing(session.install)
+    package = session.install.package
+    files = {
+        path: (digest, manifest.is_executable(info), info.st_size)
+        for path, info in manifest.walk(package).items()
+        if (digest := manifest.file_hash(f"{package}/{path}"))
+    }
+    if standing.original_record is None:
+        found = {path: entry[0] for path, entry in files.items()}
+        pristine = manifest.overlaid(found, standing.side("original"))
+    else:
+        pristine = standing.pristine
+    stored = {
+        content["sha256"]: content["executable"]
+        for file in standing.files.values()
+        for content in (file["original"], file["new"])
+        if content and standing.store.get(content["sha256"]) is not None
+    }
+    return {
+        "files": files,
+        "pristine": pristine,
+        "has_record": standing.original_record is not None,
+        "deployed": standing.side("new"),
+        "series": standing.current["series"] if standing.current else [],
+        "stored": stored,
+    }
+
+
+def contents(session: Session, wanted: list[tuple[str | None, str]]) -> Iterator[list[Any]]:
+    """Send each (path, hash), from the store where the path is None.
+
+    Yields lists of (bytes, ends a file), so that small files share a message and large ones span
+    several.
+    """
+    store = Standing(session.install).store
+    batch: list[tuple[bytes, bool]] = []
+    size = 0
+    for path, digest in wanted:
+        data = (
+            store.get(digest)
+            if path is None
+            else manifest.read(f"{session.install.package}/{path}")
+        )
+        if data is None:
+            raise Failure(f"{path or digest} went away while it was read", "try again.")
+        for start in range(0, len(data) or 1, _PIECE):
+            batch.append((data[start : start + _PIECE], start + _PIECE >= len(data)))
+            size += len(batch[-1][0])
+            if size >= _PIECE // 8:
+                yield batch
+                batch, size = [], 0
+    yield batch

@@ -1,0 +1,146 @@
+"""Carry out a planned deployment: stage, switch, restart, and go back if any of it fails."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from . import bytecode, disk, manifest, record
+from .failure import Failure, as_failure
+from .journal import Journal, Replacement, changed_meanwhile
+from .plan import Change, Contents
+from .service import Service
+from .session import Session
+from .standing import Standing
+from .store import History, Store, hash_of
+
+
+class Plan(NamedTuple):
+    """`history` is as it will be afterwards; its last deployment is the incoming one."""
+
+    standing: Standing
+    contents: Contents
+    changes: Sequence[Change]
+    history: History
+    service: Service | None
+
+
+class Done(NamedTuple):
+    switch: str
+    kept: str | None
+    restart_seconds: float
+
+
+def carry_out(session: Session, plan: Plan) -> Done:
+    """Call with the lock held."""
+    store = plan.standing.store
+    try:
+        store.open_work()
+        kept = _keep_drifted(plan)
+        replacements = _stage(plan)
+        session.require_connection()  # The last point at which Ctrl-C calls it off.
+        journal = Journal.begin(session.install, replacements, restarts=plan.service is not None)
+    except (OSError, Failure) as error:
+        with suppress(OSError):
+            store.tidy()
+        raise _noting(error, "nothing was changed") from error
+    try:
+        switch = journal.forward()
+    except (OSError, Failure) as error:
+        _go_back(session, journal, error)
+        _finish(plan, journal)
+        raise _noting(error, "the host is as it was") from error
+    began = time.monotonic()
+    if plan.service:
+        _restart(session, plan, plan.service, journal)
+    seconds = time.monotonic() - began
+    _finish(plan, journal)
+    return Done(switch, kept, seconds)
+
+
+def _restart(session: Session, plan: Plan, service: Service, journal: Journal) -> None:
+    session.note(
+        "restarting the service" + (", and waiting for its health" if service.health else "")
+    )
+    try:
+        restart(session, service)
+    except Failure as failure:
+        session.note("going back")
+        _go_back(session, journal, failure)
+        try:
+            restart(session, service)
+            outcome = "Rolled back: the previous files are in place, and the service is up again."
+        except Failure as again:
+            outcome = f"Rolled back, but THE SERVICE IS STILL DOWN: {again.message}"
+        _finish(plan, journal)
+        raise Failure(
+            f"{failure.message}\n{outcome}",
+            "the log shows why. --no-restart switches the files and leaves the service alone.",
+        ) from failure
+
+
+def restart(session: Session, service: Service) -> None:
+    service.restart_and_wait(session.install)
+    with suppress(OSError):
+        disk.remove(Store(session.install).unchecked)
+
+
+def _go_back(session: Session, journal: Journal, cause: Exception) -> None:
+    try:
+        journal.back()
+    except OSError as error:
+        raise Failure(
+            f"{as_failure(cause).message}\nGoing back failed too: {as_failure(error).message}",
+            f"mend that; `patchkit status {session.name}` then finishes going back.",
+        ) from error
+
+
+def _finish(plan: Plan, journal: Journal) -> None:
+    with suppress(OSError):  # The next command would do the same.
+        journal.close()
+        plan.standing.store.tidy()
+
+
+def _noting(error: Exception, outcome: str) -> Failure:
+    failure = as_failure(error)
+    return type(failure)(failure.message, f"{outcome}; {failure.hint}")
+
+
+def _keep_drifted(plan: Plan) -> str | None:
+    package = plan.standing.install.package
+    drifted = {c.path: package / c.path for c in plan.changes if c.drifted and c.now}
+    return str(plan.standing.store.keep(drifted)) if drifted else None
+
+
+def _stage(plan: Plan) -> list[Replacement]:
+    """Store what a rollback will need, and list every file that the switch replaces."""
+    standing = plan.standing
+    install, store = standing.install, standing.store
+    deployment = plan.history.deployments[-1] if plan.history.deployments else None
+    deployed = {}
+    for path, file in deployment["files"].items() if deployment else ():
+        deployed[path] = plan.contents.get(path, hash_of(file["new"]))
+        for data in (deployed[path], plan.contents.get(path, hash_of(file["original"]))):
+            if data is not None:
+                store.put(data)
+    replacements = []
+    for change in plan.changes:
+        target = install.package / change.path
+        if manifest.file_hash(target) != change.now:
+            raise changed_meanwhile(change.path)
+        is_module = change.data is not None and target.suffix == ".py"
+        pyc = bytecode.compiled(change.data, str(target)) if is_module else None
+        pyc = pyc if isinstance(pyc, bytes) else None
+        replacements.append(Replacement(target, change.data, change.rights, pyc))
+    if install.record and standing.original_record is not None:
+        store.put(standing.original_record)
+        rewritten = record.rewritten(standing.original_record, deployed)
+        replacements.append(Replacement(install.record, rewritten, disk.Rights.of(install.record)))
+        if deployment:
+            deployment["original_record"] = manifest.sha256(standing.original_record)
+            deployment["record"] = manifest.sha256(rewritten)
+    switched = time.time() if plan.changes else standing.history.switched
+    history = plan.history._replace(switched=switched)
+    return [*replacements, Replacement(store.history_file, history.encode())]
