@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from patchkit import progress
 from patchkit.errors import BadInput, DoesNotFit
 from patchkit.series import Outcome, Plan, Series, fingerprint, plan, resolve
-from patchkit.snapshot import AppliedStep, Record, Snapshot, exclusive
+from patchkit.snapshot import AppliedStep, Record, Snapshot, exclusive, require_no_upgrade
 from patchkit.workspace import Workspace
 
 
@@ -24,8 +24,8 @@ class Applied:
 
 def apply(workspace: Workspace, names: Sequence[str], *, discard_edits: bool = False) -> Applied:
     """Rebuild the tree with exactly the series `names`, and those that they require."""
-    Snapshot.open(workspace)
     with exclusive(workspace):
+        require_no_upgrade(workspace)
         snapshot = Snapshot.open(workspace)
         stack, before, version = resolve(workspace, names), snapshot.record, snapshot.lock.version
         if not discard_edits:

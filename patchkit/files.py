@@ -17,6 +17,8 @@ from typing import Protocol
 from patchkit.errors import BadInput
 
 PACKAGE = "sglang"
+# A file on its way to its place. The tilde marks a leftover, should the process be killed.
+PARTIAL = ".patchkit-*~"
 
 
 @dataclass(frozen=True)
@@ -134,8 +136,7 @@ def check_path(path: str) -> None:
 def write_atomically(path: Path, data: bytes, *, executable: bool = False) -> None:
     """Replace `path`, so that a reader sees all of the old file or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # The tilde marks it as a leftover, not an edit, should the process be killed here.
-    partial = path.with_name(f".patchkit-{os.urandom(6).hex()}~")
+    partial = path.with_name(PARTIAL.replace("*", os.urandom(6).hex()))
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with open(os.open(partial, flags, 0o777 if executable else 0o666), "wb") as stream:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from patchkit.errors import BadInput, Refused
 from patchkit.files import Files
-from patchkit.snapshot import Lock, Snapshot, exclusive, replace_snapshot
+from patchkit.snapshot import Lock, Snapshot, exclusive, replace_snapshot, require_no_upgrade
 from patchkit.source import open_source
 from patchkit.workspace import Workspace
 
@@ -31,6 +31,7 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
             "name a source, as in `patchkit pull --from ct129` or `--from pypi:0.5.11`.",
         )
     with exclusive(workspace):
+        require_no_upgrade(workspace)
         old = Snapshot.find(workspace)
         if old is None and any((workspace.snapshot / "tree").glob("*")):
             raise Refused("snapshot/tree holds files that patchkit did not pull", "move it away.")

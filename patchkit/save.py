@@ -12,7 +12,7 @@ from patchkit.files import Changes, Files, Overlay
 from patchkit.series import Action, StepResult, find, plan, resolve
 from patchkit.series.edit import Editor, editing
 from patchkit.series.model import MANIFEST
-from patchkit.snapshot import Snapshot, exclusive
+from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
 from patchkit.workspace import Workspace
 
 
@@ -29,6 +29,7 @@ class Saved:
 def save(workspace: Workspace, series: str | None, *, step: str | None, why: str | None) -> Saved:
     """Store the unsaved edits of snapshot/tree."""
     with exclusive(workspace):
+        require_no_upgrade(workspace)
         snapshot = Snapshot.open(workspace)
         if not (edits := snapshot.edits()):
             raise BadInput("there are no unsaved edits", "edit files in snapshot/tree first.")

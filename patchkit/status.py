@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from patchkit.errors import BadInput
 from patchkit.files import PACKAGE, Changes, Files, Overlay
 from patchkit.series import fingerprint, resolve
-from patchkit.snapshot import AppliedStep, Lock, Snapshot
+from patchkit.snapshot import AppliedStep, Lock, Snapshot, is_upgrading
 from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ def status(workspace: Workspace) -> Status:
         snapshot.tree_id,
     )
     notes = []
+    if is_upgrading(workspace):
+        notes.append("an upgrade has stopped; `patchkit upgrade --continue` or `--abort` ends it")
     if (named := Lock.read(workspace.snapshot)) and named.content_hash != lock.content_hash:
         notes.append(f"snapshot/lock.toml names {named.origin}; `patchkit pull` restores that")
     try:

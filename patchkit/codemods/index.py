@@ -76,7 +76,7 @@ def find_symbols(files: Files, symbol: str, file: str | None = None) -> list[Sym
 
 
 def _may_define(data: bytes, name: bytes) -> bool:
-    for match in re.finditer(re.escape(name) + rb"\b[ \t]*(.?)", data):
+    for match in re.finditer(re.escape(name) + rb"\b(?=[ \t]*(.?))", data):
         before = data[data.rfind(b"\n", 0, match.start()) + 1 : match.start()]
         before = before.strip(b" \t\xef\xbb\xbf")
         if before in (b"class", b"def", b"async def") or (not before and match[1] in (b":", b"=")):
@@ -109,4 +109,6 @@ def nearest_symbols(files: Files, symbol: str) -> list[Symbol]:
 
 def _names(files: Files) -> Iterator[str]:
     for data in search(files, "").values():
-        yield from (name.decode() for name in re.findall(rb"(?m)^(?:class|def) (\w+)", data))
+        yield from (
+            name.decode() for name in re.findall(rb"(?m)^(?:class|(?:async )?def) (\w+)", data)
+        )

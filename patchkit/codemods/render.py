@@ -62,8 +62,13 @@ def render_statements(code: str, indent: str, newline: str, old: str | None = No
 
 def transformed(code: str, transformer: cst.CSTTransformer, newline: str) -> str:
     """`code` after `transformer`. An indented definition is parsed inside a block."""
-    opening = f"{_BLOCK}{newline}" if code[:1] in (" ", "\t") else ""
-    return cst.parse_module(opening + code).visit(transformer).code.removeprefix(opening)
+    if code[:1] not in (" ", "\t"):
+        return cst.parse_module(code).visit(transformer).code
+    opening = _BLOCK + newline
+    module = cst.parse_module(opening + code)
+    block = cst.ensure_type(module.body[0], cst.If)
+    edited = block.with_changes(body=block.body.visit(transformer))
+    return module.with_changes(body=[edited]).code.removeprefix(opening)
 
 
 def render_expression(code: str, old: str, indent: str, newline: str, *, operand: bool) -> str:

@@ -25,6 +25,7 @@ class Editor:
         self.folder = folder
         self._originals: dict[Path, File | None] = {}
         self._new_folders: list[Path] = []
+        self._step_names: set[str] | None = None
 
     def read(self) -> Series:
         return read_series(self.folder)
@@ -39,7 +40,7 @@ class Editor:
     def free_name(self, wanted: str) -> str:
         """A step name made from any text, that no step has yet."""
         slug = re.sub(r"[\W_]+", "-", wanted.lower()).strip("-")[:48].rstrip("-") or "step"
-        taken = {step.get("name") for step in self._steps_as_read()}
+        taken = self._taken()
         numbered = (f"{slug}-{number}" for number in range(2, len(taken) + 3))
         return next(name for name in (slug, *numbered) if name not in taken)
 
@@ -52,13 +53,14 @@ class Editor:
 
     def add_step(self, name: str, why: str, **action: str | Mapping[str, str]) -> None:
         """Append a step. `action` is one of `codemod=`, `diff=` and `files=`."""
-        if any(step.get("name") == name for step in self._steps_as_read()):
+        if name in self._taken():
             raise BadInput(
                 f'{self.folder.name} already has a step "{name}"', "choose another name."
             )
         step = {"name": check_name(name, "step"), "why": _text(why), **action}
         text = tomlfile.read_text(self.folder / MANIFEST).rstrip("\n")
         self.write(MANIFEST, f"{text}\n\n{tomlkit.dumps({'step': [step]})}".encode())
+        self._taken().add(name)
 
     def add_diff(self, name: str, why: str, diff: bytes) -> None:
         path = self.free_path("diffs", check_name(name, "step"), ".diff")
@@ -103,8 +105,10 @@ class Editor:
             with suppress(OSError):
                 folder.rmdir()
 
-    def _steps_as_read(self) -> list[dict[str, Any]]:
-        return [step.values for step in tomlfile.load(self.folder / MANIFEST).tables("step")]
+    def _taken(self) -> set[str]:
+        if self._step_names is None:
+            self._step_names = {step.name for step in self.read().steps}
+        return self._step_names
 
 
 @contextmanager

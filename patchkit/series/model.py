@@ -78,7 +78,7 @@ def check_name(name: str, kind: str) -> str:
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise BadInput(
             f"{name!r} cannot name a {kind}",
-            "use up to 100 letters, digits, `_`, `.`, `+` and `-`, starting with a letter or digit.",
+            "use up to 100 letters, digits, `_`, `.`, `+` and `-`; start with a letter or digit.",
         )
     return name
 

@@ -87,14 +87,16 @@ def _with_clash(result: StepResult, earlier: list[StepResult], base: Files) -> S
     """Name the earlier step, if any, that took this one's place or made the same change."""
     if isinstance(result.error, BadInput):
         return result
-    for rival in reversed(earlier):
+    if result.error is None and run_step(result.series, result.step, base) == result:
+        return result
+    for place, rival in reversed(list(enumerate(earlier))):
         named = result.error is None or any(path in result.error.message for path in rival.changes)
         if not (rival.changes and named):
             continue
         without = Overlay(base)
-        for other in earlier[: earlier.index(rival)]:
+        for other in earlier[:place]:
             without.update(other.changes)
-        for other in earlier[earlier.index(rival) + 1 :]:
+        for other in earlier[place + 1 :]:
             without.update({p: f for p, f in other.changes.items() if p not in rival.changes})
         if run_step(result.series, result.step, without).outcome is Outcome.APPLIED:
             cause = result.error.message if result.error else "its change is already there"

@@ -7,9 +7,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from patchkit.errors import BadInput, Refused
-from patchkit.files import PACKAGE, Changes, File, Files, FolderFiles, Overlay, write_changes
+from patchkit.files import (
+    PACKAGE,
+    PARTIAL,
+    Changes,
+    File,
+    Files,
+    FolderFiles,
+    Overlay,
+    write_changes,
+)
 from patchkit.snapshot.history import write_history
 from patchkit.snapshot.lock import Lock
+from patchkit.snapshot.parking import require_no_upgrade
 from patchkit.snapshot.record import Record
 from patchkit.snapshot.replace import OWN, exclusive, is_unsettled
 from patchkit.snapshot.sealed import SealedGit
@@ -129,6 +139,7 @@ class Snapshot:
         return {path: file for path in paths if (file := working.get(path)) != head.get(path)}
 
     def require_saved(self) -> None:
+        require_no_upgrade(self.workspace)
         if edits := list(self.edits()):
             more = f" and {len(edits) - 5} more" if len(edits) > 5 else ""
             raise Refused(
@@ -187,6 +198,8 @@ class Snapshot:
             working, old = FolderFiles(self.package), self._files("applied")
             planned = self._between("applied", "pending")
             due = {path: new for path, new in planned.items() if working.get(path) == old.get(path)}
+            for leftover in self.package.rglob(PARTIAL):
+                leftover.unlink()
             write_changes(self.package, due)
             self._finish("pending")
 

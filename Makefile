@@ -1,0 +1,55 @@
+# Every target builds the environment that it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+# Through the environment, so that neither make nor the shell interprets a host's name.
+override HOST := $(value HOST)
+export HOST
+
+.PHONY: help demo push test test-fast test-releases lint bench gpu-check clean
+
+help:  ## List the targets.
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+.venv/base: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo 'error: patchkit needs Python 3.11 or later; try make PYTHON=python3.12' >&2; exit 2; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/dev: .venv/base
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@
+
+demo: .venv/base  ## Pull 0.5.11, apply ddtree, launch, compare, and push to a throw-away venv.
+	@sh scripts/demo.sh "$(CURDIR)/$(BIN)"
+
+push: .venv/base  ## Deploy the verified tree: make push HOST=ct200 [ARGS=--dry-run].
+	@test -n "$$HOST" || { echo 'error: name the host, as in make push HOST=ct200' >&2; exit 2; }
+	@set -f; $(BIN)/patchkit push $(ARGS) -- $$HOST
+
+test: .venv/dev  ## Every test but the long ones on all releases; starts real servers.
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not releases' $(ARGS)
+
+test-fast: .venv/dev  ## The tests that need no server and no ssh.
+	$(BIN)/pytest -n 2 -m 'not (slow or ssh or launch or releases)' $(ARGS)
+
+test-releases: .venv/dev  ## Launch every release, and run the long exactness tests.
+	$(BIN)/pytest -m releases $(ARGS)
+
+lint: .venv/dev  ## ruff, mypy and the import layers.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev  ## Time whole commands against rsync, git and Ansible.
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Offline where PYTHON already has torch and Triton, as on a GPU host.
+gpu-check:  ## Check and time the kernels on a GPU.
+	@if $(PYTHON) -c 'import torch, triton' 2>/dev/null; then $(PYTHON) -m kernels.gpu_check; \
+	else $(MAKE) .venv/dev && $(BIN)/python -m kernels.gpu_check; fi
+
+clean:  ## Remove the environment and build products.
+	rm -rf .venv build dist

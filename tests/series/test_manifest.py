@@ -1,0 +1,66 @@
+import pytest
+
+from patchkit.errors import BadInput
+from patchkit.series import find, resolve
+from patchkit.workspace import Workspace
+from tests.support import small
+
+STEP = '[[step]]\nname = "a"\nwhy = "b"\n'
+
+
+@pytest.mark.parametrize(
+    ("manifest", "says"),
+    [
+        ("testd = []", "`testd` is not a known key; did you mean `tested`"),
+        (STEP + 'Diff = "x.diff"', r"`step\[1\].Diff` is not a known key; did you mean `diff`"),
+        ('[[step]]\nname = "a"\ndiff = "x.diff"', r"`step\[1\].why` is missing"),
+        (STEP, "has no action"),
+        (STEP + 'diff = "x.diff"\ncodemod = "x.diff"', "has codemod and diff"),
+        (STEP + 'diff = "y.diff"', "names y.diff, and there is no such file"),
+        (STEP + 'files = {"../x" = "x.diff"}', "outside the package"),
+        (STEP + 'diff = "x.diff"\nwhen = {symbl = "A"}', "did you mean `symbol`"),
+        (2 * (STEP + 'diff = "x.diff"\n'), "repeats 'a'"),
+        ('tested = "0.5.11"', "must be a list of strings"),
+        ('[step]\nname = "a"', "must be a list of tables"),
+        ("description = oops", "not valid TOML.*line 2"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_key(tmp_path, manifest, says):
+    small.series(tmp_path, "toy", manifest, {"x.diff": ""})
+    with pytest.raises(BadInput, match=rf"toy/series.toml.*{says}"):
+        find(Workspace(tmp_path), "toy")
+
+
+def test_a_newer_format_is_refused_before_its_keys_are_judged(tmp_path):
+    small.write(tmp_path, {"patches/toy/series.toml": "format = 2\nnovelty = 1\n"})
+    with pytest.raises(BadInput, match="reads formats up to 1"):
+        find(Workspace(tmp_path), "toy")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    manifest = small.three_kinds(tmp_path) / "series.toml"
+    clean = find(Workspace(tmp_path), "toy")
+    manifest.write_bytes(manifest.read_text().replace("\n", newline).encode(encoding))
+    assert find(Workspace(tmp_path), "toy") == clean
+
+
+def test_a_series_comes_after_those_that_it_requires(tmp_path):
+    small.series(tmp_path, "low", "")
+    small.series(tmp_path, "high", 'requires = ["low"]')
+    assert [s.name for s in resolve(Workspace(tmp_path), ["high", "low"])] == ["low", "high"]
+    small.series(tmp_path, "low", 'requires = ["high"]')
+    with pytest.raises(BadInput, match="high -> low -> high"):
+        resolve(Workspace(tmp_path), ["high"])
+
+
+def test_a_workspace_series_wins_over_a_bundled_one(tmp_path):
+    assert find(Workspace(tmp_path), "ddtree").steps
+    small.series(tmp_path, "ddtree", "")
+    assert not find(Workspace(tmp_path), "ddtree").steps
+
+
+def test_an_unknown_series_names_the_nearest(tmp_path):
+    with pytest.raises(BadInput, match="did you mean ddtree"):
+        find(Workspace(tmp_path), "DDTree")

@@ -1,0 +1,35 @@
+import runpy
+
+import pytest
+
+from patchkit.apply import apply
+from patchkit.errors import BadInput
+from patchkit.new import new
+from patchkit.save import save
+from tests.support import small
+
+
+def test_the_scaffolds_apply_pass_their_test_and_can_fail(pulled):
+    pulled("new", "mine", "--codemod", "add-flag", "--check")
+    runpy.run_path(str(pulled.root / "patches/mine/tests/test_add_flag.py"))[
+        "test_marks_the_package"
+    ]()
+    apply(pulled.workspace, ["mine"])
+    pulled("verify")
+    small.edit(pulled.package / "srt/server_args.py", "return 1", "breakpoint()")
+    save(pulled.workspace, None, step=None, why="Debugging.")
+    assert "a breakpoint() is left" in pulled("verify", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "requires", "says"),
+    [
+        ("ddtree", (), "already a series"),
+        ("../up", (), "cannot name"),
+        ("a", ("b",), "no series 'b'"),
+    ],
+)
+def test_a_refused_series_leaves_nothing_behind(patchkit, name, requires, says):
+    with pytest.raises(BadInput, match=says):
+        new(patchkit.workspace, name, requires=requires, codemod=None, check=False)
+    assert not list(patchkit.root.iterdir())
