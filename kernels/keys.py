@@ -12,7 +12,7 @@ LOW_BITS = tl.constexpr(0x7FFFFFFF)
 
 
 @triton.jit
-def comparable(values):
+def comparable(values):  # type: ignore[no-untyped-def]
     """As float32, with NaN as -inf, +inf as the largest float, and one kind of zero."""
     values = values.to(tl.float32)
     values = tl.where(values == values, values, NEGATIVE_INFINITY)
@@ -20,7 +20,7 @@ def comparable(values):
 
 
 @triton.jit
-def pack(scores, tags):
+def pack(scores, tags):  # type: ignore[no-untyped-def]
     bits = scores.to(tl.int32, bitcast=True)
     # Negative floats order backwards as integers.
     ordered = bits ^ ((bits >> 31) & LOW_BITS)
@@ -28,7 +28,7 @@ def pack(scores, tags):
 
 
 @triton.jit
-def unpack(keys):
+def unpack(keys):  # type: ignore[no-untyped-def]
     ordered = (keys >> 32).to(tl.int32)
     bits = ordered ^ ((ordered >> 31) & LOW_BITS)
     return bits.to(tl.float32, bitcast=True), keys.to(tl.int32) ^ LOW_BITS

@@ -17,7 +17,7 @@ Prefix = Literal["fill", "skip", "none"]
 
 
 @triton.jit(do_not_specialize=["batch", "width", "capacity"])
-def layout_kernel(
+def layout_kernel(  # type: ignore[no-untyped-def]
     parents, depths, prefix_lens, positions, next_token, next_sibling, mask, corners,
     batch, width, max_depth, capacity, window,
     PREFIX: tl.constexpr, ROWS: tl.constexpr, NODES: tl.constexpr, SPAN: tl.constexpr,
@@ -88,7 +88,9 @@ def layout_kernel(
 
 
 @triton.jit(do_not_specialize=["width", "capacity"])
-def erase_trees_kernel(mask, corners, width, capacity, ROWS: tl.constexpr, NODES: tl.constexpr):
+def erase_trees_kernel(  # type: ignore[no-untyped-def]
+    mask, corners, width, capacity, ROWS: tl.constexpr, NODES: tl.constexpr,
+):  # fmt: skip
     request = tl.program_id(0).to(tl.int64)
     node = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     other = tl.arange(0, NODES)[None, :]

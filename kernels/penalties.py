@@ -24,7 +24,7 @@ class Penalties(NamedTuple):
 
 
 @triton.jit(do_not_specialize=["rows", "width"])
-def penalize_kernel(
+def penalize_kernel(  # type: ignore[no-untyped-def]
     logits, token_ids, parents, entries, counts, stops, missing, weights,
     rows, width, row_stride, vocab,
     LONGEST: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -59,7 +59,7 @@ def penalize_kernel(
 
 
 @triton.jit(do_not_specialize=["batch", "columns"])
-def record_path_kernel(
+def record_path_kernel(  # type: ignore[no-untyped-def]
     inputs, lengths, entries, counts, missing, batch, columns, vocab,
     LONGEST: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
@@ -98,7 +98,7 @@ def penalize(logits: torch.Tensor, tree: Tree, penalties: Penalties) -> None:
     step = tiling.rows_per_program(rows, block)
     penalize_kernel[triton.cdiv(rows, step), triton.cdiv(vocab, block)](
         logits, tree.token_ids, tree.parents, *penalties, rows, tree.width, logits.stride(0), vocab,
-        LONGEST=tree.max_depth + 1, ROWS=step, BLOCK=block, num_warps=8,
+        LONGEST=tree.max_depth + 1, ROWS=step, BLOCK=block, num_warps=8, **tiling.AMPLE_REGISTERS,
     )  # fmt: skip
 
 

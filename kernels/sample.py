@@ -16,14 +16,14 @@ from .keys import FLOAT_MAX, NEGATIVE_INFINITY, comparable, pack, unpack
 
 
 @triton.jit
-def _read(line, token, live, VOCAB: tl.constexpr):
+def _read(line, token, live, VOCAB: tl.constexpr):  # type: ignore[no-untyped-def]
     """A tile of logits, and the keys that rank them."""
     values = comparable(tl.load(line + token, mask=live & (token < VOCAB), other=NEGATIVE_INFINITY))
     return values, pack(values, token)
 
 
 @triton.jit(do_not_specialize=["rows", "width"])
-def sample_kernel(
+def sample_kernel(  # type: ignore[no-untyped-def]
     logits, temperatures, top_ks, top_ps, min_ps, seed, picks, rows, width, row_stride,
     VOCAB: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -107,7 +107,7 @@ def sample(
     sample_kernel[(triton.cdiv(rows, step),)](
         logits, *(x.contiguous() for x in (temperatures, top_ks, top_ps, min_ps)), seed, picks,
         rows, rows // max(len(top_ks), 1), logits.stride(0),
-        VOCAB=vocab, ROWS=step, BLOCK=block, num_warps=16,
+        VOCAB=vocab, ROWS=step, BLOCK=block, num_warps=16, **tiling.AMPLE_REGISTERS,
     )  # fmt: skip
     return picks
 

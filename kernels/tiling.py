@@ -3,10 +3,15 @@
 The interpreter pays for each operation of each program, whatever the size of its operands.
 """
 
+import torch
 import triton
 
 # Tests clear this, to run the tiles of a GPU under the interpreter.
 WIDE_TILES: bool = triton.knobs.runtime.interpret
+
+# Given no limit, ptxas spills a few values to fit more warps on a multiprocessor. AMD's compiler
+# has no such option.
+AMPLE_REGISTERS: dict[str, int] = {} if torch.version.hip else {"maxnreg": 128}
 
 _WIDE_ELEMENTS = 1 << 18
 

@@ -27,7 +27,7 @@ class Shortlist(NamedTuple):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def scan_logits_kernel(
+def scan_logits_kernel(  # type: ignore[no-untyped-def]
     logits, group_keys, normalizers, rows, row_stride, valid, groups,
     ROWS: tl.constexpr, GROUPS: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
@@ -56,7 +56,7 @@ def scan_logits_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def gather_groups_kernel(
+def gather_groups_kernel(  # type: ignore[no-untyped-def]
     logits, best_groups, candidates, rows, row_stride, valid, first_token, count,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
@@ -73,7 +73,7 @@ def gather_groups_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def normalize_kernel(
+def normalize_kernel(  # type: ignore[no-untyped-def]
     keys, normalizers, log_probs, token_ids, rows, k, parts,
     ROWS: tl.constexpr, K: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip

@@ -46,7 +46,7 @@ class Tree:
 
 
 @triton.jit(do_not_specialize=["batch", "budget", "root_stride"])
-def build_tree_kernel(
+def build_tree_kernel(  # type: ignore[no-untyped-def]
     log_probs, top_tokens, roots, token_ids, parents, depths,
     batch, budget, positions, k, root_stride,
     ROWS: tl.constexpr, NODES: tl.constexpr,

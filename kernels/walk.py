@@ -29,7 +29,7 @@ class Accepted(NamedTuple):
 
 
 @triton.jit(do_not_specialize=["batch", "width", "columns"])
-def walk_kernel(
+def walk_kernel(  # type: ignore[no-untyped-def]
     token_ids, parents, picks, lengths, path, rows, inputs, tokens, bonus, last_node, counts,
     batch, width, columns,
     ROWS: tl.constexpr, NODES: tl.constexpr, COLUMNS: tl.constexpr,

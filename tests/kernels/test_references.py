@@ -20,13 +20,8 @@ def test_kernel_equals_its_reference_over_several_tiles(name, tiles):
     CHECKS[name](Inputs("cpu"), Size(batch=2, depth=4, budget=33, vocab=4099))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", EXACT)
-def test_kernel_equals_its_reference_at_budget_257(name):
-    CHECKS[name](Inputs("cpu"), Size(batch=2, depth=15, budget=257, vocab=513))
-
-
 @pytest.mark.releases
 @pytest.mark.parametrize("name", EXACT)
-def test_kernel_equals_its_reference_at_the_largest_budget(name):
-    CHECKS[name](Inputs("cpu"), Size(batch=2, depth=15, budget=1024, vocab=4099))
+@pytest.mark.parametrize("budget", [257, 1024])
+def test_kernel_equals_its_reference_at_large_budgets(name, budget):
+    CHECKS[name](Inputs("cpu"), Size(batch=2, depth=15, budget=budget, vocab=4099))
