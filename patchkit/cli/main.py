@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import signal
@@ -87,6 +88,8 @@ def main(ctx: click.Context, folder: str | None) -> None:
       patchkit push ct200
     """
     ctx.obj = folder
+    # Syntax trees are millions of objects with no cycles; scanning them doubles the parse time.
+    gc.set_threshold(500_000)
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Unwind, so that servers stop and half-made files go. Under nohup, stay deaf.
         if signal.getsignal(number) == signal.SIG_DFL:

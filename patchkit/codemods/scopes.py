@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import ast
 import difflib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from patchkit.codemods import patterns
 from patchkit.codemods.source import (
     DefinitionNode,
+    FunctionNode,
     Source,
     assigned_names,
     first_line,
@@ -122,7 +123,8 @@ class Scope:
     def add_import(self, code: str) -> None:
         """Add an import to the top of this scope's file, unless the same one is there."""
         module, wanted = self._source.module, patterns.parse_pattern(code)
-        if any(ast.dump(node) == ast.dump(wanted) for node in module.body):
+        imports = (node for node in module.body if type(node) is type(wanted))
+        if ast.dump(wanted) in map(ast.dump, imports):
             return
         opening = module.body[:1] if ast.get_docstring(module) is not None else []
         for node in module.body[len(opening) :]:
@@ -225,12 +227,22 @@ class Module(Scope):
 class Function(Scope):
     """A function or a method."""
 
+    @property
+    def node(self) -> FunctionNode:
+        return cast(FunctionNode, super().node)
+
     def prepend(self, code: str) -> None:
         """Put `code` at the start of the body, below the docstring."""
         node = self.node
         first = self._require_own_lines(node.body[0])
         line = self._top_of(first) if ast.get_docstring(node) is None else last_line(first) + 1
         self._insert(line, code, self._source.indent_of(first))
+
+    def add_decorator(self, code: str) -> None:
+        """Decorate the function with the expression `code`, below its other decorators."""
+        node, source = self.node, self._source
+        text = f"{source.indent_of(node)}@{code}{source.newline}"
+        self._splice((node.lineno, 0), (node.lineno, 0), text)
 
 
 class Class(Scope):

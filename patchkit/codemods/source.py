@@ -61,7 +61,7 @@ class Source:
         return self._starts[line - 1] + column
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=4)  # The tree of one of SGLang's long files takes tens of megabytes.
 def parse(path: str, data: bytes) -> Source:
     return Source(path, data)
 

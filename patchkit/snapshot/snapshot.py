@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -39,6 +40,7 @@ class CommitFiles:
 
     def __init__(self, repository: SealedGit, commit: str) -> None:
         self._repository, self._commit = repository, commit
+        self._working = FolderFiles(repository.folder.parent / PACKAGE)
 
     @cached_property
     def entries(self) -> dict[str, tuple[str, bool]]:
@@ -55,8 +57,14 @@ class CommitFiles:
         return self.entries.keys()
 
     def get(self, path: str) -> File | None:
-        entry = self.entries.get(path)
-        return File(self._repository.blob(entry[0]), entry[1]) if entry else None
+        if path not in self.entries:
+            return None
+        blob, executable = self.entries[path]
+        # Most working files are this very blob, and hashing one is quicker than asking git.
+        file = self._working.get(path)
+        if file and hashlib.sha1(b"blob %d\0%s" % (len(file.data), file.data)).hexdigest() == blob:
+            return File(file.data, executable)
+        return File(self._repository.blob(blob), executable)
 
 
 class Snapshot:

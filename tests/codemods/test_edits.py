@@ -32,6 +32,7 @@ BEFORE = '''
             "y = g",
             "with lock:\n                y = g",
         ),
+        (lambda f: f.add_decorator("cache"), "def f", "@cache\n        def f"),
         (lambda f: f.add_import("import os"), "class A", "import os\n    class A"),
     ],
 )
