@@ -48,7 +48,8 @@ class Results:
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Results:
-        return cls(**fields | {"points": [Point(**point) for point in fields["points"]]})
+        points: Any = [Point(**point) for point in fields["points"]]
+        return cls(**fields | {"points": points})
 
     def problems(self) -> list[str]:
         found = [f"{arm}: {why}" for arm, why in self.failures.items()]

@@ -1,0 +1,36 @@
+import pytest
+
+from patchkit.bench.prompts import MAX_BYTES, read_prompts
+from patchkit.errors import BadInput
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_as_editors_save_it_gives_a_prompt_a_line(tmp_path, encoding, newline):
+    file = tmp_path / "prompts.txt"
+    file.write_bytes(newline.join(["Qué tal?", "", '{"not": "json"}', ""]).encode(encoding))
+    assert read_prompts(file) == ["Qué tal?", '{"not": "json"}']
+
+
+def test_json_lines_may_hold_strings_or_objects(tmp_path):
+    file = tmp_path / "PROMPTS.JSONL"
+    file.write_text('"two\\nlines"\n{"prompt": "a\u2028b"}\n{"text": "c", "id": 3}\n', "utf-8")
+    assert read_prompts(file) == ["two\nlines", "a\u2028b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "says"),
+    [
+        ("p.txt", b" \n\n", "holds no prompt"),
+        ("p.txt", "café".encode("latin-1"), "not UTF-8"),
+        ("p.jsonl", b'"a"\nplain words\n', r"p.jsonl:2 is not JSON"),
+        ("p.jsonl", b'{"question": "a"}', r"p.jsonl:1 holds no prompt"),
+        pytest.param("p.txt", b"a" * (MAX_BYTES + 1), "over 8 MiB", id="too large"),
+        ("missing.txt", None, "No such file"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, data, says):
+    if data is not None:
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(BadInput, match=says):
+        read_prompts(tmp_path / name)

@@ -1,0 +1,114 @@
+"""The sweep's bookkeeping, on a toy series whose servers are functions."""
+
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from patchkit.bench.job import load, measure
+from patchkit.bench.plot import draw
+from patchkit.bench.results import Results
+from patchkit.launch.server import LaunchFailed
+
+SERIES = """
+from patchkit.launch.sweep import Arm, Comparison, Sweep
+
+def prepare(launch, request):
+    return Sweep(
+        "model",
+        [[1], [2], [3]],
+        [Arm("plain", ["1"]), *(Arm(f"wide {n}", [str(n)], n) for n in request.budgets)],
+        reference=lambda server, prompt: server.generate(prompt, {"max_new_tokens": 9}),
+        compare=lambda got, plain: Comparison(None if got == plain["output_ids"] else "differs"),
+        recommend=lambda speeds: [f"{load}:{sorted(speeds[load])}" for load in speeds],
+    )
+"""
+LIAR, TOO_LARGE = 8, 99
+
+
+@contextmanager
+def server(model, flags, timeout):
+    """Its first flag is the number of tokens that it emits in a step."""
+    width = int(flags[0])
+    if width == TOO_LARGE:
+        raise LaunchFailed("out of memory")
+
+    def generate(prompt, sampling):
+        tokens = sampling["max_new_tokens"]
+        steps = {"spec_verify_ct": (tokens - 1) // width} if width > 1 else {}
+        lie = width == LIAR and prompt == [2]
+        return {"output_ids": ([0] if lie else prompt) * tokens, "meta_info": steps}
+
+    yield SimpleNamespace(generate=generate)
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    (tmp_path / "bench.py").write_text(SERIES)
+
+    def run(*budgets):
+        echoed = {"model": None, "draft": None, "flags": []}
+        asked = {"budgets": budgets, "concurrency": [1, 2], "tokens": 9, "repeats": 2, "texts": []}
+        job = SimpleNamespace(
+            request=echoed | asked,
+            runtime=SimpleNamespace(device="cpu", device_name="CPU", server=server),
+            folders={"smoke": tmp_path},
+            note=lambda text: None,
+        )
+        return Results.of(
+            measure.main(job) | echoed | {"series": "toy", "sglang": "1", "host": None}
+        )
+
+    return run
+
+
+def test_every_arm_is_measured_at_every_concurrency(sweep):
+    results = sweep(4)
+    assert [(p.arm, p.concurrency, p.tokens_per_step, p.replies) for p in results.points] == [
+        ("plain", 1, 1.0, 6),
+        ("plain", 2, 1.0, 8),
+        ("wide 4", 1, 4.0, 6),
+        ("wide 4", 2, 4.0, 8),
+    ]
+    assert results.problems() == []
+    assert results.recommended == ["1:['plain', 'wide 4']", "2:['plain', 'wide 4']"]
+
+
+def test_output_that_differs_is_named_and_nothing_is_recommended(sweep):
+    results = sweep(4, LIAR)
+    assert results.problems()[0] == "wide 8 at concurrency 1, prompt 2: differs"
+    assert results.recommended is None
+
+
+def test_a_server_that_does_not_start_costs_only_its_own_figures(sweep, tmp_path):
+    results = sweep(TOO_LARGE, 4)
+    assert results.problems() == ["wide 99: out of memory"]
+    assert {point.arm for point in results.points} == {"plain", "wide 4"}
+    assert results.recommended is None
+    draw(results, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_round_has_as_many_requests_in_flight_as_clients():
+    together = threading.Barrier(3, timeout=60)
+
+    def generate(prompt, sampling):
+        together.wait()
+        return {"output_ids": prompt, "meta_info": {}}
+
+    done = load.run_round(SimpleNamespace(generate=generate), [[1], [2], [3], [4]], 3, 1)
+    assert [reply.prompt for reply in done.replies] == [0, 1, 2, 3, 0, 1]
+
+
+def test_speed_is_the_median_of_the_repeats_and_latency_is_over_all_requests():
+    rounds = [
+        load.Round([load.Reply(0, [7] * 11, 4, seconds)] * 2, seconds) for seconds in (1, 2, 11)
+    ]
+    assert load.summarise(rounds) == {
+        "tokens_per_step": 2.5,
+        "tokens_per_second": 11,
+        "tokens_per_second_by_repeat": [22, 11, 2],
+        "latency_median": 2,
+        "latency_p95": 11,
+    }

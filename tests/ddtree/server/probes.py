@@ -1,0 +1,91 @@
+"""A plugin for the server's processes. Each probe is idle until its switch file exists."""
+
+import inspect
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+from patchkit.launch.shim.hooks import after_import
+
+SWITCHES = Path(os.environ["DDTREE_PROBE_SWITCHES"])
+latest = SimpleNamespace(tree=None)
+
+
+def is_on(probe):
+    return (SWITCHES / probe).exists()
+
+
+def watch_worker(module):
+    forward = module.DDTreeWorker.forward_batch_generation
+
+    def watched(self, batch, *args, **kwargs):
+        prefill = batch.forward_mode.is_extend()
+        result = forward(self, batch, *args, **kwargs)
+        runner = self.draft_model_runner
+        if prefill and is_on("dump-draft-keys"):
+            row, length = batch.req_pool_indices[0], batch.seq_lens[0]
+            slots = runner.req_to_token_pool.req_to_token[row, :length].long()
+            keys = runner.token_to_kv_pool.get_key_buffer(0)[slots]
+            (SWITCHES / "draft-keys.json").write_text(json.dumps(keys.flatten().tolist()))
+        if prefill and is_on("leak-a-page"):
+            allocator = runner.token_to_kv_pool_allocator
+            allocator.alloc(allocator.page_size)
+        return result
+
+    module.DDTreeWorker.forward_batch_generation = watched
+
+
+def watch_walk(module):
+    record = module.Reporter.record
+
+    def watched(self, tree, accepted, *args):
+        latest.tree = tree
+        if is_on("hidden-states-by-count"):
+            roots, steps = accepted.rows[:, :1], (accepted.path >= 0).cumsum(1) - 1
+            accepted.rows.copy_(roots + steps)
+        return record(self, tree, accepted, *args)
+
+    module.Reporter.record = watched
+
+
+def watch_layout(module):
+    write = module.TreeLayout.write
+
+    def watched(self, *args, **kwargs):
+        layout = write(self, *args, **kwargs)
+        if is_on("state-follows-the-chain"):
+            layout.next_sibling.fill_(-1)
+            layout.next_token.copy_(layout.next_token.fill_(1).cumsum(1))
+            layout.next_token[:, -1] = -1
+        return layout
+
+    module.TreeLayout.write = watched
+
+
+def by_count(nodes):
+    """A node's depth is where a chain would hold it."""
+    depths = latest.tree.depths.gather(1, nodes.long().clamp(min=0)[:, None])[:, 0]
+    return depths.where(nodes >= 0, -1).to(nodes.dtype)
+
+
+def watch_state_commit(module):
+    backend = module.HybridLinearAttnBackend
+    commit = backend.update_mamba_state_after_mtp_verify
+
+    def watched(*args, **kwargs):
+        call = inspect.signature(commit).bind(*args, **kwargs)
+        last_node = list(call.arguments)[1]  # Its name differs between releases.
+        faults = {"commit-by-count": last_node, "checkpoint-by-count": "mamba_steps_to_track"}
+        for probe, name in faults.items():
+            if is_on(probe):
+                call.arguments[name] = by_count(call.arguments[name])
+        return commit(*call.args, **call.kwargs)
+
+    backend.update_mamba_state_after_mtp_verify = watched
+
+
+after_import("sglang.srt.speculative.ddtree_worker", watch_worker)
+after_import("sglang.srt.speculative.ddtree_report", watch_walk)
+after_import("sglang.srt.speculative.ddtree_layout", watch_layout)
+after_import("sglang.srt.layers.attention.hybrid_linear_attn_backend", watch_state_commit)

@@ -1,0 +1,116 @@
+"""A DDTree server beside the plain decoding of stock SGLang, and the ways to compare them."""
+
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from patches.ddtree.smoke.models import toy_pair, toy_prompt
+from patches.ddtree.smoke.plain import Plain, plain_decoding
+from patches.ddtree.smoke.replies import FLOAT32, judge, request, send, tree_counters
+from patchkit.launch.server import Rejected, Server
+from patchkit.launch.smoke import Launch
+from tests.support.launch import runtime
+
+CONTEXT = 192
+PROBES = Path(__file__).with_name("probes.py")
+
+
+def greedy(seed, tokens=14, **sampling):
+    return request(toy_prompt(seed), tokens, **sampling)
+
+
+@dataclass
+class Rig:
+    server: Server
+    plain: Plain
+    switches: Path  # A folder that probes.py watches.
+
+    def send(self, *requests):
+        return send(self.server, list(requests))
+
+    def problems(self, requests, replies):
+        pairs = zip(requests, replies, strict=True)
+        verdicts = [judge(reply, self.plain(one), FLOAT32) for one, reply in pairs]
+        return [v.problem or "parted at a near-tie" for v in verdicts if v.problem or v.near_tie]
+
+    def agree(self, *requests):
+        """Send them together, and return the replies if they are plain decoding's."""
+        replies = self.send(*requests)
+        assert self.problems(requests, replies) == []
+        for one, reply in zip(requests, replies, strict=True):
+            wanted = self.plain(one)
+            assert reply["meta_info"]["finish_reason"] == wanted["meta_info"]["finish_reason"]
+            assert reply.get("text") == wanted.get("text")
+        return replies
+
+    def steps(self, one):
+        """The tokens of a streamed request, split by verify step; the first is from prefill."""
+        events = list(self.server.stream("/generate", one))
+        assert self.problems([one], events[-1:]) == []
+        ends = [len(event["output_ids"]) for event in events]
+        tokens = events[-1]["output_ids"]
+        assert all(event["output_ids"] == tokens[: len(event["output_ids"])] for event in events)
+        return [tokens[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    def counters(self):
+        return tree_counters(self.server)
+
+    @contextmanager
+    def leaving_the_chain(self):
+        """What runs inside tests the tree only if a side branch is accepted."""
+        before = self.counters()["off_chain_steps"]
+        yield
+        assert self.counters()["off_chain_steps"] > before, "no step left the chain"
+
+    @contextmanager
+    def switched_on(self, probe):
+        switch = self.switches / probe
+        switch.touch()
+        try:
+            yield
+        finally:
+            switch.unlink()
+
+    def settle(self):
+        """Wait until the scheduler is idle, when it checks for leaks, and empty its cache."""
+        for _ in range(600):
+            try:
+                self.server.get("/server_info")
+                self.server.post("/flush_cache")
+                return
+            except Rejected:
+                time.sleep(0.1)
+        pytest.fail("the server never fell idle")
+
+
+@contextmanager
+def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=(), env=None):
+    """A patched server for the toy model `kind`."""
+    stock = Launch(runtime(version, series=()))
+    pair = toy_pair(stock, kind)
+    target = str(pair / "target")
+    # The hybrid is a vision-language model, whose processor needs torchvision.
+    tokenizer = kind == "dense"
+    shared = ["--context-length", str(CONTEXT)]
+    words = [*shared, "--random-seed", "0", *flags]
+    if algorithm:
+        words += ["--speculative-algorithm", algorithm]
+        words += ["--speculative-draft-model-path", str(pair / "draft")]
+    environ = {
+        "DDTREE_PROBE_SWITCHES": str(switches),
+        "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
+        **(env or {}),
+    }
+    with (
+        plain_decoding(stock, target, shared, tokenizer=tokenizer, remember=True) as plain,
+        runtime(version).server(
+            target, words, environ, [PROBES, *plugins], tokenizer=tokenizer
+        ) as server,
+    ):
+        try:
+            yield Rig(server, plain, switches)
+        finally:
+            (switches / "server.log").write_text(server.log())

@@ -1,0 +1,149 @@
+"""Real DDTree servers against stock SGLang's plain decoding.
+
+A class is one server, launched once for each release, and its bases are the scenarios that it
+must pass. SGLang's leak check runs whenever the server falls idle, which is after every test.
+"""
+
+import re
+import time
+
+import pytest
+
+from patches.ddtree.smoke.replies import request
+from patchkit.launch.server import LaunchFailed, Rejected
+from tests.ddtree.server.rig import greedy, running
+from tests.ddtree.server.scenarios import memory
+from tests.ddtree.server.scenarios.decoding import Endings, Greedy, Logprobs
+from tests.ddtree.server.scenarios.memory import Caches, Pressure
+from tests.ddtree.server.scenarios.penalties import Penalties
+from tests.ddtree.server.scenarios.sampling import Sampling
+
+pytestmark = pytest.mark.launch
+
+FIXED = ["--speculative-ddtree-budget", "16", "--speculative-ddtree-schedule", "fixed"]
+FALLING = ["--speculative-ddtree-budget", "16", "--speculative-ddtree-schedule", "1:16,2:12,3:9"]
+PAGES = ["--page-size", "4"]
+TWO_RANKS = ["--tp-size", "2"]
+CHECKPOINTS = ["--mamba-track-interval", "32"]
+
+
+@pytest.fixture(scope="class")
+def running_rig(request, release, tmp_path_factory):
+    kind, flags = request.cls.kind, request.cls.flags
+    if kind == "hybrid" and release == "0.5.11":
+        flags = [*flags, "--mamba-scheduler-strategy", "extra_buffer"]
+    with running(release, kind, flags, tmp_path_factory.mktemp("server")) as rig:
+        yield rig
+
+
+@pytest.fixture
+def rig(running_rig):
+    yield running_rig
+    running_rig.settle()
+
+
+class Schedule:
+    def test_the_budget_switches_as_requests_finish_and_the_output_does_not(self, rig):
+        before = rig.counters()["steps_by_budget"]
+        rig.agree(greedy(0, 24), greedy(1), greedy(2, 9), greedy(3, 3))
+        after = rig.counters()["steps_by_budget"]
+        used = {budget for budget in after if after[budget] > before.get(budget, 0)}
+        assert {"16", "0"} < used  # The ceiling, the chain and a budget between them.
+
+
+class TestDense(Greedy, Logprobs, Endings, Penalties, Sampling, Caches, Pressure, Schedule):
+    kind = "dense"
+    flags = (*FALLING, *memory.FLAGS, "--enable-metrics", "--decode-log-interval", "3")
+
+    def test_a_stop_string_in_mid_path_ends_the_reply_there(self, rig, mid_path):
+        self.end_in_mid_path(rig, mid_path, stop=[" ".join(f"t{t}" for t in mid_path[1][-2:])])
+
+    def test_depth_share_and_budget_show_in_the_log_and_the_metrics(self, rig):
+        rig.send(greedy(1))
+        line = r"DDTree budget: 16, nodes: \S+ accepted depth: \S+ off-chain share: \S+"
+        assert re.search(line, rig.server.log())
+        metrics = rig.server.get("/metrics")
+        assert re.search(r"^sglang:ddtree_budget\S* 16", metrics, re.MULTILINE)
+        assert "sglang:ddtree_accepted_depth{" in metrics
+        assert "sglang:ddtree_off_chain_share{" in metrics
+
+    @pytest.mark.parametrize("grammar", [{"regex": "t1+"}, {"json_schema": "{}"}])
+    def test_a_grammar_is_refused_with_a_message(self, rig, grammar):
+        with pytest.raises(Rejected, match=r"DDTREE.*grammar.*without"):
+            rig.send(request([1, 2, 3], 4, **grammar))
+
+    def test_the_drafter_test_fails_when_hidden_states_go_by_count(self, rig):
+        with rig.switched_on("hidden-states-by-count"):
+            assert memory.draft_key_error(rig) > 0.1
+
+    def test_the_leak_check_ends_a_server_that_loses_one_slot(self, running_rig):
+        """Last, since it does end it."""
+        with running_rig.switched_on("leak-a-page"), pytest.raises(LaunchFailed):
+            running_rig.send(greedy(1, 2))
+            for _ in range(300):
+                running_rig.server.get("/model_info")
+                if "leak" in running_rig.server.log():
+                    running_rig.server.stop()
+                time.sleep(0.1)
+        assert "leak" in running_rig.server.log()
+
+
+@pytest.mark.releases
+class TestPages(Greedy, Endings, Caches, Pressure, Schedule):
+    kind = "dense"
+    flags = (*FALLING, *memory.FLAGS, *PAGES)
+
+
+@pytest.mark.releases
+class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
+    kind = "hybrid"
+    flags = (*FALLING, *memory.FLAGS, *CHECKPOINTS)
+
+    @pytest.mark.parametrize("fault", ["state-follows-the-chain", "commit-by-count"])
+    def test_the_comparison_fails_for_a_wrong_recurrent_state(self, rig, fault):
+        one = greedy(1)
+        with rig.switched_on(fault):
+            (problem,) = rig.problems([one], rig.send(one))
+        assert "plain decoding" in problem
+
+    def test_the_cache_test_fails_when_the_checkpoint_goes_by_count(self, rig):
+        with rig.switched_on("checkpoint-by-count"):
+            second = memory.second_turn(rig)
+        (problem,) = rig.problems([second], rig.send(second))
+        assert "plain decoding" in problem
+
+
+@pytest.mark.releases
+class TestSlidingWindow(Greedy, Caches):
+    kind = "sliding"
+    flags = (*FIXED, "--chunked-prefill-size", str(memory.CHUNK))
+
+
+@pytest.mark.releases
+class TestTwoRanks(Greedy, Logprobs, Sampling):
+    kind = "dense"
+    flags = (*FIXED, *TWO_RANKS)
+
+    def test_the_ranks_draft_the_trees_that_one_rank_would(self, rig):
+        """A top-k over one rank's half of the vocabulary is exact too, but is seldom accepted."""
+        (reply,) = rig.agree(greedy(0, 24))
+        assert reply["meta_info"]["spec_verify_ct"] <= 12
+
+
+@pytest.mark.releases
+class TestHybridOnTwoRanksWithPages(Greedy):
+    kind = "hybrid"
+    flags = (*FIXED, *TWO_RANKS, *PAGES, *CHECKPOINTS)
+
+
+@pytest.mark.releases
+class TestLargestBudget:
+    kind = "dense"
+    flags = ("--speculative-ddtree-budget", "1024", "--max-total-tokens", "4096")
+
+    def test_a_tree_of_1024_nodes_gives_plain_decodings_answer(self, rig):
+        with rig.leaving_the_chain():
+            rig.agree(greedy(2, 9))
+        counters = rig.counters()
+        assert list(counters["steps_by_budget"]) == ["1024"]
+        assert counters["nodes"] >= 1024 * counters["steps"]
