@@ -26,7 +26,7 @@ demo: .venv/base  ## Pull 0.5.11, apply ddtree, launch, compare, and push to a t
 
 push: .venv/base  ## Deploy the verified tree: make push HOST=ct200 [ARGS=--dry-run].
 	@test -n "$$HOST" || { echo 'error: name the host, as in make push HOST=ct200' >&2; exit 2; }
-	@set -f; $(BIN)/patchkit push $(ARGS) -- $$HOST
+	@$(BIN)/patchkit push $(ARGS) -- "$$HOST"
 
 test: .venv/dev  ## Every test but the long ones on all releases; starts real servers.
 	$(BIN)/pytest -n 2 --dist loadgroup -m 'not releases' $(ARGS)

@@ -1,0 +1,1 @@
+"""Whole commands, timed in turn with the tools that they replace."""

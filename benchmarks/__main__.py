@@ -1,0 +1,48 @@
+"""`make bench`: print a Markdown table of medians, ratios and peak memory."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from benchmarks import commands, growth
+from benchmarks.timing import Job, measure
+from tests.support.ssh import SSHD, Network
+
+
+@click.command()
+@click.option("--release", "releases", multiple=True, default=["0.5.11", "1.0.1"])
+@click.option("--runs", type=click.IntRange(1), default=7, help="Runs of each side.")
+@click.option("--growth/--no-growth", "with_growth", default=True)
+def main(releases: list[str], runs: int, with_growth: bool) -> None:
+    """Time patchkit's commands in turn with their peers."""
+    if not (SSHD and shutil.which("rsync")):
+        raise click.ClickException("this needs sshd and rsync; install openssh-server and rsync")
+    with tempfile.TemporaryDirectory() as scratch, Network(Path(scratch, "network")) as network:
+        os.environ["PATCHKIT_SSH"] = network.ssh_command
+        host = network.add("ct200")
+        for release in releases:
+            _report(f"SGLang {release}", commands.jobs(release, Path(scratch, release), host), runs)
+        if with_growth:
+            _report("Growth", growth.jobs(Path(scratch, "growth"), host), runs)
+
+
+def _report(title: str, jobs: Iterable[Job], runs: int) -> None:
+    click.echo(f"\n{title}\n\n| job | s | peer | s | ratio | target | peak MB |\n{'|---' * 7}|")
+    for job in jobs:
+        result = measure(job, runs)
+        missed = job.target is not None and result.ratio > job.target
+        click.echo(
+            f"| {job.name} | {result.seconds:.3f} | {job.peer_name} | {result.peer_seconds:.3f} "
+            f"| {result.ratio:.2f} | {job.target or ''}{' (missed)' * missed} "
+            f"| {result.megabytes:.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

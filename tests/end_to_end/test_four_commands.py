@@ -1,0 +1,71 @@
+"""pull, apply ddtree, verify --launch and push, on the real wheel, between two ssh hosts."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from patchkit.launch.environment import runtime_for
+from tests.support import small
+from tests.support.ssh import Network, make_venv
+
+ROOT = Path(__file__).parents[2]
+PARSE = """
+import argparse, sglang
+from sglang.srt.server_args import ServerArgs
+parser = argparse.ArgumentParser()
+ServerArgs.add_cli_args(parser)
+flags = parser.parse_args(["--model-path", "none", "--speculative-algorithm", "DDTREE"])
+print(sglang.__file__, flags.speculative_algorithm, flags.speculative_ddtree_budget)
+"""
+
+
+def make_push(workspace, host):
+    """The real Makefile, over this environment."""
+    shutil.copy(ROOT / "Makefile", workspace)
+    command = ["make", "--old-file=.venv/base", f"BIN={Path(sys.executable).parent}", "push"]
+    return subprocess.run([*command, f"HOST={host}"], cwd=workspace, capture_output=True, text=True)
+
+
+@pytest.mark.ssh
+@pytest.mark.launch
+def test_ddtree_goes_from_one_host_to_another(patchkit, wheel, tmp_path, monkeypatch):
+    with Network(tmp_path / "network") as network:
+        monkeypatch.setenv("PATCHKIT_SSH", network.ssh_command)
+        _, second = (
+            make_venv(network.add(name).home / "venv", wheel("0.5.11"))
+            for name in ("ct129", "ct200")
+        )
+        stock = small.read(second.package)
+
+        assert "unplugged" in patchkit("pull", "--from", "unplugged", status=4).stderr
+        assert not patchkit.workspace.snapshot.exists()
+        patchkit("pull", "--from", "ct129")
+        assert small.read(patchkit.package) == stock
+        patchkit("apply", "ddtree")
+
+        assert "verify --launch" in patchkit("push", "ct200", status=3).stderr
+        assert small.read(second.package) == stock
+
+        assert "cpu" in patchkit("verify", "--launch").stdout.lower()
+        assert "smoke" in json.loads(patchkit("status", "--json").stdout)["verified"]["rungs"]
+        pushed = make_push(patchkit.root, "ct200")
+        assert pushed.returncode == 0, pushed.stderr
+        assert small.read(second.package) == small.read(patchkit.package)
+
+        # The host's venv holds only SGLang; the CPU environment lends its dependencies.
+        parsed = runtime_for(second.site).run(["-c", PARSE])
+        assert f"{second.package}/__init__.py DDTREE 64" in parsed.stdout, parsed.stderr
+
+        patchkit("rollback", "ct200")
+        assert small.read(second.package) == stock
+
+
+@pytest.mark.parametrize("host", ["a;touch ran", "$(shell touch ran)", "`touch ran`", "--help"])
+def test_make_push_takes_the_host_as_text(pulled, monkeypatch, host):
+    monkeypatch.setenv("PATCHKIT_SSH", "false")
+    assert make_push(pulled.root, host).returncode != 0
+    assert not (pulled.root / "ran").exists()
