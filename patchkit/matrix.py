@@ -93,7 +93,9 @@ def _row(workspace: Workspace, stack: Sequence[Series], launch: bool, release: s
         base = open_source(workspace, f"pypi:{release}" if _is_version(release) else release).files
         computed = plan(base, stack, keep_going=True)
         cells = [
-            Cell(r.series.name, r.step.name, r.outcome, r.variant, r.error and r.error.message)
+            Cell(
+                r.series.name, r.step.name, r.outcome, r.variant, str(r.error) if r.error else None
+            )
             for r in computed.results
         ]
         if any(cell.outcome is Outcome.FAILED for cell in cells):

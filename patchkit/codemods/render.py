@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
+from typing import cast
 
 import libcst as cst
 
@@ -41,7 +42,7 @@ def parse_block(code: str) -> Sequence[cst.BaseStatement]:
 
 
 def render_block(statements: Sequence[cst.BaseStatement], indent: str, newline: str) -> str:
-    statements = cst.Module(statements).visit(_BareBlankLines()).body
+    statements = _visited(statements, _BareBlankLines())
     module = cst.Module([], default_indent="\t" if "\t" in indent else "    ")
     if indent:
         wrapper = cst.If(cst.Integer("1"), cst.IndentedBlock(statements, indent=indent))
@@ -55,8 +56,7 @@ def render_statements(code: str, indent: str, newline: str, old: str | None = No
     """`code` at `indent`; a line that says `__old__` becomes the statement `old`."""
     statements = parse_block(code)
     if old is not None and OLD in code:
-        module = cst.Module(statements).visit(_Substitute(statement=parse_block(old)[0]))
-        statements = module.body
+        statements = _visited(statements, _Substitute(statement=parse_block(old)[0]))
     return render_block(statements, indent, newline)
 
 
@@ -84,10 +84,16 @@ def render_expression(code: str, old: str, indent: str, newline: str, *, operand
             original = cst.parse_expression(f"({old})".replace("\r\n", "\n"))
             original = original.with_changes(lpar=original.lpar[1:], rpar=original.rpar[:-1])
             filled = cst.parse_expression(text).visit(_Substitute(expression=original))
-            text = cst.Module([]).code_for_node(cst.ensure_type(filled, cst.CSTNode))
+            text = cst.Module([]).code_for_node(cast(cst.CSTNode, filled))
     except cst.ParserSyntaxError as error:
         raise _not_python(code, error) from error
     return text.replace("\n", newline)
+
+
+def _visited(
+    statements: Sequence[cst.BaseStatement], transformer: cst.CSTTransformer
+) -> Sequence[cst.BaseStatement]:
+    return [cast(cst.BaseStatement, statement.visit(transformer)) for statement in statements]
 
 
 def _as_operand(expression: cst.BaseExpression) -> cst.BaseExpression:
