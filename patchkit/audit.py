@@ -95,11 +95,8 @@ class Audit:
             if any(fnmatchcase(path, glob) for glob in self.skip):
                 continue
             lines = {len(data[: match.end()].splitlines()) for match in in_code.finditer(data)}
-            try:
-                module = parse(path, data).module if lines else None
-            except DoesNotFit:  # Python cannot run it either; the compile rung reports that.
-                continue
-            sites += self._sites_below([module], path, lines) if module else []
+            if lines:
+                sites += self._sites_below([parse(path, data).module], path, lines)
         return sites
 
     def problems(self, tree: Tree) -> list[str]:
@@ -111,8 +108,12 @@ class Audit:
             if release is None or release not in self.releases or entry.holds_in(release):
                 key = (entry.path, entry.scope, entry.test)
                 recorded[key] = max(recorded[key], entry.count)
+        try:
+            sites = self.sites(tree)
+        except DoesNotFit as error:  # A file that does not parse; the message has its line.
+            return [error.message]
         found = defaultdict(list)
-        for site in self.sites(tree):
+        for site in sites:
             if not site.covered:
                 found[site.path, site.scope, site.test].append(site)
         return [

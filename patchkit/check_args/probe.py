@@ -24,7 +24,7 @@ class UsageError(Exception):
 
 
 def examine(flags: list[str]) -> dict[str, Any]:
-    """Run the argument handling once. It leaves state behind, so a process can do this once."""
+    """Run the argument handling, and say how it went."""
     package = os.path.join(os.environ["PATCHKIT_SHIM_TREE"], "sglang", "")
     importlib.import_module("sglang.srt.server_args")
     argparse.ArgumentParser.error = _refuse  # type: ignore[assignment]
@@ -36,6 +36,7 @@ def examine(flags: list[str]) -> dict[str, Any]:
             arguments = inside.server_args(flags)
         except (Exception, SystemExit) as error:
             failure = error
+    logging.getLogger("sglang").removeHandler(warnings)
     resolved = getattr(arguments, "resolved_dict", lambda: vars(arguments))() if arguments else {}
     return {
         "failure": failure and _describe(failure, package),
@@ -67,7 +68,7 @@ class _Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # Other modules only complain, as they are imported, of kernels that they cannot load.
-        about_flags = re.search(r"args|arg_groups|model_config", record.name)
+        about_flags = re.search(r"args|arg_groups|model_config|\.speculative\.", record.name)
         if about_flags and record.getMessage() not in self.messages:
             self.messages.append(record.getMessage())
 

@@ -1,4 +1,4 @@
-"""The command that a systemd unit starts, read by the rules of systemd.syntax(7) and .service(5)."""
+"""The command that a systemd unit starts, read as systemd.syntax(7) and .service(5) say."""
 
 from __future__ import annotations
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from sglang.srt.speculative.ddtree_config import Arguments, Recurrence
-from sglang.srt.speculative.ddtree_refusals import (
+from .ddtree_config import Arguments, Recurrence
+from .ddtree_refusals import (
     refuse_drafter,
     refuse_features,
     refuse_flags,
     refuse_target,
 )
-from sglang.srt.speculative.ddtree_schedule import AUTO, BudgetSchedule, parse_schedule
+from .ddtree_schedule import AUTO, BudgetSchedule, parse_schedule
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,70 @@
+"""The command itself, on real releases."""
+
+import json
+
+import pytest
+
+from tests.support.arguments import write_configs
+
+NEXTN = ["--speculative-algorithm", "NEXTN", "--speculative-num-draft-tokens", "1"]
+FIX = ["--speculative-num-steps", "1", "--speculative-eagle-topk", "1"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ([], "no flags to check"),
+        (["--env", "A", "--", "--tp", "2"], "NAME=VALUE"),
+        (["--unit", "absent.service"], "cannot read absent.service"),
+    ],
+)
+def test_bad_usage_is_named_before_anything_is_built(patchkit, arguments, says):
+    assert says in patchkit("check-args", *arguments, status=2).stderr
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(
+    ("version", "place"),
+    [
+        ("0.5.11", "srt/server_args.py:3519"),
+        pytest.param("1.0.1", "speculative_hook.py:1596", marks=pytest.mark.releases),
+    ],
+)
+def test_the_bare_assert_of_nextn_is_explained_and_its_fix_is_tried(patchkit, version, place):
+    patchkit("pull", "--from", f"pypi:{version}")
+    said = patchkit("check-args", "--", *NEXTN, status=1).stdout
+    assert place in said
+    assert "speculative_eagle_topk is None" in said
+    assert "speculative_num_draft_tokens = 1" in said
+    assert f"fix: add {' '.join(FIX)}" in said
+    assert "With that change SGLang accepts the flags" in said
+    assert "no GPU: the failing check does not itself read the hardware" in said
+
+
+@pytest.mark.launch
+def test_a_units_corrected_flags_are_accepted_and_its_stale_variable_named(patchkit, tmp_path):
+    (tmp_path / "models").mkdir()
+    models = write_configs(tmp_path / "models")
+    unit = f"""[Service]
+        WorkingDirectory={models}
+        Environment=SGLANG_ENABLE_SPEC_V2=1 MODEL=hybrid PYTHONHOME=/absent
+        ExecStart=/opt/bin/python -m sglang.launch_server --model-path ${{MODEL}} \\
+            --api-key very-secret --page-size 1 {" ".join(NEXTN)}"""
+    patchkit("pull", "--from", "pypi:1.0.1")
+    said = patchkit("check-args", "--json", "--unit", "-", "--", *FIX, input=unit).stdout
+    report = json.loads(said)
+    assert (report["status"], report["stand_in"]) == ("accepted", False)
+    assert report["unread_variables"] == ["SGLANG_ENABLE_SPEC_V2"]
+    assert report["without_gpu"]["questions"]
+    assert "attention_backend" in report["without_gpu"]["settings"]
+    assert "page_size" not in report["without_gpu"]["settings"]
+    assert "very-secret" not in said
+
+
+@pytest.mark.launch
+@pytest.mark.releases
+def test_flags_are_not_called_accepted_when_their_model_was_not_there(patchkit):
+    patchkit("pull", "--from", "pypi:0.5.11")
+    said = patchkit("check-args", "--", "--model-path", "/absent/model", status=1).stdout
+    assert said.startswith("undecided")
+    assert "/absent/model is not on this machine" in said

@@ -1,0 +1,199 @@
+"""Each codemod of the arguments, before and after."""
+
+import pytest
+
+from patchkit import series
+from patchkit.codemods import assert_codemod, sample_tree
+from patchkit.errors import DoesNotFit
+from tests.support.launch import CHECKOUT
+
+
+def codemod(name):
+    return series.load_module(series.find(CHECKOUT, "ddtree"), f"codemods/{name}.py").apply
+
+
+def assert_change(name, listing):
+    """`listing` is the code, in which `+` and `-` start the lines that are added and removed."""
+    lines = [line[8:] for line in listing.split("\n")]
+    before, after = ("\n".join(x[2:] for x in lines if x[:1] != sign) for sign in "+-")
+    assert_codemod(codemod(name), before=before, after=after)
+
+
+def test_ddtree_becomes_a_kind_of_dflash_with_its_own_worker():
+    assert_change(
+        "algorithm",
+        """
+          class SpeculativeAlgorithm(Enum):
+              DFLASH = auto()
+              NONE = auto()
+        +     DDTREE = auto()
+
+              def is_dflash(self):
+        -         return self == SpeculativeAlgorithm.DFLASH
+        +         return (self == SpeculativeAlgorithm.DFLASH) or self.is_ddtree()
+        +
+        +     def is_ddtree(self) -> bool:
+        +         return self == SpeculativeAlgorithm.DDTREE
+
+              def create_worker(self, server_args):
+        +         if self.is_ddtree():
+        +             from sglang.srt.speculative.ddtree_worker import DDTreeWorker
+        +
+        +             return DDTreeWorker
+                  return pick(self)
+        """,
+    )
+
+
+def test_a_plugins_algorithm_is_not_ddtree():
+    assert_change(
+        "plugin_algorithms",
+        """
+          class CustomSpecAlgo:
+              def is_dflash(self): ...
+        +
+        +     def is_ddtree(self) -> bool:
+        +         return False
+        """,
+    )
+
+
+def test_plain_fields_get_a_parser_entry_each():
+    tree = sample_tree(
+        """
+        class ServerArgs:
+            speculative_dflash_block_size: Optional[int] = None
+
+            def add_cli_args(parser):
+                parser.add_argument("--speculative-dflash-block-size", type=int)
+        """
+    )
+    codemod("flags_by_parser")(tree)
+    server_args = tree.find_class("ServerArgs")
+    for field, flag in {
+        "budget: int = 64": "budget",
+        "topk_cap: Optional[int] = None": "topk-cap",
+        'schedule: str = "auto"': "schedule",
+        "allow_hybrid_unsafe: bool = False": "allow-hybrid-unsafe",
+    }.items():
+        assert server_args.count(f"speculative_ddtree_{field}") == 1
+        assert server_args.count(f'parser.add_argument("--speculative-ddtree-{flag}", ...)') == 1
+
+
+def test_annotated_fields_go_to_whichever_class_holds_the_block_size():
+    assert_change(
+        "flags_by_annotation",
+        """
+          import msgspec
+        + from sglang.srt.speculative import ddtree_flags
+          class Spec:
+              speculative_dflash_block_size: A[Optional[int], "help"] = None
+        +     speculative_ddtree_budget: A[int, ddtree_flags.BUDGET_HELP] = 64
+        +     speculative_ddtree_topk_cap: A[Optional[int], ddtree_flags.TOPK_CAP_HELP] = None
+        +     speculative_ddtree_schedule: A[str, ddtree_flags.SCHEDULE_HELP] = "auto"
+        +     speculative_ddtree_allow_hybrid_unsafe: A[bool, ddtree_flags.UNSAFE_HELP] = False
+        """,
+    )
+
+
+HOOKS = "from sglang.srt.speculative.ddtree_args import prepare_ddtree_args, resolve_ddtree_args"
+
+
+def test_a_block_entered_by_name_is_entered_by_ddtree_too():
+    assert_change(
+        "dflash_arguments",
+        f"""
+          class ServerArgs:
+              def _handle_speculative_decoding(self):
+        +         {HOOKS}
+        +
+        +         prepare_ddtree_args(self)
+        -         if self.speculative_algorithm == "DFLASH":
+        +         if self.speculative_algorithm in ("DFLASH", "DDTREE"):
+                      settle(self)
+        +         resolve_ddtree_args(self)
+        """,
+    )
+
+
+def test_a_handler_that_asks_the_algorithm_gets_only_the_hooks():
+    assert_change(
+        "dflash_arguments",
+        f"""
+          def handle_speculative_decoding(server_args):
+        +     {HOOKS}
+        +
+        +     prepare_ddtree_args(server_args)
+              algorithm.handle_server_args(server_args)
+        +     resolve_ddtree_args(server_args)
+        """,
+    )
+
+
+def test_validation_goes_into_the_method_and_not_its_namesakes():
+    assert_change(
+        "validation",
+        """
+          def check_server_args(config): ...
+          class ServerArgs:
+              def check_server_args(self):
+        +         from sglang.srt.speculative.ddtree_args import check_ddtree_args
+        +
+        +         check_ddtree_args(self)
+                  check(self)
+        """,
+    )
+
+
+def test_ddtree_has_the_last_word_on_its_own_requests_only():
+    assert_change(
+        "request_refusals",
+        """
+          import os
+        + from sglang.srt.speculative.ddtree_requests import validate_ddtree_request
+          def admit(self, req):
+              error_msg = validate_dflash_request(req, overlap=True)
+        +     if self.spec_algorithm.is_ddtree():
+        +         error_msg = validate_ddtree_request(req, error_msg)
+              return error_msg
+        """,
+    )
+
+
+def test_only_the_list_for_the_draft_window_gains_ddtree():
+    assert_change(
+        "draft_window",
+        """
+          def handle_speculative_decoding(server_args):
+              blocks = ("EAGLE3", "DFLASH", "DSPARK")
+        -     windows = ("EAGLE", "EAGLE3", "DFLASH")
+        +     windows = ("EAGLE", "EAGLE3", "DFLASH") + ("DDTREE",)
+        """,
+    )
+
+
+def test_ddtree_relays_no_hidden_states():
+    assert_change(
+        "hidden_state_relay",
+        """
+          def spec_need_hidden_states():
+        -     without = ("STANDALONE", "DFLASH")
+        +     without = ("STANDALONE", "DFLASH") + ("DDTREE",)
+        """,
+    )
+
+
+def test_forward_pass_metrics_count_ddtree_as_speculation():
+    name, chain = "_SPEC_DECODE_SNAPSHOT_ALGORITHMS", "(SpeculativeAlgorithm.DFLASH,)"
+    assert_change(
+        "forward_pass_metrics",
+        f"""
+        - {name} = {chain}
+        + {name} = {chain} + (SpeculativeAlgorithm.DDTREE,)
+        """,
+    )
+
+
+def test_a_release_without_dflash_does_not_fit():
+    with pytest.raises(DoesNotFit, match="is_dflash"):
+        codemod("algorithm")(sample_tree("class SpeculativeAlgorithm(Enum):\n    NONE = auto()\n"))

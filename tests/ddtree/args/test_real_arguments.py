@@ -1,0 +1,116 @@
+"""DDTree's flags and refusals, against each release's real ServerArgs and check_server_args."""
+
+import pytest
+
+from tests.support.arguments import examine_all, write_configs
+from tests.support.launch import RELEASES, runtime
+
+pytestmark = pytest.mark.launch
+
+FIELDS = ("num_draft_tokens", "dflash_block_size", "ddtree_schedule", "eagle_topk", "algorithm")
+DENSE = "4:64,8:32,16:16"
+NO_CACHE = "--disable-radix-cache"
+
+# Model and flags -> the slots reserved a step, the drafter's block and the schedule.
+ACCEPTED = {
+    "dense": (65, 8, DENSE),
+    "dense --speculative-ddtree-budget 1024": (1025, 8, f"1:1024,2:128,{DENSE}"),
+    "dense --speculative-ddtree-budget 3 --speculative-ddtree-topk-cap 1": (8, 8, "16:3"),
+    "dense --speculative-ddtree-schedule fixed": (65, 8, "*:64"),
+    "dense --speculative-ddtree-schedule 2:100,4:8": (65, 8, "2:64,4:8"),
+    "dense --speculative-dflash-block-size 4": (65, 4, DENSE),
+    "dense --speculative-num-draft-tokens 4": (65, 4, DENSE),
+    "dense --speculative-num-draft-tokens 65 --speculative-dflash-block-size 8": (65, 8, DENSE),
+    "dense --page-size 16 --tp-size 2": (65, 8, DENSE),
+    "dense --enable-mixed-chunk": (65, 8, DENSE),
+    "sliding": (65, 8, DENSE),
+    f"hybrid {NO_CACHE}": (17, 8, "4:16"),
+    f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed": (65, 8, "*:64"),
+    f"mamba2 {NO_CACHE} --speculative-ddtree-allow-hybrid-unsafe": (17, 8, "4:16"),
+}
+
+# Model and flags -> what the refusal names, and the fix.
+REFUSED = {
+    "dense --speculative-ddtree-budget 0": ("--speculative-ddtree-budget", "from 1 to 1024"),
+    "dense --speculative-ddtree-budget 1025": ("--speculative-ddtree-budget", "from 1 to 1024"),
+    "dense --speculative-ddtree-topk-cap -1": ("--speculative-ddtree-topk-cap", "from 1 to 1024"),
+    "dense --speculative-ddtree-schedule 4:8,2:4": ("--speculative-ddtree-schedule", "4:64,16:16"),
+    "dense --speculative-num-draft-tokens 65": ("-num-draft-tokens", "--speculative-ddtree-budget"),
+    "dense --speculative-dflash-block-size 1": ("--speculative-dflash-block-size", "2 or more"),
+    "dense --speculative-draft-model-path {}/dense": ("Qwen3ForCausalLM", "Pass the DFlash"),
+    "dense --speculative-draft-model-path {}/selector": ("DFlash2", "Pass the DFlash"),
+    "dense --attention-backend torch_native": ("--attention-backend is torch_native", "triton"),
+    "dense --prefill-attention-backend torch_native": ("--prefill-attention-backend", "triton"),
+    "dense --pp-size 2": ("pipeline parallelism", "Pass --pp-size 1"),
+    "dense --disaggregation-mode prefill": ("disaggregation", "--disaggregation-mode null"),
+    "dense --speculative-accept-threshold-acc 0.5": ("lossy", "threshold-acc 1.0"),
+    "dense --enable-lora": ("LoRA (--enable-lora)", "Drop the flag"),
+    "dense --enable-hierarchical-cache": ("--enable-hierarchical-cache", "Drop the flag"),
+    "dense SGLANG_SIMULATE_ACC_LEN=3": ("SGLANG_SIMULATE_ACC_LEN", "Unset"),
+    "latent": ("latent attention", "DFLASH"),
+    "chunked": ("chunked local attention", "DFLASH"),
+    "sliding --attention-backend flashinfer": ("sliding-window", "--attention-backend triton"),
+    f"mamba2 {NO_CACHE}": ("falcon_h1", "--speculative-ddtree-allow-hybrid-unsafe"),
+}
+
+OTHERS = {
+    "no drafter": "--speculative-algorithm DDTREE",
+    "chain": "--speculative-algorithm DFLASH --speculative-draft-model-path {}/draft",
+    "plain": "--speculative-ddtree-budget 0 --enable-hierarchical-cache",
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(v, marks=[] if v in ("0.5.11", "1.0.1") else pytest.mark.releases)
+        for v in RELEASES
+    ],
+)
+def outcomes(request, tmp_path_factory):
+    models, rt = write_configs(tmp_path_factory.mktemp("configs")), runtime(request.param)
+
+    def case(model, text):
+        words = [word.replace("{}", str(models)) for word in text.split()]
+        env = dict(word.split("=") for word in words if word.startswith("SGLANG_"))
+        return rt.flags(models / model, [word for word in words if "SGLANG_" not in word]), env
+
+    tree = "--speculative-algorithm DDTREE --speculative-draft-model-path {}/draft"
+    cases = {name: case("dense", flags) for name, flags in OTHERS.items()}
+    for name in (*ACCEPTED, *REFUSED):
+        model, _, flags = name.partition(" ")
+        cases[name] = case(model, f"{tree} {flags}")
+    return examine_all(rt, cases, [f"speculative_{field}" for field in FIELDS])
+
+
+def settings(outcome):
+    assert outcome["failure"] is None
+    return tuple(outcome["settings"][f"speculative_{field}"] for field in FIELDS)
+
+
+@pytest.mark.parametrize("case", ACCEPTED)
+def test_the_verify_width_is_set_apart_from_the_block(outcomes, case):
+    assert settings(outcomes[case]) == (*ACCEPTED[case], 1, "DDTREE")
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_refusal_names_the_flag_and_the_fix(outcomes, case):
+    failure = outcomes[case]["failure"]
+    assert failure["type"] == "ValueError"
+    assert failure["path"].startswith("srt/speculative/ddtree_")
+    for words in REFUSED[case]:
+        assert words in failure["message"]
+
+
+def test_a_draft_model_is_required(outcomes):
+    assert "Pass --speculative-draft-model-path" in outcomes["no drafter"]["failure"]["message"]
+
+
+def test_only_the_unsafe_flag_warns_of_different_output(outcomes):
+    warned = [name for name, found in outcomes.items() if "can differ" in str(found["warnings"])]
+    assert warned == [f"mamba2 {NO_CACHE} --speculative-ddtree-allow-hybrid-unsafe"]
+
+
+def test_other_servers_are_resolved_as_in_stock_sglang(outcomes):
+    assert settings(outcomes["chain"]) == (8, None, "auto", 1, "DFLASH")
+    assert settings(outcomes["plain"]) == (None, None, "auto", None, None)

@@ -1,0 +1,73 @@
+"""Many sets of flags against a release's real argument handling, for the price of one import."""
+
+import json
+import os
+import sys
+
+_DENSE = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+}
+_DRAFT = _DENSE | {"architectures": ["DFlashDraftModel"], "block_size": 8, "num_target_layers": 4}
+
+
+def _target(architecture, model_type, **fields):
+    return _DENSE | {"architectures": [architecture], "model_type": model_type} | fields
+
+
+# Argument handling reads only config.json.
+CONFIGS = {
+    "dense": _DENSE,
+    "hybrid": _target("Qwen3NextForCausalLM", "qwen3_next"),
+    "mamba2": _target("FalconH1ForCausalLM", "falcon_h1", mamba_d_ssm=128, mamba_n_heads=4),
+    "sliding": _DENSE | {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2},
+    "chunked": _DENSE | {"attention_chunk_size": 16},
+    "latent": _target(
+        "MiniCPM3ForCausalLM", "llama", kv_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=8
+    ),
+    "draft": _DRAFT,
+    "selector": _DRAFT | {"dflash_config": {"selector_rank": 4, "selector_top_k": 4}},
+}
+
+
+def write_configs(folder):
+    for name, config in CONFIGS.items():
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def examine_all(runtime, cases, fields=()):
+    """For each name in `cases` ({name: (flags, env)}), what the probe of check-args finds.
+
+    Its `settings` hold the resolved values of `fields`.
+    """
+    question = json.dumps({"cases": cases, "fields": fields}, default=str)
+    result = runtime.run([__file__], input=question, env={"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 0, result.stderr[-6000:]
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def _main():
+    from patchkit.check_args import hardware, probe
+
+    question, environ, found = json.load(sys.stdin), dict(os.environ), {}
+    hardware.SETTINGS = question["fields"]
+    for name, (flags, env) in question["cases"].items():
+        os.environ.clear()
+        os.environ.update(environ | env)
+        found[name] = json.loads(json.dumps(probe.examine(flags), default=str))
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # Its neighbours must not hide what SGLang imports.
+    _main()
