@@ -37,6 +37,7 @@ def read_parts(lines: list[str], at: int) -> tuple[list[Part], int]:
             heading = "" if re.match(r"@@ -\d", text) else text.strip("@ ")
         elif parts and end > at:
             _add_hunk(parts[-1], hunks.tidy(lines[at:end], carriage), heading)
+            parts[-1].last_line = end
             at = end - 1
         elif parts and text not in ("", "*** End of File"):
             parts[-1].flaw = Flaw(f"`{BEGIN}` has no line such as {excerpt(text)}", _HINT)

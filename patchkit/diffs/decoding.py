@@ -78,19 +78,18 @@ def _read(commit: Commit) -> Patch:
 
 def _forbid_indented(lines: list[str], parts: list[Part]) -> None:
     """Beside a diff at the left edge, an indented one may be a quotation or more of the patch."""
-    in_diff = False
-    starts = {part.line - 1 for part in parts}
-    for at, line in enumerate(lines):
-        if at in starts:
-            in_diff = True
-        elif line.startswith(("```", "~~~")) or (line[0].isupper() and line.rstrip()[-1] in ":."):
-            in_diff = False
-        elif not in_diff and cleaning.margin_at(lines, at):
-            raise BadInput(
-                f"line {at + 1} starts an indented diff beside one that is not: "
-                "it is ambiguous whether to apply it",
-                "remove its indentation, or delete it.",
-            )
+    done = 0
+    for part in [*parts, Part(None, None, len(lines) + 1)]:
+        for at in range(done, part.line - 1):
+            if cleaning.margin_at(lines, at):
+                raise BadInput(
+                    f"line {at + 1} starts an indented diff beside one that is not: "
+                    "it is ambiguous whether to apply it",
+                    "remove its indentation, or delete it.",
+                )
+        if part.flaw:
+            return  # There is no telling where it ends.
+        done = max(part.line, part.last_line)
 
 
 def _newest_first(patches: list[Patch], dates: list[str]) -> bool:

@@ -28,7 +28,7 @@ def locate(parts: list[Part], tree: Files) -> tuple[list[Part], list[str]]:
     inside, outside = [], []
     for part in parts:
         found = layout.place(part)
-        if found is None or (found.flaw and _LITTER.search(found.name)):
+        if found is None or (found.flaw and _LITTER.search(part.name)):
             outside.append(_shown(part.name))
             continue
         if found.flaw:
@@ -40,6 +40,9 @@ def locate(parts: list[Part], tree: Files) -> tuple[list[Part], list[str]]:
                     "a patch can change only files below sglang/.",
                 )
             check_path(path)
+            sizes = [len(word.encode(errors="surrogateescape")) for word in path.split("/")]
+            if max(sizes) > 255 or sum(sizes) + len(sizes) > 1024:
+                raise BadInput(f"the path {path[:60]}... is too long for a file system")
         layout.add(found.new)
         inside.append(found)
     return inside, outside

@@ -48,7 +48,8 @@ class Part:
 
     old: str | None
     new: str | None
-    line: int
+    line: int  # Its first and last lines in the patch, from 1.
+    last_line: int = 0
     hunks: list[Hunk] = field(default_factory=list)
     blob: Blob | None = None
     move: str | None = None  # "rename" or "copy"

@@ -69,15 +69,17 @@ class _Scanner:
         return self.parts
 
     def read(self, reader: Callable[[Part], None]) -> None:
-        if self.announced and self.parts[-1] is self.announced:
-            self.parts.pop()
-        self.announced = None
+        announced, self.announced = self.announced, None
         part = Part(None, None, self.at + 1)
-        self.parts.append(part)
         try:
             reader(part)
         except Flaw as flaw:
             part.flaw = flaw
+        part.last_line = self.at
+        names = {_base_name(name) for name in (part.old, part.new) if name}
+        if announced and self.parts[-1] is announced and _base_name(announced.name) in names:
+            self.parts.pop()
+        self.parts.append(part)
 
     def git_part(self, part: Part) -> None:
         part.from_git = True

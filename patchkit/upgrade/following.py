@@ -68,7 +68,8 @@ class Follower:
         if len(stayed) == len(namesakes) > 1 and region in namesakes:
             stayed = [stayed[namesakes.index(region)]]
         scores = {other: _likeness(region, other) for other in stayed}
-        if len(scores) == 1 and scores[stayed[0]] >= _SAME:
+        # A class that has lost members to a mixin is still that class.
+        if len(scores) == 1 and (region.is_class or scores[stayed[0]] >= _SAME):
             return stayed[0]
         # What kept the name may be a stub that calls the code in its new place.
         for other in self._newcomers(region, path):

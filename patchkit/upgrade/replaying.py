@@ -63,7 +63,7 @@ def _replay_step(
 
     if resolution is not None and (resolved := _resolved(resolution, new_tree)) is not None:
         return as_variant("resolved", Carried(resolved))
-    if direct.error and (isinstance(direct.error, BadInput) or not old.changes):
+    if direct.error and (isinstance(direct.error, BadInput) or old.outcome is Outcome.NOT_NEEDED):
         raise type(direct.error)(
             f"{old} does not fit sglang {version}\n  {direct.error.message}",
             direct.error.hint or "give the step a variant for that release, or an `unless`.",

@@ -14,6 +14,8 @@ from patchkit.series import run_step
 from patchkit.series.edit import Editor
 from patchkit.upgrade.replaying import Replayed, variant_name
 
+_VERSION_FILES = ("_version.py", "version.py")
+
 
 def add_variant(editor: Editor, step: Replayed, old_version: str, new_version: str) -> None:
     name, changes = step.old.step.name, step.carried.changes
@@ -52,24 +54,19 @@ def _differences(step: Replayed) -> Iterator[tuple[str, dict[str, str]]]:
     """Conditions that hold in the new release and not in the old, the most telling first."""
     old, new = step.old_tree, step.new_tree
     patched = {path: file.data for path, file in step.old.changes.items() if file}
-    paths = list(dict.fromkeys([*step.carried.changes, *step.old.changes, "_version.py"]))
-    for path in patched:  # Upstream has a line that the step adds.
-        for text in _lines_only_in(_data(new, path), _data(old, path)):
-            if text.encode() in patched[path]:
-                yield "when", {"file": path, "text": text}
-    for path in patched:  # Upstream has lost a line that the step changes.
-        for text in _lines_only_in(_data(old, path), patched[path]):
-            if text.encode() not in _data(new, path):
-                yield "unless", {"file": path, "text": text}
-    if not step.carried.changes:
-        # Nothing in the code says why the step is dropped, so drop it for this release alone.
-        paths.insert(0, "_version.py")
-    for path in paths:
-        for text in _lines_only_in(_data(new, path), _data(old, path)):
-            yield "when", {"file": path, "text": text}
-    for path in paths:
-        for text in _lines_only_in(_data(old, path), _data(new, path)):
-            yield "unless", {"file": path, "text": text}
+    paths = list(dict.fromkeys([*step.carried.changes, *step.old.changes, *_VERSION_FILES]))
+    if step.carried.changes:
+        for path in patched:  # Upstream has lost a line that the step changes.
+            for text in _lines_only_in(_data(old, path), patched[path]):
+                if text.encode() not in _data(new, path):
+                    yield "unless", {"file": path, "text": text}
+    else:
+        # Any line of code could outlast the reason for dropping the step, and hide its loss.
+        paths = [*_VERSION_FILES, *paths]
+    for key, having, lacking in (("when", new, old), ("unless", old, new)):
+        for path in paths:
+            for text in _lines_only_in(_data(having, path), _data(lacking, path)):
+                yield key, {"file": path, "text": text}
 
 
 def _data(tree: Files, path: str) -> bytes:
@@ -80,6 +77,8 @@ def _data(tree: Files, path: str) -> bytes:
 def _lines_only_in(data: bytes, other: bytes) -> Iterator[str]:
     """Longest first, since a long line is the least likely to turn up by chance."""
     lines = {line.strip() for line in data.splitlines()} - set(map(bytes.strip, other.splitlines()))
-    for line in sorted(lines, key=lambda line: (-min(len(line), 80), line)):
+    for line in sorted(
+        lines, key=lambda line: (not line.startswith(b"__version__"), -len(line), line)
+    ):
         if line.isascii() and line.decode().isprintable() and line not in other:
             yield line.decode()
