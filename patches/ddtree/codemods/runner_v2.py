@@ -9,4 +9,9 @@ if self.spec_algorithm.is_ddtree() and not self.is_draft_worker:
 
 
 def apply(tree: Tree) -> None:
-    tree.find_function("ModelRunner.init_cuda_graphs").prepend(SKIP)
+    graphs = tree.find_function("ModelRunner.init_cuda_graphs")
+    graphs.prepend(SKIP)
+    graphs.add_decorator("ddtree_memory.at_mean_width")
+    backends = tree.find_function("ModelRunner.init_attention_backends", file=graphs.path)
+    backends.add_decorator("ddtree_memory.at_mean_width")
+    graphs.add_import("from sglang.srt.speculative import ddtree_memory")

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from sglang.srt.speculative.ddtree_layout import TreeLayout, leaf_backends
+from sglang.srt.speculative.ddtree_backends import stage_without_graphs
 from sglang.srt.speculative.ddtree_schedule import Tier, schedule_of
-from sglang.srt.speculative.ddtree_state import node_state_view
 from sglang.srt.speculative.ddtree_tiers import (
     TREE_TOPK,
     Stage,
@@ -45,13 +45,13 @@ def for_each_tier(init_device_graphs: Callable[[Any], None]) -> Callable[[Any], 
             init_device_graphs(runner)
             return
         runner.graph_runner, runner.ddtree_stages = None, []
-        smallest_batch, graph_memory = 1, 0.0
-        for tier in schedule_of(runner.server_args).tiers:
+        tiers, graph_memory = schedule_of(runner.server_args).tiers, 0.0
+        smallest_batches = [1, *(tier.max_batch + 1 for tier in tiers[:-1])]
+        # The largest batches first, so that the other tiers reuse their buffers.
+        for tier, smallest in reversed(list(zip(tiers, smallest_batches, strict=True))):
             runner.graph_mem_usage = 0.0
-            stage = _build_stage(runner, tier, smallest_batch, init_device_graphs)
-            runner.ddtree_stages.append(stage)
+            runner.ddtree_stages.insert(0, _build_stage(runner, tier, smallest, init_device_graphs))
             graph_memory += runner.graph_mem_usage
-            smallest_batch = largest_batch(runner, tier) + 1
         runner.graph_mem_usage = graph_memory
 
     return wrapper
@@ -60,32 +60,14 @@ def for_each_tier(init_device_graphs: Callable[[Any], None]) -> Callable[[Any], 
 def _build_stage(runner: Any, tier: Tier, smallest: int, capture: Callable[[Any], None]) -> Stage:
     largest = largest_batch(runner, tier)
     sizes = graph_sizes(runner.server_args.cuda_graph_bs or [], smallest, largest)
-    mamba_pool = getattr(runner.req_to_token_pool, "mamba_pool", None)
-    states = mamba_pool and node_state_view(mamba_pool.mamba_cache, largest, tier.width)
     with overridden(
         runner.server_args,
         speculative_num_draft_tokens=tier.width,
         speculative_eagle_topk=1 if tier.chain else TREE_TOPK,
         cuda_graph_bs=sizes,
     ):
-        backend = runner._get_attention_backend()
-        backend.ddtree_needs_mask = not tier.chain
-        for leaf in leaf_backends(backend):
-            _fit_to_tier(leaf, tier)
-        layout = None if tier.chain else TreeLayout(backend, tier.width, largest, runner.device)
-        with Stage(tier, backend, None, layout, states).installed(runner):
+        stage = stage_without_graphs(runner, tier, causal=tier.chain)
+        with stage.installed(runner):
             if sizes:
                 capture(runner)
-            return Stage(tier, backend, runner.graph_runner, layout, states)
-
-
-def _fit_to_tier(backend: Any, tier: Tier) -> None:
-    # Graph buffers are sized by this, and a step at the context limit reaches past it.
-    if hasattr(backend, "max_context_len"):
-        backend.max_context_len += tier.width
-    # Choosing FlashInfer's recurrent kernel for prefill chooses it here too, and it has no tree.
-    kernels = getattr(backend, "kernel_dispatcher", None)
-    if type(kernels).__name__ == "GDNKernelDispatcher" and not tier.chain:
-        from sglang.srt.layers.attention.linear.kernels.gdn_triton import TritonGDNKernel
-
-        backend.kernel_dispatcher.verify_kernel = TritonGDNKernel()
+            return replace(stage, graph_runner=runner.graph_runner)

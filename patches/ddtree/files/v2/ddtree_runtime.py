@@ -47,13 +47,14 @@ def speculating(width: int, *, tree: bool = False) -> Iterator[None]:
     """Build backends and graphs for `width` tokens a request, as adaptive speculation does."""
     fields = {
         "speculative_num_draft_tokens": width,
+        "max_speculative_num_draft_tokens": width,
         "speculative_eagle_topk": TREE_TOPK if tree else 1,
     }
     with ExitStack() as stack:
         if _HAS_NAMESPACES:
-            stack.enter_context(runtime_context.get_spec().override(**fields))
-        # Some backends of the first releases with namespaces still read ServerArgs. Reading the
-        # maximum also caches it, at its value from before the change.
+            spec = runtime_context.get_spec()
+            stack.enter_context(spec.override(**{k: v for k, v in fields.items() if k in spec}))
+        # Some backends of the first releases with namespaces still read ServerArgs.
         if hasattr(_server_args(), "max_speculative_num_draft_tokens"):
             stack.enter_context(overridden(_server_args(), **fields))
         yield

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from sglang.srt.speculative.ddtree_layout import TreeLayout, leaf_backends
+from sglang.srt.speculative.ddtree_backends import stage_without_graphs
 from sglang.srt.speculative.ddtree_runtime import decode_graph_config, spec_config, speculating
 from sglang.srt.speculative.ddtree_schedule import Tier, schedule_of
-from sglang.srt.speculative.ddtree_state import node_state_view
 from sglang.srt.speculative.ddtree_tiers import Stage, graph_sizes, largest_batch, overridden
 
 
@@ -26,37 +25,15 @@ def build_stages(runner: Any) -> list[Stage]:
     return stages
 
 
-def confine_warm_up(runner: Any) -> None:
-    """Point the model runner's own backend at a single row of node states.
-
-    Its only verify steps are warm-ups, at the widest tree and the largest batch together, which
-    the schedule leaves no room for. Their results are thrown away.
-    """
-    for backend in leaf_backends(runner.attn_backend):
-        if hasattr(backend, "verify_intermediate_state_indices"):
-            backend.verify_intermediate_state_indices.zero_()
-            pool = runner.req_to_token_pool.mamba_pool
-            width = spec_config().speculative_num_draft_tokens
-            runner.ddtree_node_states = pool.mamba_cache
-            pool.mamba_cache = node_state_view(pool.mamba_cache, 1, width)
-
-
 def _build_stage(runner: Any, tier: Tier, smallest: int, largest: int) -> Stage:
+    block = spec_config().speculative_dflash_block_size
     # The causal path plans for a whole block, so a chain cut shorter than that goes by a mask.
-    causal = tier.chain and tier.width == spec_config().speculative_dflash_block_size
-    states = getattr(runner, "ddtree_node_states", None)
+    causal = tier.chain and tier.width == block
     graphs = decode_graph_config()
     sizes = graph_sizes(graphs.bs or [], smallest, largest)
     with speculating(tier.width, tree=not causal), overridden(graphs, bs=sizes or graphs.bs):
-        backend = runner._get_attention_backend()
-        backend.ddtree_needs_mask = not causal
-        stage = Stage(
-            tier=tier,
-            attn_backend=backend,
-            graph_runner=None,
-            layout=None if causal else TreeLayout(backend, tier.width, largest, runner.device),
-            mamba_cache=states and node_state_view(states, largest, tier.width),
-        )
+        # Overlap scheduling runs one more step for a request that has just reached the limit.
+        stage = stage_without_graphs(runner, tier, causal=causal, overshoot=block)
         with stage.installed(runner):
             if sizes:
                 runner.init_decode_cuda_graph()

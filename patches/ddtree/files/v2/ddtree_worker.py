@@ -16,7 +16,7 @@ from sglang.srt.speculative.ddtree_layout import Layout, chain_layout
 from sglang.srt.speculative.ddtree_report import Reporter
 from sglang.srt.speculative.ddtree_runtime import report_config, spec_config, speculating
 from sglang.srt.speculative.ddtree_sampler import TreeSampler
-from sglang.srt.speculative.ddtree_stages import build_stages, confine_warm_up
+from sglang.srt.speculative.ddtree_stages import build_stages
 from sglang.srt.speculative.ddtree_state import PathMover
 from sglang.srt.speculative.ddtree_step import draft_tree
 from sglang.srt.speculative.ddtree_tiers import Stage
@@ -40,12 +40,11 @@ class DDTreeWorker(DFlashWorkerV2):  # type: ignore[misc]
     def init_attention_backends(self) -> None:
         with speculating(self.block_size):
             super().init_attention_backends()
-        confine_warm_up(self.model_runner)
 
     def init_cuda_graphs(self) -> None:
-        self._stages = build_stages(self.model_runner)
+        self.model_runner.ddtree_stages = build_stages(self.model_runner)
         self._sampler = TreeSampler(self.model_runner, self._tree_group, self.block_size)
-        self._node_indices = torch.arange(self._stages[0].tier.width, device=self.device)
+        self._node_indices = torch.arange(self._stage_for(1).tier.width, device=self.device)
         with speculating(self.block_size):
             super().init_cuda_graphs()
 
@@ -121,7 +120,8 @@ class DDTreeWorker(DFlashWorkerV2):  # type: ignore[misc]
         """DFlash may leave the target's logits split over ranks, and the walk reads them whole."""
 
     def _stage_for(self, batch_size: int) -> Stage:
-        return next(s for s in self._stages if batch_size <= (s.tier.max_batch or batch_size))
+        stages: list[Stage] = self.model_runner.ddtree_stages
+        return next(s for s in stages if batch_size <= (s.tier.max_batch or batch_size))
 
     def _lay_out(self, batch: Any) -> Layout:
         if self._stage.layout is None:

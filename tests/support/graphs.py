@@ -1,0 +1,138 @@
+"""A stand-in for CUDA graphs, and a launch plugin that makes SGLang use it on a CPU.
+
+Like a real graph it records operators and Triton launches with their tensors and scalars, and a
+replay runs no Python of the model. So a tensor that is replaced, not written in place, goes stale.
+"""
+
+import contextlib
+import functools
+import os
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# These make the host wait for the device, which CUDA forbids during capture.
+_SYNCHRONISING = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select"}
+
+
+class StandInGraph:
+    def __init__(self, *_args, **_options):
+        self.launches = []
+
+    def replay(self):
+        with torch.inference_mode():
+            for launch in self.launches:
+                launch()
+
+
+def _frozen(value):
+    """The same memory under shapes that later in-place reshapes do not touch."""
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, value)
+
+
+def _storages(value):
+    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [tensor.untyped_storage().data_ptr() for tensor in tensors]
+
+
+def _rerun(operator, args, kwargs, outputs):
+    results = operator(*args, **kwargs)
+    if outputs is not None:
+        for output, result in zip(tree_leaves(outputs), tree_leaves(results), strict=True):
+            if isinstance(output, torch.Tensor):
+                output.copy_(result)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, launches):
+        super().__init__()
+        self.launches = launches
+        self.inside_operator = False
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        if name in _SYNCHRONISING:
+            raise RuntimeError(f"{operator} waits for the device while a graph is captured")
+        inputs = _frozen((args, kwargs))
+        self.inside_operator = True
+        try:
+            result = operator(*args, **kwargs)
+        finally:
+            self.inside_operator = False
+        made = set(_storages(result)) - set(_storages(inputs))
+        writes = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
+        if writes or (made and "empty" not in name):
+            outputs = _frozen(result) if made else None
+            self.launches.append(functools.partial(_rerun, operator, *inputs, outputs))
+        return result
+
+
+@contextlib.contextmanager
+def capture(cuda_graph, *_args, **_options):
+    """As `torch.cuda.graph`."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    recorder, run = _Recorder(cuda_graph.launches), InterpretedFunction.run
+
+    def record(kernel, *args, **kwargs):
+        if recorder.inside_operator:
+            return run(kernel, *args, **kwargs)
+        with _disable_current_modes():
+            args, kwargs = _frozen((args, kwargs))
+        cuda_graph.launches.append(functools.partial(run, kernel, *args, **kwargs))
+        return None
+
+    InterpretedFunction.run = record
+    try:
+        with recorder:
+            yield
+    finally:
+        InterpretedFunction.run = run
+
+
+def install():
+    """Send a server on the CPU through SGLang's own CudaGraphRunner."""
+    from patchkit.launch.shim.hooks import after_import, edit_where_found
+
+    torch.cuda.CUDAGraph = StandInGraph
+    torch.cuda.graph = torch.cpu.graph = capture
+    torch.cuda.graph_pool_handle = torch.cpu.graph_pool_handle = lambda: (0, 0)
+
+    torch.cpu.is_current_stream_capturing = lambda: False
+
+    runners = "sglang.srt.model_executor.*"
+    edit_where_found(runners, r'"cpu": CPUGraphRunner,', "")
+    edit_where_found(
+        runners,
+        r'if self\.device == "cpu" and not self\.server_args\.enable_torch_compile:',
+        "if self.server_args.disable_cuda_graph:",
+    )
+    # The second worker's releases spell those tests differently, and ask the platform too.
+    for old, new in (
+        (r'\w+\.device == "cpu" and not get_flags\(\)\.capture\.enable_torch_compile', "False"),
+        (r'if getattr\(model_runner, "device", None\) == "cpu":', "if False:"),
+        (r"if current_platform\.capabilities\.graph_capture:", "if True:"),
+    ):
+        edit_where_found(runners, old, new)
+    drafter = "sglang.srt.speculative.dflash_worker_v2"
+    edit_where_found(drafter, r"and not current_platform\.capabilities\.graph_capture", "and False")
+
+    def name_the_runner(module):
+        def runner_class(_platform):
+            from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
+
+            return DecodeCudaGraphRunner
+
+        module.CpuSRTPlatform.get_graph_runner_cls = runner_class
+
+    after_import("sglang.srt.platforms.cpu", name_the_runner)
+
+    def verify_steps_use_graphs(module):
+        module.ForwardMode.is_cpu_graph = module.ForwardMode.is_cuda_graph
+
+    after_import("sglang.srt.model_executor.forward_batch_info", verify_steps_use_graphs)
+
+
+if "PATCHKIT_SHIM_TREE" in os.environ:
+    install()
