@@ -24,6 +24,7 @@ def greedy(seed, tokens=14, **sampling):
 
 @dataclass
 class Rig:
+    version: str
     server: Server
     plain: Plain
     switches: Path  # A folder that probes.py watches.
@@ -87,14 +88,14 @@ class Rig:
 
 
 @contextmanager
-def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=(), env=None):
-    """A patched server for the toy model `kind`."""
+def running(version, kind, flags, switches, *, algorithm="DDTREE", shared=(), plugins=()):
+    """A patched server for the toy model `kind`. Plain decoding gets the `shared` flags too."""
     stock = Launch(runtime(version, series=()))
     pair = toy_pair(stock, kind)
     target = str(pair / "target")
     # The hybrid is a vision-language model, whose processor needs torchvision.
     tokenizer = kind == "dense"
-    shared = ["--context-length", str(CONTEXT)]
+    shared = ["--context-length", str(CONTEXT), *shared]
     words = [*shared, "--random-seed", "0", *flags]
     if algorithm:
         words += ["--speculative-algorithm", algorithm]
@@ -102,7 +103,6 @@ def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=(), e
     environ = {
         "DDTREE_PROBE_SWITCHES": str(switches),
         "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
-        **(env or {}),
     }
     with (
         plain_decoding(stock, target, shared, tokenizer=tokenizer, remember=True) as plain,
@@ -111,6 +111,6 @@ def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=(), e
         ) as server,
     ):
         try:
-            yield Rig(server, plain, switches)
+            yield Rig(version, server, plain, switches)
         finally:
             (switches / "server.log").write_text(server.log())

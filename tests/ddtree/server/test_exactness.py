@@ -16,7 +16,7 @@ from tests.ddtree.server.scenarios import memory
 from tests.ddtree.server.scenarios.decoding import Endings, Greedy, Logprobs
 from tests.ddtree.server.scenarios.memory import Caches, Pressure
 from tests.ddtree.server.scenarios.penalties import Penalties
-from tests.ddtree.server.scenarios.sampling import Sampling
+from tests.ddtree.server.scenarios.sampling import Sampling, Seeds
 
 pytestmark = pytest.mark.launch
 
@@ -32,7 +32,8 @@ def running_rig(request, release, tmp_path_factory):
     kind, flags = request.cls.kind, request.cls.flags
     if kind == "hybrid" and release == "0.5.11":
         flags = [*flags, "--mamba-scheduler-strategy", "extra_buffer"]
-    with running(release, kind, flags, tmp_path_factory.mktemp("server")) as rig:
+    shared = getattr(request.cls, "shared", ())
+    with running(release, kind, flags, tmp_path_factory.mktemp("server"), shared=shared) as rig:
         yield rig
 
 
@@ -53,7 +54,7 @@ class Schedule:
 
 class TestDense(Greedy, Logprobs, Endings, Penalties, Sampling, Caches, Pressure, Schedule):
     kind = "dense"
-    flags = (*FALLING, *memory.FLAGS, "--enable-metrics", "--decode-log-interval", "3")
+    flags = (*FALLING, *memory.FLAGS, "--enable-metrics")
 
     def test_a_stop_string_in_mid_path_ends_the_reply_there(self, rig, mid_path):
         self.end_in_mid_path(rig, mid_path, stop=[" ".join(f"t{t}" for t in mid_path[1][-2:])])
@@ -111,6 +112,13 @@ class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
             second = memory.second_turn(rig)
         (problem,) = rig.problems([second], rig.send(second))
         assert "plain decoding" in problem
+
+
+@pytest.mark.releases
+class TestSeededSampling(Seeds):
+    kind = "dense"
+    flags = FIXED
+    shared = ("--enable-deterministic-inference",)
 
 
 @pytest.mark.releases

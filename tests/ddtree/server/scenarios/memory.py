@@ -7,7 +7,12 @@ from patches.ddtree.smoke.replies import request
 from tests.ddtree.server.rig import greedy
 
 POOL, CHUNK = 320, 64
-FLAGS = ["--max-total-tokens", str(POOL), "--chunked-prefill-size", str(CHUNK)]
+FLAGS = [
+    f"--max-total-tokens={POOL}",
+    f"--chunked-prefill-size={CHUNK}",
+    "--schedule-conservativeness=0.01",  # Admit requests whose replies will not fit.
+    "--decode-log-interval=1",
+]
 
 
 def second_turn(rig, tokens=5):
@@ -47,14 +52,14 @@ class Caches:
 
 class Pressure:
     def test_a_request_retracted_for_lack_of_memory_resumes_exactly(self, rig):
-        """Both fit when they start, and their trees do not once they have grown."""
-        tokens = 48
-        length = POOL // 2 - tokens - 12
-        requests = [
-            request(toy_prompt(seed, length), tokens, frequency_penalty=0.2) for seed in (60, 61)
-        ]
+        """The prompts leave room for a few steps, and not for the replies."""
+        # What the scheduler sets aside for a request: a draft block, or two of the widest trees.
+        reserve = 8 if rig.version == "0.5.11" else 34
+        lengths = (2 * CHUNK, POOL - 2 * CHUNK - 2 * reserve - 12)
+        requests = [request(toy_prompt(n, n), 18, frequency_penalty=0.2) for n in lengths]
         before = len(rig.server.log())
         with rig.leaving_the_chain():
             infos = [reply["meta_info"] for reply in rig.agree(*requests)]
         assert sum(info.get("total_retractions", info.get("num_retractions")) for info in infos)
-        assert "KV cache pool is full" in rig.server.log()[before:]
+        log = rig.server.log()[before:]
+        assert "DDTree budget" in log[: log.index("KV cache pool is full")], "no step came first"

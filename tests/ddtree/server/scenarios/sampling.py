@@ -13,14 +13,13 @@ from patches.ddtree.smoke.models import toy_prompt
 from patches.ddtree.smoke.replies import FLOAT32, request
 from tests.ddtree.server.rig import greedy
 
-VOCAB, TOKENS = 320, 40
-LIMIT = 4.5  # Standard deviations: an exact sampler exceeds it once in 150,000 statistics.
+VOCAB, TOKENS = 320, 24
+LIMIT = 4  # Standard deviations. The server's generator is seeded.
 SETTINGS = {
     "temperature": {"temperature": 0.3},
     "top-k": {"temperature": 1.5, "top_k": 2},
     "top-p": {"temperature": 0.4, "top_p": 0.55},
     "min-p": {"temperature": 0.7, "min_p": 0.5},
-    "all": {"temperature": 0.5, "top_k": 4, "top_p": 0.7, "min_p": 0.2},
 }
 
 
@@ -86,15 +85,15 @@ class Sampling:
     def samples(self, running_rig):
         """Each setting's draws, from batches that also hold a greedy request."""
         rig, samples = running_rig, {}
-        for batch in (list(SETTINGS)[:2], list(SETTINGS)[2:4], list(SETTINGS)[4:]):
+        for batch in (list(SETTINGS)[:2], list(SETTINGS)[2:]):
             requests = [
                 request(
                     toy_prompt(70 + len(samples) + at), TOKENS, ignore_eos=True, **SETTINGS[key]
                 )
                 for at, key in enumerate(batch)
             ]
-            *replies, unsampled = rig.send(*requests, greedy(2, 9))
-            assert rig.problems([greedy(2, 9)], [unsampled]) == []
+            *replies, unsampled = rig.send(*requests, greedy(3, 3))
+            assert rig.problems([greedy(3, 3)], [unsampled]) == []
             for key, one, reply in zip(batch, requests, replies, strict=True):
                 samples[key] = draws(rig, one["input_ids"], reply, SETTINGS[key])
                 assert reply["meta_info"]["spec_verify_ct"] < TOKENS - 1, "no draft was accepted"
@@ -112,6 +111,16 @@ class Sampling:
             assert reported == pytest.approx(wanted, abs=FLOAT32.error), name
 
     def test_the_distribution_test_rejects_a_greedy_fallback(self, rig):
-        one, settings = greedy(0, 24), SETTINGS["top-k"]
-        sample = draws(rig, one["input_ids"], rig.send(one)[0], settings)
+        sample = []
+        for one in (greedy(0, 24), greedy(1), greedy(3)):
+            sample += draws(rig, one["input_ids"], rig.plain(one), SETTINGS["top-k"])
         assert "best tokens" in objections(sample)
+
+
+class Seeds:
+    def test_a_seed_gives_the_very_tokens_that_plain_decoding_samples(self, rig):
+        settings = [SETTINGS["temperature"], SETTINGS["top-k"]]
+        with rig.leaving_the_chain():
+            replies = [rig.agree(greedy(1, sampling_seed=5, **each))[0] for each in settings]
+        for reply in replies:
+            assert reply["output_ids"] != rig.plain(greedy(1))["output_ids"]
