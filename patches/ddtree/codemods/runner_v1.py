@@ -1,7 +1,5 @@
 """Give the target a backend and graphs for each tier, and size its pools by the schedule."""
 
-import libcst as cst
-
 from patchkit.codemods import Tree
 
 IMPORT = "from sglang.srt.speculative import {}"
@@ -24,41 +22,9 @@ if self.spec_algorithm.is_ddtree():
 """
 
 
-class Decorate(cst.CSTTransformer):
-    """Put a decorator on one function."""
-
-    def __init__(self, function: str, decorator: str) -> None:
-        self.function = function
-        self.decorator = cst.Decorator(cst.parse_expression(decorator))
-
-    def leave_FunctionDef(
-        self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef
-    ) -> cst.FunctionDef:
-        if updated_node.name.value != self.function:
-            return updated_node
-        return updated_node.with_changes(decorators=[*updated_node.decorators, self.decorator])
-
-
-class SizeNodeStates(cst.CSTTransformer):
-    """Pass the hybrid pool the width that the schedule needs, not the widest tree's."""
-
-    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
-        if getattr(updated_node.func, "value", None) != "HybridReqToTokenPool":
-            return updated_node
-        return updated_node.with_changes(args=[self._sized(arg) for arg in updated_node.args])
-
-    @staticmethod
-    def _sized(arg: cst.Arg) -> cst.Arg:
-        if arg.keyword is None or arg.keyword.value != "speculative_num_draft_tokens":
-            return arg
-        stock = cst.Module([]).code_for_node(arg.value)
-        sized = f"ddtree_memory.node_states_per_row(self, max_num_reqs, {stock})"
-        return arg.with_changes(value=cst.parse_expression(sized))
-
-
 def decorate(tree: Tree, symbol: str, decorator: str) -> None:
     function = tree.find_function(symbol)
-    function.transform(Decorate(symbol.rpartition(".")[2], f"ddtree_stages.{decorator}"))
+    function.add_decorator(f"ddtree_stages.{decorator}")
     function.add_import(IMPORT.format("ddtree_stages"))
 
 
@@ -74,7 +40,7 @@ def apply(tree: Tree) -> None:
     pools = tree.find_function("ModelRunnerKVCacheMixin._init_pools")
     pools.add_import(IMPORT.format("ddtree_memory"))
     pools.insert_after("extra_max_context_len = ...", DRAFT_BLOCK)
-    pools.transform(SizeNodeStates())
+    pools.replace("HybridReqToTokenPool", "ddtree_memory.sized_by_schedule(self, __old__)")
 
     reserve = tree.find_function("ScheduleBatch.new_tokens_required_next_decode")
     reserve.insert_after("spec_tokens = server_args.speculative_num_draft_tokens", RESERVE)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.speculative.ddtree_schedule import schedule_of
-from sglang.srt.speculative.ddtree_tiers import is_tree_target, states_per_row
+from sglang.srt.speculative.ddtree_tiers import is_tree_target
 
 
 def slots_to_reserve(server_args: Any) -> int:
@@ -14,11 +16,19 @@ def slots_to_reserve(server_args: Any) -> int:
     return max(narrowest.width, server_args.speculative_dflash_block_size)
 
 
-def node_states_per_row(runner: Any, requests: int, stock: int | None) -> int | None:
-    """The width of the hybrid pool's per-node states, where `stock` is that without DDTree."""
+def sized_by_schedule(runner: Any, hybrid_pool: Callable[..., Any]) -> Callable[..., Any]:
+    """The hybrid pool's constructor, with room for the schedule's largest step and no more."""
     if not is_tree_target(runner):
-        return stock
-    return states_per_row(schedule_of(runner.server_args), requests)
+        return hybrid_pool
+
+    def sized(**options: Any) -> Any:
+        schedule, requests = schedule_of(runner.server_args), options["mamba_spec_state_size"]
+        # The pool has a row for each request and a spare one. Each tier views them in its shape.
+        width = math.ceil(schedule.max_nodes(requests) / (requests + 1))
+        options["speculative_num_draft_tokens"] = max(width, schedule.tiers[-1].width)
+        return hybrid_pool(**options)
+
+    return sized
 
 
 def extra_node_state_gb(runner: Any) -> float:
