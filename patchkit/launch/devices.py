@@ -42,7 +42,7 @@ def list_gpus() -> list[Gpu]:
     return gpus
 
 
-def pick_gpu(gpus: list[Gpu], wanted: str | None) -> Gpu:
+def pick_gpu(gpus: list[Gpu], wanted: str | None, needs_room: bool = True) -> Gpu:
     """The one asked for; else, of those that CUDA_VISIBLE_DEVICES allows, the emptiest."""
     listing = "; ".join(map(str, gpus)) or "no GPU"
     if wanted is not None:
@@ -54,7 +54,7 @@ def pick_gpu(gpus: list[Gpu], wanted: str | None) -> Gpu:
     if allowed is not None:
         gpus = [gpu for gpu in gpus if {gpu.index, gpu.uuid} & set(allowed.split(","))]
     best = max(gpus, key=lambda gpu: gpu.free_mib, default=None)
-    if best is None or best.free_mib < ROOM_MIB:
+    if best is None or (needs_room and best.free_mib < ROOM_MIB):
         raise Refused(
             f"no GPU has {ROOM_MIB} MiB free: {listing}",
             "a launch could starve what runs there. Free one, or choose it anyway with --gpu.",
@@ -64,7 +64,7 @@ def pick_gpu(gpus: list[Gpu], wanted: str | None) -> Gpu:
 
 def has_gpu(python: Path) -> bool:
     """Whether this Python's torch can use a GPU. Fails if it has no working torch."""
-    result = processes.run([str(python), "-I", "-c", _ASK_TORCH], timeout=600)
+    result = processes.run([str(python), "-c", _ASK_TORCH], timeout=600, cwd="/")
     if result.returncode:
         raise BadInput(
             "\n  ".join([f"{python} cannot import torch", *telling_lines(result.stderr, 1)]),
@@ -73,7 +73,9 @@ def has_gpu(python: Path) -> bool:
     return result.stdout.endswith("True\n")
 
 
-def runtime_of(python: Path, tree: Path, cache: Path, gpu: str | None = None) -> Runtime:
+def runtime_of(
+    python: Path, tree: Path, cache: Path, gpu: str | None = None, needs_room: bool = True
+) -> Runtime:
     """An existing environment: on a GPU if its torch has one, else on the CPU with the shims."""
     if not has_gpu(python):
         if gpu is not None:
@@ -83,6 +85,6 @@ def runtime_of(python: Path, tree: Path, cache: Path, gpu: str | None = None) ->
             )
         return Runtime(python, tree, cache)
     if gpus := list_gpus():
-        chosen = pick_gpu(gpus, gpu)
+        chosen = pick_gpu(gpus, gpu, needs_room)
         return Runtime(python, tree, cache, "cuda", chosen.name, chosen.index)
     return Runtime(python, tree, cache, "cuda", "GPU", gpu)

@@ -25,6 +25,7 @@ def runtime_for(
     requires_python: str = "",
     python: Path | None = None,
     gpu: str | None = None,
+    needs_room: bool = True,
 ) -> Runtime:
     """A runtime for the folder that holds `sglang/`.
 
@@ -35,13 +36,13 @@ def runtime_for(
     if not (tree / "sglang" / "__init__.py").is_file():
         raise BadInput(f"{folder} holds no sglang package", "`patchkit pull` makes a snapshot.")
     if python:
-        return devices.runtime_of(_interpreter(python), tree, cache, gpu)
+        return devices.runtime_of(_interpreter(python), tree, cache, gpu, needs_room)
     gpus = devices.list_gpus()
     if gpu is not None:
         devices.pick_gpu(gpus, gpu)
     if gpus and version and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
         if found := _gpu_python(version):
-            return devices.runtime_of(found, tree, cache, gpu)
+            return devices.runtime_of(found, tree, cache, gpu, needs_room)
         missing = f"no active environment has sglang {version} with a torch that sees the GPU"
         if gpu is not None:
             raise BadInput(missing, "name one with --python.")
@@ -62,7 +63,7 @@ def _gpu_python(version: str) -> Path | None:
     for place in dict.fromkeys(filter(None, [sys.executable, *active, shutil.which("python3")])):
         with suppress(BadInput):
             python = _interpreter(Path(place))
-            installed = processes.run([str(python), "-I", "-c", _ASK_VERSION], timeout=60).stdout
+            installed = processes.run([str(python), "-c", _ASK_VERSION], timeout=60, cwd="/").stdout
             same = installed.strip().partition("+")[0] == version.partition("+")[0]
             if same and devices.has_gpu(python):
                 return python

@@ -48,7 +48,8 @@ def _host_runtime(order: dict[str, Any]) -> Runtime:
     """This Python, on the staged tree or else on the installed package."""
     tree = Path(order["tree"] or _installed()).absolute()
     cache = os.environ.get("PATCHKIT_CACHE") or "cache"
-    return runtime_of(Path(sys.executable), tree, Path(cache, "launch").absolute(), order["gpu"])
+    folder = Path(cache, "launch").absolute()
+    return runtime_of(Path(sys.executable), tree, folder, order["gpu"], order["needs_room"])
 
 
 def _installed() -> Path:

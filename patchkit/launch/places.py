@@ -52,22 +52,28 @@ def run_job(
     gpu: str | None = None,
     python: Path | None = None,
     installed: bool = False,
+    needs_room: bool = True,
     on_event: Callable[[Any], object] | None = None,
     timeout: float = 3600,
 ) -> Any:
-    """Run a job on the snapshot's tree as it is on disk, or on a host's `installed` SGLang."""
+    """Run a job on the snapshot's tree as it is on disk, or on a host's `installed` SGLang.
+
+    A job that loads no model needs no room on the GPU.
+    """
     order = Order(script, request, folders or {}, on_event, timeout)
     if on and installed:
-        return run_on_host(order, workspace, on, None, gpu)
+        return run_on_host(order, workspace, on, gpu=gpu, needs_room=needs_room)
     snapshot = Snapshot.open(workspace)
     if on:
         head = snapshot.head()
         tree = Overlay(head.base, head.changes | snapshot.edits())
-        return run_on_host(order, workspace, on, tree, gpu)
-    return run_here(order, runtime_of_snapshot(snapshot, python, gpu))
+        return run_on_host(order, workspace, on, tree, snapshot.lock.version, gpu, needs_room)
+    return run_here(order, runtime_of_snapshot(snapshot, python, gpu, needs_room))
 
 
-def runtime_of_snapshot(snapshot: Snapshot, python: Path | None, gpu: str | None) -> Runtime:
+def runtime_of_snapshot(
+    snapshot: Snapshot, python: Path | None, gpu: str | None, needs_room: bool = True
+) -> Runtime:
     metadata = BytesHeaderParser().parsebytes(snapshot.metadata.get("METADATA", b""))
     return runtime_for(
         snapshot.root,
@@ -75,6 +81,7 @@ def runtime_of_snapshot(snapshot: Snapshot, python: Path | None, gpu: str | None
         requires_python=metadata.get("Requires-Python", ""),
         python=python,
         gpu=gpu,
+        needs_room=needs_room,
     )
 
 
@@ -105,7 +112,13 @@ def run_here(order: Order, runtime: Runtime) -> Any:
 
 
 def run_on_host(
-    order: Order, workspace: Workspace, host: str, tree: Files | None, gpu: str | None
+    order: Order,
+    workspace: Workspace,
+    host: str,
+    tree: Files | None = None,
+    version: str | None = None,
+    gpu: str | None = None,
+    needs_room: bool = True,
 ) -> Any:
     """Everything goes to a temporary folder there, which the host's agent removes."""
     from patchkit.hosts.staging import run_staged
@@ -123,7 +136,12 @@ def run_on_host(
     for name, folder in order.folders.items():
         files |= _read(folder, folders[name])
     files["order.json"] = _encode(
-        order, str(home / script.name), folders, tree=None if tree is None else "tree", gpu=gpu
+        order,
+        str(home / script.name),
+        folders,
+        tree=None if tree is None else "tree",
+        gpu=gpu,
+        needs_room=needs_room,
     )
     relay = _Relay(order)
     run_staged(
@@ -134,6 +152,7 @@ def run_on_host(
         argv=[*_RUNNER, "order.json"],
         on_line=relay.take,
         timeout=order.timeout,
+        version=version,
     )
     return relay.result()
 

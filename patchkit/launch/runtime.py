@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -67,7 +68,10 @@ class Runtime:
             for name, value in os.environ.items()
             if not name.startswith(("PYTHON", "PATCHKIT_SHIM_"))
         }
-        environ = inherited | _ENVIRON | {"PYTHONPATH": str(SITE)}
+        # A container may give its Python packages through PYTHONPATH; patchkit's suit no other.
+        own = os.environ.get("PYTHONPATH", "") if self.python == Path(sys.executable) else ""
+        path = dict.fromkeys(filter(None, [str(SITE), *own.split(os.pathsep)]))
+        environ = inherited | _ENVIRON | {"PYTHONPATH": os.pathsep.join(path)}
         if self.device == "cpu":
             return environ | _CPU_ENVIRON
         environ.pop("TRITON_INTERPRET", None)

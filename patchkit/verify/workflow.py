@@ -92,7 +92,12 @@ def _launch(
 
     if options.on:
         run = partial(
-            places.run_on_host, workspace=workspace, host=options.on, tree=tree, gpu=options.gpu
+            places.run_on_host,
+            workspace=workspace,
+            host=options.on,
+            tree=tree,
+            version=snapshot.lock.version,
+            gpu=options.gpu,
         )
     else:
         runtime = places.runtime_of_snapshot(snapshot, options.python, options.gpu)

@@ -14,6 +14,7 @@ from typing import Any
 from patchkit.launch.releases import asks_platform_about_triton
 from patchkit.launch.shim import interpreter
 from patchkit.launch.shim.hooks import after_import, edit_where_found
+from patchkit.launch.shim.shortcuts import take_shortcuts
 from patchkit.launch.shim.standins import StandInFinder
 
 STAND_INS = (
@@ -39,6 +40,8 @@ EDITS = (
     # Plain Triton kernels that are launched only for a list of known devices.
     ("sglang.*.cache_locs", r"if _is_cuda or _is_hip", "if True or _is_hip"),
     (SRT + "speculative.eagle_info_v2", r"if _is_cuda or _is_hip", "if True or _is_hip"),
+    # Seeded sampling prefers a compiled kernel on a CPU.
+    ("sglang.*.murmur_hash", r'if device\.type == "cpu":', "if False:"),
     # Hybrid: the radix cache's extra buffer is refused by device.
     (SRT + "server_args", r"(assert \(\s+)is_cuda\(\) or is_musa\(\)", r"\1True"),
     (SRT + "arg_groups.mamba_hook", r"(assert \(\s+)get_platform\(\)\.is_cuda", r"\1True"),
@@ -70,7 +73,8 @@ def adapt(package: Path) -> None:
         edit_where_found(module, pattern, new)
     after_import("torch", _no_streams_or_devices)
     after_import("triton.runtime.autotuner", interpreter.take_first_config)
-    after_import("triton.runtime.interpreter", interpreter.adapt)
+    after_import("triton.runtime.interpreter", interpreter.type_comparisons_as_bool)
+    after_import("triton.runtime.interpreter", take_shortcuts)
     if asks_platform_about_triton(package):
         after_import(SRT + "platforms", _register_platform)
     else:

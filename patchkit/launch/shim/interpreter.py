@@ -1,4 +1,4 @@
-"""Corrections to Triton's interpreter, and cuts in its overhead."""
+"""Corrections to Triton's interpreter."""
 
 from __future__ import annotations
 
@@ -16,12 +16,7 @@ def take_first_config(autotuner: Any) -> None:
     autotuner.Autotuner.__init__ = init_with_one
 
 
-def adapt(interpreter: Any) -> None:
-    _type_comparisons_as_bool(interpreter)
-    _patch_language_once(interpreter)
-
-
-def _type_comparisons_as_bool(interpreter: Any) -> None:
+def type_comparisons_as_bool(interpreter: Any) -> None:
     """The interpreter types `a < b` like `a`, then rejects `mask & (a < b)` as a mask."""
     binary_op = interpreter.InterpreterBuilder.binary_op
 
@@ -32,18 +27,3 @@ def _type_comparisons_as_bool(interpreter: Any) -> None:
         return result
 
     interpreter.InterpreterBuilder.binary_op = typed
-
-
-def _patch_language_once(interpreter: Any) -> None:
-    """The interpreter patches triton.language anew on every launch and every nested call."""
-    patch = interpreter._patch_lang
-    done: set[str] = set()
-
-    def patch_once(function: Any) -> object:
-        if function.__module__ not in done:
-            patch(function)
-            done.add(function.__module__)
-        scope = getattr(interpreter, "_LangPatchScope", None)
-        return scope and scope()  # Empty, so there is nothing to undo.
-
-    interpreter._patch_lang = patch_once
