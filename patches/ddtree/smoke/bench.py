@@ -42,7 +42,7 @@ def prepare(launch: Launch, asked: Request) -> Sweep:
     arms += [Arm(_tree_arm(budget), [*tree, str(budget)], budget) for budget in budgets]
 
     def compare(tokens: list[int], plain: Json) -> Comparison:
-        verdict = judge_tokens(tokens, plain, tolerance_on(launch.runtime.device))
+        verdict = judge_tokens(tokens, plain, tolerance_on(launch.runtime.device, toy=chosen.toy))
         return Comparison(verdict.problem, verdict.near_tie)
 
     return Sweep(

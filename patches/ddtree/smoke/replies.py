@@ -26,10 +26,14 @@ class Tolerance:
 FLOAT32 = Tolerance(error=1e-3, mean_error=1e-3, gap=1e-4)
 # Logits between 16 and 32, which is where a real model's best ones lie, are 0.125 apart.
 BFLOAT16 = Tolerance(error=0.3, mean_error=0.05, gap=0.26)
+# A toy's logits are small, and a wrong mask moves them by less than the allowance above.
+TOY_BFLOAT16 = Tolerance(error=0.1, mean_error=0.025, gap=0.1)
 
 
-def tolerance_on(device: str) -> Tolerance:
-    return FLOAT32 if device == "cpu" else BFLOAT16
+def tolerance_on(device: str, *, toy: bool) -> Tolerance:
+    if device == "cpu":
+        return FLOAT32
+    return TOY_BFLOAT16 if toy else BFLOAT16
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,9 @@ def smoke(launch: Launch, server: Server, setup: Setup) -> str:
     remember = chosen.toy and device == "cpu"
     with plain_decoding(launch, chosen.target, remember=remember) as plain:
         wanted = [plain(one) for one in requests]
+    tolerance = tolerance_on(device, toy=chosen.toy)
     verdicts = {
-        f"prompt {at + 1}, sent {how}": judge(reply, wanted[at], tolerance_on(device))
+        f"prompt {at + 1}, sent {how}": judge(reply, wanted[at], tolerance)
         for how, replies in passes.items()
         for at, reply in enumerate(replies)
     }
