@@ -65,14 +65,19 @@ def main(job: Job) -> dict[str, Any]:
 
 
 def _command(request: Mapping[str, Any]) -> Command:
-    command = Command((), {}, request["folder"])
+    folder = request["folder"] or str(Path.home())
+    command = Command((), {}, folder)
     if unit := request["unit"]:
-        command = read_unit(Path(unit["path"]), unit["text"])
+        # A job starts in a temporary folder, whereas a path on a host counts from its home.
+        path = (
+            Path(unit["path"]) if unit["text"] else Path(folder, os.path.expanduser(unit["path"]))
+        )
+        command = read_unit(path, unit["text"])
         # A service starts with none of the caller's variables.
         for name in [n for n in os.environ if n.startswith(("SGLANG_", "SGL_"))]:
             del os.environ[name]
         if not os.path.isdir(command.folder):
-            command = replace(command, folder=request["folder"])
+            command = replace(command, folder=folder)
     env = {
         name: value
         for name, value in (dict(command.env) | request["env"]).items()

@@ -76,7 +76,7 @@ def _service_settings(path: Path, text: str) -> dict[str, list[str]]:
     keys = ("ExecStart", "Environment", "EnvironmentFile", "WorkingDirectory")
     settings: dict[str, list[str]] = {key: [] for key in keys}
     section = ""
-    for line in _logical_lines(text):
+    for line in _logical_lines(text, path):
         key, _, value = (part.strip() for part in line.partition("="))
         if line.startswith("["):
             section = line
@@ -86,17 +86,17 @@ def _service_settings(path: Path, text: str) -> dict[str, list[str]]:
     return settings
 
 
-def _logical_lines(text: str) -> Iterator[str]:
+def _logical_lines(text: str, path: Path) -> Iterator[str]:
     parts: list[str] = []
-    for line in [*text.split("\n"), ""]:
+    for number, line in enumerate([*text.split("\n"), ""], 1):
         if line.lstrip()[:1] in ("#", ";"):  # Also in the middle of a continued line.
             continue
         if (len(line) - len(line.rstrip("\\"))) % 2:
             parts.append(line[:-1])
         elif line.rstrip().endswith(" \\"):
             raise BadInput(
-                f"there is a blank after the backslash in `{line.split()[0]} ...`",
-                "remove it: whether such a line is continued depends on systemd's version.",
+                f"{path}:{number}: there is a blank after the backslash",
+                "remove it: a line is continued when it ends in the backslash.",
             )
         else:
             yield " ".join([*parts, line]).strip()

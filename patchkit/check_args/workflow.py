@@ -42,13 +42,20 @@ def check_args(
         "flags": command.flags,
         "env": dict(command.env) | assignments_in(env),
         "unit": unit and _unit(unit, on),
-        "folder": "." if on else os.getcwd(),
+        "folder": None if on else os.getcwd(),
         "on": on,
         "fixes": known_fixes(),
     }
     script = _HERE / "job.py"
     return run_job(
-        workspace, script, request, on=on, python=python, installed=True, timeout=_TIMEOUT
+        workspace,
+        script,
+        request,
+        on=on,
+        python=python,
+        installed=True,
+        needs_room=False,
+        timeout=_TIMEOUT,
     )
 
 

@@ -1,10 +1,13 @@
 """The command itself, on real releases."""
 
 import json
+import subprocess
 
 import pytest
 
 from tests.support.arguments import write_configs
+from tests.support.launch import runtime
+from tests.support.ssh import Network, make_venv
 
 NEXTN = ["--speculative-algorithm", "NEXTN", "--speculative-num-draft-tokens", "1"]
 FIX = ["--speculative-num-steps", "1", "--speculative-eagle-topk", "1"]
@@ -68,3 +71,28 @@ def test_flags_are_not_called_accepted_when_their_model_was_not_there(patchkit):
     said = patchkit("check-args", "--", "--model-path", "/absent/model", status=1).stdout
     assert said.startswith("undecided")
     assert "/absent/model is not on this machine" in said
+
+
+@pytest.mark.launch
+@pytest.mark.ssh
+@pytest.mark.releases
+def test_a_hosts_own_unit_is_checked_by_the_sglang_installed_there(patchkit, wheel, tmp_path):
+    python = runtime("0.5.11", series=()).python
+    with Network(tmp_path / "network") as network:
+        host = network.add("ct200")
+        venv = make_venv(host.home / "venv", wheel("0.5.11"), python=python)
+        borrowed = subprocess.check_output(
+            [python, "-c", "import sys; print(*sys.path, sep='\\n')"]
+        )
+        (venv.site / "dependencies.pth").write_bytes(borrowed)
+        write_configs(host.home)
+        (host.home / "flags").write_text("FLAGS=--page-size 16 --chunked-prefill-size 100\n")
+        (host.home / "sglang.service").write_text(
+            "[Service]\nEnvironmentFile=%h/flags\n"
+            "ExecStart=%h/venv/bin/python -m sglang.launch_server --model-path %h/dense $FLAGS\n"
+        )
+        arguments = ["check-args", "--on", "ct200", "--unit", "~/sglang.service"]
+        said = patchkit(*arguments, status=1, env={"PATCHKIT_SSH": network.ssh_command}).stdout
+    assert said.startswith("refused: sglang 0.5.11")
+    assert "in check_server_args" in said
+    assert "chunked_prefill_size = 100\n  page_size = 16" in said
