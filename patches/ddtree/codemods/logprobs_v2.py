@@ -6,8 +6,9 @@ from patchkit.codemods import Tree
 
 LOGPROBS = """
 if {batch}.return_logprob:
-    rows = torch.arange(out_tokens.numel(), device=device)
-    compute_spec_v2_logprobs({batch}, logits_output, out_tokens.reshape(-1), rows, block_size - 1)
+    tokens = out_tokens.view(-1)
+    rows = torch.arange(len(tokens), device=device)
+    compute_spec_v2_logprobs({batch}, logits_output, tokens, rows, block_size - 1)
 """
 
 

@@ -4,9 +4,9 @@ from patchkit.codemods import Tree
 
 SHAPE = """
 if speculative_num_draft_tokens is not None:
-    from sglang.srt.speculative import ddtree_memory
+    from sglang.srt.speculative.ddtree_memory import node_state_shape
 
-    speculative_num_draft_tokens, speculative_eagle_topk = ddtree_memory.node_state_shape(
+    speculative_num_draft_tokens, speculative_eagle_topk = node_state_shape(
         spec_state_size, speculative_num_draft_tokens, speculative_eagle_topk
     )
 """

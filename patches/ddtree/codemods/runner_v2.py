@@ -4,7 +4,7 @@ from patchkit.codemods import Tree
 
 SKIP = """
 if self.spec_algorithm.is_ddtree() and not self.is_draft_worker:
-    capture_decode_cuda_graph = False  # DDTreeWorker captures them for each budget.
+    capture_decode_cuda_graph = False  # DDTreeWorker captures them by tier.
 """
 
 

@@ -35,7 +35,7 @@ def stage_without_graphs(runner: Any, tier: Tier, *, causal: bool, overshoot: in
 
 
 def _verify_with_triton(kernels: Any) -> None:
-    """Choosing FlashInfer's recurrent kernel for prefill chooses it here too, and it has no tree."""
+    """FlashInfer's recurrent kernel, once chosen for prefill, also verifies, and it has no tree."""
     if type(kernels).__name__ == "GDNKernelDispatcher":
         from sglang.srt.layers.attention.linear.kernels.gdn_triton import TritonGDNKernel
 

@@ -60,12 +60,10 @@ class DDTreeVerifyInput(DFlashVerifyInput):  # type: ignore[misc]
 
     def as_verify_step(self, step: Any) -> Any:
         """`step` of SGLang's sampling pipeline, with this tree's rows in place of the block's."""
-        from sglang.srt.sampling.verify_rows import VerifyRows
-
         if self.custom_mask is None:
-            rows = VerifyRows.block(self.draft_token.view(-1, self.draft_token_num))
+            rows = step.rows.block(self.draft_token.view(-1, self.draft_token_num))
         else:
-            rows = VerifyRows.tree(self, full_mask=True)
+            rows = step.rows.tree(self, full_mask=True)
         return msgspec.structs.replace(step, rows=rows)
 
     def prepare_for_verify(self, batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,183 @@
+"""Each hook for the second DFlash worker, on a few lines that have the shape of SGLang's.
+
+In a sample, `+` marks a line that the codemod adds and `-` one that it removes.
+"""
+
+import runpy
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from patchkit.codemods import assert_codemod, sample_tree
+from patchkit.errors import DoesNotFit
+
+CODEMODS = Path(__file__).parents[3] / "patches" / "ddtree" / "codemods"
+
+
+def codemod(name):
+    return runpy.run_path(str(CODEMODS / f"{name}_v2.py"))["apply"]
+
+
+def check(name, marked, path="srt/sample.py", **others):
+    lines = textwrap.dedent(marked).strip("\n").splitlines()
+    before, after = ("".join(f"{x[1:]}\n" for x in lines if x[:1] != mark) for mark in "+-")
+    beside = {f"srt/{module}.py": text for module, text in others.items()}
+    assert_codemod(codemod(name), before={path: before, **beside}, after={path: after})
+
+
+def test_the_tree_replaces_the_verify_input_whatever_the_batch_is_called():
+    check(
+        "verify_tree",
+        """
+         class DFlashWorkerV2:
+             block_size = 8
+        +    verifies_trees = False
+
+             def forward_batch_generation(self, work):
+                 idle = DFlashVerifyInput()
+                 verify_input = DFlashVerifyInput(tokens)
+        +        if self.verifies_trees:
+        +            verify_input = self._build_ddtree_verify_input(work, verify_input)
+        """,
+    )
+
+
+def test_the_stock_walk_takes_the_paths_tokens_in_place_of_its_argmax():
+    check(
+        "accept_path",
+        """
+         class DFlashWorkerV2:
+             def forward_batch_generation(self, batch):
+                 logits_output = target_out.logits_output
+        +        if self.verifies_trees:
+        +            self._accept_ddtree_path(batch, verify_input, logits_output, draft_tokens)
+        +            sampling_info = None  # Penalties, bias and sampling are done.
+
+             def walk(self, x):
+        -        top = torch.argmax(x, dim=-1)
+        +        top = self.accepted_path.tokens if self.verifies_trees else torch.argmax(x, dim=-1)
+                 out = self._next_accept_bonus_buffers(bs)
+        """,
+    )
+
+
+def test_a_walk_without_an_argmax_does_not_fit():
+    worker = """
+        class DFlashWorkerV2:
+            def forward_batch_generation(self, batch):
+                logits_output = target_out.logits_output
+                out = self._next_accept_bonus_buffers(bs)
+        """
+    with pytest.raises(DoesNotFit, match="argmax"):
+        codemod("accept_path")(sample_tree(worker))
+
+
+def test_the_pipeline_adjusts_the_trees_rows_before_the_path_is_accepted():
+    check(
+        "accept_path_pipeline",
+        """
+         class DFlashWorkerV2:
+             def forward_batch_generation(self, batch):
+        +        if self.verifies_trees:
+        +            verify = verify_input.as_verify_step(verify)
+                 logits, info = verify.adjust(logits_output)
+        +        if self.verifies_trees:
+        +            self._accept_ddtree_path(batch, verify_input, logits_output, draft_tokens)
+        +            target_predict = self.accepted_path.tokens
+                 accept = self._accept_block(target_predict=target_predict)
+        """,
+    )
+
+
+def test_only_a_tree_gets_past_the_refusal_of_log_probabilities():
+    check(
+        "logprobs",
+        """
+         import torch
+        +from sglang.srt.logprob import compute_spec_v2_logprobs
+
+         class DFlashWorkerV2:
+             def forward_batch_generation(self, b):
+        -        if getattr(b, "return_logprob", False):
+        +        if getattr(b, "return_logprob", False) and not self.verifies_trees:
+                     raise ValueError
+        +        if b.return_logprob:
+        +            tokens = out_tokens.view(-1)
+        +            rows = torch.arange(len(tokens), device=device)
+        +            compute_spec_v2_logprobs(b, logits_output, tokens, rows, block_size - 1)
+                 if new_seq_lens is None:
+                     pass
+        """,
+        logprob="def compute_spec_v2_logprobs(): ...",
+    )
+
+
+def test_the_target_starts_at_the_mean_width_and_captures_no_verify_graph_itself():
+    check(
+        "runner",
+        """
+         import torch
+        +from sglang.srt.speculative import ddtree_memory
+
+         class ModelRunner:
+        +    @ddtree_memory.at_mean_width
+             def init_attention_backends(self):
+                 pass
+
+        +    @ddtree_memory.at_mean_width
+             def init_cuda_graphs(self, capture_decode_cuda_graph=True):
+        +        if self.spec_algorithm.is_ddtree() and not self.is_draft_worker:
+        +            capture_decode_cuda_graph = False  # DDTreeWorker captures them by tier.
+                 pass
+        """,
+    )
+
+
+def test_the_pool_allocates_node_states_at_the_schedules_shape():
+    check(
+        "node_states",
+        """
+         class MambaPool:
+             def __init__(self):
+        +        if speculative_num_draft_tokens is not None:
+        +            from sglang.srt.speculative.ddtree_memory import node_state_shape
+        +
+        +            speculative_num_draft_tokens, speculative_eagle_topk = node_state_shape(
+        +                spec_state_size, speculative_num_draft_tokens, speculative_eagle_topk
+        +            )
+                 pass
+        """,
+        path="srt/memory_pool.py",
+    )
+
+
+def test_a_budget_with_another_number_of_uses_of_the_width_does_not_fit():
+    budget = {"srt/kv_cache.py": "def budget():\n    D = args.speculative_num_draft_tokens\n"}
+    with pytest.raises(DoesNotFit, match="1 times"):
+        codemod("state_budget")(sample_tree(budget))
+
+
+def test_the_budget_prices_whole_states_at_the_schedules_width():
+    check(
+        "state_budget_tuples",
+        """
+         class Pools:
+             def _linear_lossless_verify_enabled(self):
+        +        if self.spec_algorithm.is_ddtree():
+        +            return False  # Tuples are replayed along a chain.
+                 return True
+
+             def _handle_max_mamba_cache(self):
+        +        from sglang.srt.speculative.ddtree_memory import priced_width
+        -        D = max_speculative_num_draft_tokens()
+        +        D = priced_width(max_speculative_num_draft_tokens())
+
+             def _spec_intermediate_bytes(self):
+        +        from sglang.srt.speculative.ddtree_memory import priced_width
+        -        states = max_speculative_num_draft_tokens()
+        -        tuples = max_speculative_num_draft_tokens()
+        +        states = priced_width(max_speculative_num_draft_tokens())
+        +        tuples = priced_width(max_speculative_num_draft_tokens())
+        """,
+    )
