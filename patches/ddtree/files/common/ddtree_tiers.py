@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.speculative.ddtree_schedule import BudgetSchedule, Tier
+from sglang.srt.speculative.ddtree_schedule import Tier
 
 if TYPE_CHECKING:
     from sglang.srt.speculative.ddtree_layout import TreeLayout
@@ -58,11 +58,6 @@ def graph_sizes(configured: list[int], smallest: int, largest: int) -> list[int]
     """The configured sizes that fall in a tier, and its end: no batch is padded out of its tier."""
     end = min(largest, max(configured, default=0))
     return sorted(size for size in {*configured, end} if smallest <= size <= end)
-
-
-def states_per_row(schedule: BudgetSchedule, requests: int) -> int:
-    """The width at which the pool's `requests + 1` rows hold the schedule's largest step."""
-    return max(schedule.tiers[-1].width, -(-schedule.max_nodes(requests) // (requests + 1)))
 
 
 @contextmanager
