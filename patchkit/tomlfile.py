@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +15,12 @@ from patchkit.files import decode_text
 
 MAX_BYTES = 4 << 20
 _KINDS = {str: "a string", int: "a whole number", bool: "true or false", dict: "a table"}
+# What text picks up on its way through a chat or a web page.
+_PASTED = (
+    ("^```", "remove the Markdown fence around the text."),
+    ("[\xa0\u200b\u3000]", "the line has a non-breaking or invisible space; type a plain one."),
+    ("[\u2018\u2019\u201c\u201d]", "the line has curly quotes; type straight ones."),
+)
 T = TypeVar("T")
 
 
@@ -35,13 +42,15 @@ def read_text(path: Path) -> str:
 
 
 def load(path: Path) -> Table:
+    text = read_text(path)
     try:
-        return Table(path, "", tomllib.loads(read_text(path)))
+        return Table(path, "", tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(
-            f"{path} is not valid TOML: {error}",
-            "correct that line. Strings need straight quotes, and indentation plain spaces.",
-        ) from error
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1][:200] if place else ""
+        hint = next((hint for marks, hint in _PASTED if re.search(marks, line)), "correct it.")
+        shown = f"\n  {line}" if line and line.isprintable() else ""
+        raise BadInput(f"{path} is not valid TOML: {error}{shown}", hint) from error
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
@@ -87,11 +96,13 @@ class Table:
         if value is not None and type(value) is not kind:
             wanted = _KINDS.get(kind, f"a {kind.__name__}")
             raise self.error(key, f"must be {wanted}, not {value!r}", "correct the value.")
+        if isinstance(value, str) and not value.strip():
+            raise self.error(key, "is empty", "give it a value, or leave the key out.")
         return value
 
     def required(self, key: str, kind: type[T]) -> T:
         value = self.optional(key, kind)
-        if value is None or (isinstance(value, str) and not value.strip()):
+        if value is None:
             raise self.error(key, "is missing", f"add `{key} = ...` there.")
         return value
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import io
 import os
 import signal
 import sys
@@ -88,6 +89,8 @@ def main(ctx: click.Context, folder: str | None) -> None:
       patchkit push ct200
     """
     ctx.obj = folder
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Syntax trees are millions of objects with no cycles; scanning them doubles the parse time.
     gc.set_threshold(500_000)
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -85,6 +85,10 @@ def check_name(name: str, kind: str) -> str:
 
 def read_series(folder: Path) -> Series:
     table = tomlfile.load(folder / MANIFEST)
+    if not table.values:
+        raise BadInput(
+            f"{table.path} is empty", f"restore it, or start it with `format = {FORMAT}`."
+        )
     table.check_format(FORMAT)
     table.allow("format", "description", "requires", "tested", "enabled_by", "step")
     steps = tuple(_step(entry) for entry in _uniquely_named(table.tables("step")))

@@ -31,6 +31,23 @@ def test_a_mistake_names_the_file_and_the_key(tmp_path, manifest, says):
         find(Workspace(tmp_path), "toy")
 
 
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("", "is empty"),
+        ("```toml\nformat = 1\n```", "Markdown fence"),
+        ("format\xa0= 1", "non-breaking"),
+        ("description = \u201cx\u201d", "curly quotes"),
+        ('enabled_by = ""', "`enabled_by` is empty"),
+    ],
+)
+def test_what_a_paste_or_a_failed_copy_leaves_is_named(tmp_path, text, says):
+    small.write(tmp_path, {"patches/toy/series.toml": text})
+    with pytest.raises(BadInput) as raised:
+        find(Workspace(tmp_path), "toy")
+    assert says in f"{raised.value.message} {raised.value.hint}"
+
+
 def test_a_newer_format_is_refused_before_its_keys_are_judged(tmp_path):
     small.write(tmp_path, {"patches/toy/series.toml": "format = 2\nnovelty = 1\n"})
     with pytest.raises(BadInput, match="reads formats up to 1"):
