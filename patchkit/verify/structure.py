@@ -19,7 +19,11 @@ def check(rung: Rung, tree: Overlay, series: Sequence[Series]) -> None:
     for one in series:
         if not (one.folder / CHECKS).is_file():
             continue
-        module = load_module(one, CHECKS)
+        try:
+            module = load_module(one, CHECKS)
+        except PatchkitError as error:
+            rung.problems.append(error.message)
+            continue
         checks = {
             name: value
             for name, value in vars(module).items()

@@ -23,6 +23,7 @@ STAND_INS = (
     "compressed_tensors",  # Quantized checkpoints.
     "soundfile",  # Audio input.
     "IPython",  # Notebook output.
+    "torch.utils.cpp_extension",  # Builds CUDA extensions.
     "sglang.srt.multimodal.exact_gpu_image_preprocess",  # Calls torchvision when imported.
 )
 

@@ -1,0 +1,100 @@
+"""A receipt stands for one exact tree, and only while that tree passes."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from patchkit.errors import CheckFailed, Refused
+from patchkit.snapshot import Snapshot
+from patchkit.verify import receipts, verify
+from patchkit.verify.gate import require_verified
+from patchkit.verify.receipts import Receipt
+from patchkit.workspace import Workspace
+from tests.support import small
+from tests.support.toy_server import SMOKE, toy_series
+
+STATIC = Receipt("abc", "2026-01-01T00:00:00+00:00", ("compile", "names"))
+CPU = replace(STATIC, rungs=("compile", "start", "smoke"), smoked=("toy",), device="cpu")
+GPU = replace(CPU, device="cuda")
+
+
+def current(patchkit):
+    return receipts.find(patchkit.workspace, Snapshot.open(patchkit.workspace).tree_id)
+
+
+def gate(patchkit, **options):
+    return require_verified(patchkit.workspace, Snapshot.open(patchkit.workspace), **options)
+
+
+def test_a_pass_prints_each_rung_and_leaves_a_receipt_for_that_tree_alone(toy):
+    toy_series(toy)
+    lines = toy("verify").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["compile", "names", "structure", "passed:"]
+    assert current(toy).rungs == ("compile", "names")
+    assert not current(toy).launched
+    toy_series(toy, {"srt/other.py": ""})
+    assert current(toy) is None
+
+
+def test_a_failure_voids_an_earlier_pass(toy):
+    toy_series(toy)
+    assert verify(toy.workspace).receipt
+    small.write(toy.root / "patches/toy", {"checks.py": "def check_it(tree): return 'bad'\n"})
+    assert not verify(toy.workspace).passed
+    assert current(toy) is None
+
+
+def test_unsaved_edits_are_judged_but_neither_earn_nor_void_a_receipt(toy):
+    toy_series(toy)
+    (toy.package / "srt/extra.py").write_text("EXTRA = 2\n")
+    assert verify(toy.workspace).passed
+    assert current(toy) is None
+    (toy.package / "srt/extra.py").write_text("EXTRA = 1\n")
+    saved = verify(toy.workspace).receipt
+    (toy.package / "srt/extra.py").write_text("EXTRA = typo\n")
+    assert "srt/extra.py:1: undefined name 'typo'" in toy("verify", status=1).stdout
+    assert current(toy) == saved
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "stands"), [(CPU, STATIC, CPU), (GPU, CPU, GPU), (CPU, GPU, GPU)]
+)
+def test_the_receipt_that_shows_more_stands(tmp_path, first, second, stands):
+    for receipt in (first, second):
+        receipts.record(Workspace(tmp_path), receipt)
+    assert receipts.find(Workspace(tmp_path), "abc") == stands
+
+
+@pytest.mark.parametrize("change", [{"format": 2}, {"tree_id": "other"}, {"rungs": 1}, None])
+def test_a_damaged_or_foreign_receipt_counts_as_none(tmp_path, change):
+    receipts.record(Workspace(tmp_path), CPU)
+    (file,) = tmp_path.rglob("abc.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | change) if change else "[")
+    assert receipts.find(Workspace(tmp_path), "abc") is None
+
+
+def test_the_gate_climbs_the_static_rungs_itself(toy):
+    toy_series(toy, {"srt/extra.py": "EXTRA = typo\n"})
+    with pytest.raises(CheckFailed, match="undefined name 'typo'"):
+        gate(toy, skip_launch=True)
+
+
+def test_the_gate_wants_a_smoke_test_to_have_passed(toy):
+    toy_series(toy, own={"smoke/smoke.py": SMOKE})
+    with pytest.raises(Refused, match="smoke test of toy"):
+        gate(toy)
+    assert not gate(toy, skip_launch=True).launched
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--on", "ct200"], "add --launch"),
+        (["--launch", "--on", ""], "--on is empty"),
+        (["--launch", "--draft", "x"], "--draft needs --model"),
+        (["--launch", "--model", "./nowhere"], "no config.json in ./nowhere"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_first(patchkit, arguments, cause):
+    assert cause in patchkit("verify", *arguments, status=2).stderr
