@@ -100,7 +100,7 @@ def erase_trees_kernel(  # type: ignore[no-untyped-def]
 
 def _tile(width: int) -> tuple[int, int]:
     lanes = triton.next_power_of_2(width)
-    return tiling.rows_per_program(width, lanes, on_gpu=1024 // lanes), lanes
+    return tiling.rows_per_program(width, lanes, on_gpu=min(8, 1024 // lanes)), lanes
 
 
 def _check_buffer(name: str, buffer: torch.Tensor | None, size: int) -> None:
@@ -154,7 +154,7 @@ def write_layout(
         tree.parents, tree.depths, prefix_lens.contiguous(), positions, next_token, next_sibling,
         None if mask is None else mask.view(torch.uint8), corners,
         tree.batch, width, tree.max_depth, 0 if mask is None else mask.numel(), window,
-        PREFIX=prefix, ROWS=step, NODES=lanes, SPAN=max(lanes, 64),
+        PREFIX=prefix, ROWS=step, NODES=lanes, SPAN=max(lanes, 128), **tiling.AMPLE_REGISTERS,
     )  # fmt: skip
 
 
@@ -183,7 +183,7 @@ class MaskBuffer:
             step, lanes = _tile(self._width)
             erase_trees_kernel[len(self._corners), triton.cdiv(self._width, step)](
                 self.tensor.view(torch.uint8), self._corners, self._width, self.tensor.numel(),
-                ROWS=step, NODES=lanes,
+                ROWS=step, NODES=lanes, **tiling.AMPLE_REGISTERS,
             )  # fmt: skip
         corners = self._corners
         # Kept while the batch size holds, so that a captured write erases its own last replay.
