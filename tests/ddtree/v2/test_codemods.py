@@ -181,3 +181,21 @@ def test_the_budget_prices_whole_states_at_the_schedules_width():
         +        tuples = priced_width(max_speculative_num_draft_tokens())
         """,
     )
+
+
+def test_a_trees_mask_takes_eagles_flashinfer_plan():
+    check(
+        "flashinfer_plan",
+        """
+         class FlashInferAttnBackend:
+             def init_forward_metadata_out_graph(self):
+        -        fast = EAGLE
+        +        fast = (EAGLE) or getattr(self, "ddtree_needs_mask", False)
+
+         class FlashInferIndicesUpdaterPrefill:
+             def call_begin_forward(self):
+        -        eagle_verify = EAGLE
+        +        eagle_verify = (EAGLE) or use_custom_mask is not None
+        """.replace("EAGLE", "spec_info.spec_input_type == SpecInputType.EAGLE_VERIFY"),
+        path="srt/flashinfer_backend.py",
+    )

@@ -18,6 +18,7 @@ def stage_without_graphs(runner: Any, tier: Tier, *, causal: bool, overshoot: in
     backend = runner._get_attention_backend()
     backend.ddtree_needs_mask = not causal
     for leaf in leaf_backends(backend):
+        leaf.ddtree_needs_mask = not causal
         # Graph buffers are sized by this, and a step at the context limit reaches past it.
         if hasattr(leaf, "max_context_len"):
             leaf.max_context_len += tier.width + overshoot

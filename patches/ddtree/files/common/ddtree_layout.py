@@ -89,6 +89,6 @@ class TreeLayout:
         for leaf in self._leaves:
             if hasattr(leaf, "extend_attention_fwd"):
                 if (verify_mask := getattr(leaf, "verify_mask", None)) is not None:
-                    return verify_mask.buffer  # type: ignore[no-any-return]
+                    return verify_mask.buffer
                 return getattr(leaf, "cuda_graph_custom_mask", None)
         return None

@@ -122,6 +122,8 @@ def refuse_features(args: Arguments) -> None:
         raise _unserved(f"{feature.name} ({given})", fix)
     if float(os.environ.get("SGLANG_SIMULATE_ACC_LEN") or -1) > 0:
         raise _unserved("simulated acceptance (SGLANG_SIMULATE_ACC_LEN)", "Unset the variable")
+    if os.environ.get("SGLANG_USE_HND_KVCACHE", "").lower() in ("1", "true", "yes", "y"):
+        raise _unserved("the head-major KV layout (SGLANG_USE_HND_KVCACHE)", "Unset the variable")
     if (os.environ.get("SGLANG_RAGGED_VERIFY_MODE") or "static") != "static":
         raise _unserved("ragged verification (SGLANG_RAGGED_VERIFY_MODE)", "Unset the variable")
 

@@ -39,7 +39,8 @@ class PathMover:
 
 def _buffers_of(pool: Any) -> list[torch.Tensor]:
     lists = [getattr(pool, name, None) for name in _KV_BUFFERS]
-    if all(layers is None for layers in lists):
+    by_slot = getattr(pool, "kv_cache_layout", "nhd") == "nhd"
+    if not by_slot or all(layers is None for layers in lists):
         raise ValueError(
             f"DDTREE cannot move KV in a {type(pool).__name__}. Use --speculative-algorithm DFLASH."
         )

@@ -22,7 +22,7 @@ class DDTreeDraftInput:
 
 
 @dataclass
-class DDTreeVerifyInput(DFlashVerifyInput):  # type: ignore[misc]
+class DDTreeVerifyInput(DFlashVerifyInput):
     """DFlash's verify input, with one row for each node of each request's tree."""
 
     parents: torch.Tensor | None = None
@@ -32,6 +32,8 @@ class DDTreeVerifyInput(DFlashVerifyInput):  # type: ignore[misc]
     retrieve_next_sibling: torch.Tensor | None = None
     # [batch, width]: where the target writes each node's KV.
     cache_slots: torch.Tensor | None = None
+    # A masked verify step is planned from the prefix lengths, and DFlash adds a block to them.
+    host_prefix_lens: torch.Tensor | None = None
 
     @classmethod
     def of(cls, draft: DDTreeDraftInput, **fields: Any) -> DDTreeVerifyInput:
@@ -57,6 +59,8 @@ class DDTreeVerifyInput(DFlashVerifyInput):  # type: ignore[misc]
                     read_extent=self.draft_token_num,
                 )
                 setattr(self, name, wider)
+                if self.custom_mask is not None:
+                    self.host_prefix_lens = plan.seq_lens_cpu
 
     def as_verify_step(self, step: Any) -> Any:
         """`step` of SGLang's sampling pipeline, with this tree's rows in place of the block's."""
@@ -70,6 +74,8 @@ class DDTreeVerifyInput(DFlashVerifyInput):  # type: ignore[misc]
         """Widen the batch's KV window from the drafter's block to the tree."""
         assert self.cache_slots is not None
         batch.out_cache_loc = self.cache_slots.view(-1)
+        if self.host_prefix_lens is not None:
+            batch.seq_lens_cpu = self.host_prefix_lens
         if not _DFLASH_TRACKS_STATE:
             spec_utils.prepare_mamba_track_for_verify(batch)
         return super().prepare_for_verify(batch, *args, **kwargs)

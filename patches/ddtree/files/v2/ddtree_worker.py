@@ -23,7 +23,7 @@ from sglang.srt.speculative.ddtree_tiers import Stage
 from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 
 
-class DDTreeWorker(DFlashWorkerV2):  # type: ignore[misc]
+class DDTreeWorker(DFlashWorkerV2):
     """DFlashWorkerV2 calls the two `ddtree` methods below where `verifies_trees` is set."""
 
     verifies_trees = True
@@ -104,7 +104,7 @@ class DDTreeWorker(DFlashWorkerV2):  # type: ignore[misc]
         self._tree = draft_tree(
             hidden, lm_head, block[:, 0], tier.budget, topk_cap, self._tree_group
         )
-        return block[:, 1:]  # type: ignore[no-any-return]
+        return block[:, 1:]
 
     def _update_target_mamba_state_after_verify(self, *, batch: Any, **_: Any) -> None:
         """Commit the state of the last accepted node, where DFlash goes by the count."""
