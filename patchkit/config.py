@@ -59,9 +59,10 @@ class Config:
             members = self.inventory.groups.get(spec)
         if members is None:
             return [self._host(spec)]
-        if not members and not within:
+        hosts = [host for member in members for host in self.expand(member, (*within, spec))]
+        if not hosts and not within:
             raise BadInput(f"the group {spec} has no hosts", "add some, or name a host.")
-        return [host for member in members for host in self.expand(member, (*within, spec))]
+        return hosts
 
     def _host(self, spec: str) -> Host:
         if named := self._named(spec):
@@ -79,7 +80,7 @@ class Config:
                 break
         host = self._named(name)
         if host is None:
-            if name.count(":") == 1 and not name.startswith("ssh://"):
+            if name.rpartition("@")[2].count(":") == 1 and not name.startswith("ssh://"):
                 raise BadInput(
                     f"{spec} is not a host",
                     "after the colon comes a full path, as in ct129:/opt/venv. "

@@ -12,6 +12,7 @@ from patchkit.tomlfile import Table
 
 DEFAULT_TIMEOUT = 30
 DEFAULT_HEALTH_TIMEOUT = 15 * 60  # Large models load slowly.
+_URL = r"(?a)https?://([\w.-]+|\[[\da-fA-F:]+\])(:[1-9]\d{0,3}|:[1-6]\d{4})?([/?][!-~]*)?"
 KEYS = (
     *("ssh", "ssh_options", "exec", "sudo", "python", "timeout", "require_gpu_receipt"),
     *("service", "restart", "health", "health_timeout", "log"),
@@ -94,7 +95,7 @@ def read_host_table(name: str, table: Table, timeout: int) -> Host:
         if (seconds := table.optional(key, int)) is not None and seconds <= 0:
             raise table.error(key, "must be positive", "give it in seconds.")
     health = table.optional("health", str)
-    if health is not None and not re.fullmatch(r"https?://[^\s/@]+([/?]\S*)?", health):
+    if health is not None and not re.fullmatch(_URL, health):
         raise table.error("health", "must be a URL with no password", "start it with http://.")
     if health and "service" not in table and "restart" not in table:
         raise table.error("health", "needs something to restart", "add `service` or `restart`.")

@@ -22,7 +22,17 @@ from pathlib import Path
 import pytest
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin")
-_NAMESPACES = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+# With the death signal, a host does not outlive a test run that is killed.
+_NAMESPACES = [
+    "setpriv",
+    "--pdeathsig",
+    "KILL",
+    "unshare",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+]
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,7 @@ class SshHost:
     def run(self, script, check=True):
         """Run a shell script on the host, and return what it prints."""
         command = ["ssh", "-F", self.network.config, self.name, script]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        done = subprocess.run(command, input="", capture_output=True, errors="replace")
         assert not (check and done.returncode), done.stderr
         return done.stdout
 

@@ -49,6 +49,7 @@ class Journal:
         self._root = install.package.parent
         self._package = install.package
         self._work = install.state / "work"
+        self._twin = self._work / "twin"
         inside = f"{install.package.name}/"
         self._files = [step for step in steps if step.path.startswith(inside)]
         # RECORD and the history lie outside the package, and follow it.
@@ -93,52 +94,61 @@ class Journal:
 
     def forward(self) -> str:
         """Turn to the new side. Returns the kind of switch: "exchange" or "journal"."""
-        kind = self.turn("new")
+        folder = self._exchange("new")
+        try:
+            self._turn_each("new")
+        except OSError:
+            if folder:  # The old folder is still whole, and putting it back needs no space.
+                exchange.exchange(self._twin, folder)
+            raise
         for step in (*self._files, *self._books):
             if mark(self._root / step.path) != step.new:
                 raise changed_meanwhile(step.path)
-        return kind
+        return "exchange" if folder else "journal"
 
     def back(self) -> None:
         # A rename needs no free space.
         if not self.undoing:
             os.rename(self._work / "journal.json", self._work / "undo.json")
-        self.turn("old")
+        self._exchange("old")
+        self._turn_each("old")
 
-    def turn(self, side: Side) -> str:
-        exchanged = self._exchange(side)
-        # After an exchange this finds the files in place, and only tidies up.
+    def complete(self) -> None:
+        """Bring RECORD and the history up to a package that has `reached_new`."""
+        self._turn_each("new")
+
+    def _turn_each(self, side: Side) -> None:
+        """After an exchange this finds the package's files in place, and only tidies up."""
         self._put_all(side, self._package, self._package)
         for step in self._books:
             self._put(step, side, self._root / step.path)
         for folder in {(self._root / step.path).parent for step in (*self._files, *self._books)}:
             disk.sync_folder(folder)
-        return "exchange" if exchanged else "journal"
 
     def close(self) -> None:
         """From here on the work folder is only rubbish."""
         for name in ("journal.json", "undo.json"):
             disk.remove(self._work / name)
 
-    def _exchange(self, side: Side) -> bool:
+    def _exchange(self, side: Side) -> Path | None:
+        """Returns the folder that was exchanged, if the filesystem could do it."""
         if all(mark(self._root / step.path) == getattr(step, side) for step in self._files):
-            return False
+            return None
         # The smallest folder that holds every change makes the fewest links.
         folder = self._root / os.path.commonpath([os.path.dirname(s.path) for s in self._files])
         while not folder.is_dir():
             folder = folder.parent
-        twin = self._work / "twin"
         try:
-            disk.remove_tree(twin)
-            exchange.make_twin(folder, twin)
-            self._put_all(side, folder, twin)
-            exchange.exchange(twin, folder)
+            disk.remove_tree(self._twin)
+            exchange.make_twin(folder, self._twin)
+            self._put_all(side, folder, self._twin)
+            exchange.exchange(self._twin, folder)
         except OSError as error:
             if side == "new" and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            return False
+            return None
         disk.sync_folder(folder.parent)
-        return True
+        return folder
 
     def _put_all(self, side: Side, folder: Path, place: Path) -> None:
         """Turn the files of `folder`, which are to be found under `place`."""

@@ -31,7 +31,7 @@ def recover(session: Session) -> None:
             with suppress(OSError):
                 disk.write(store.unchecked, b"")
         if complete:
-            journal.turn("new")
+            journal.complete()
         else:
             journal.back()
         journal.close()

@@ -71,7 +71,7 @@ class Service(NamedTuple):
     def _servers(self, install: Install) -> list[servers.Server]:
         """Those of this environment, narrowed to the health check's port if one has it."""
         found = servers.running_from(install)
-        port = str(urlsplit(self.health).port) if self.health else None
+        port = urlsplit(self.health).netloc.rpartition(":")[2] if self.health else None
         return [server for server in found if server.launch.port == port] or (
             found if len(found) == 1 or port is None else []
         )

@@ -42,7 +42,8 @@ def decode(read: Callable[[int], bytes]) -> Any:
         if _BYTES not in value:
             return value
         start, end = value[_BYTES]
-        if start != position[0] or end < start:  # Each byte once, or the size is no bound.
+        # Each byte once, or the limit would be no bound.
+        if not position[0] == start <= end <= len(body) - text_size:
             raise ValueError
         position[0] = end
         return body[text_size + start : text_size + end]

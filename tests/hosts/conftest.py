@@ -1,0 +1,49 @@
+import pytest
+
+from patchkit.pull import pull
+from tests.support import deploying, fake_sglang
+from tests.support.ssh import Network, make_venv
+
+
+@pytest.fixture(scope="session")
+def tiny_wheel(tmp_path_factory):
+    return fake_sglang.build_wheel(tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture
+def network(tmp_path, monkeypatch):
+    with Network(tmp_path / "network") as network:
+        monkeypatch.setenv("PATCHKIT_SSH", network.ssh_command)
+        yield network
+
+
+@pytest.fixture
+def host(network):
+    return network.add("ct200")
+
+
+@pytest.fixture
+def venv(host, tiny_wheel):
+    """The environment that the bare name ct200 leads to."""
+    return make_venv(host.home / "venv", tiny_wheel)
+
+
+@pytest.fixture
+def local(tmp_path, tiny_wheel):
+    """An environment on this machine, for what does not depend on the transport."""
+    return make_venv(tmp_path / "local" / "venv", tiny_wheel)
+
+
+@pytest.fixture
+def toy(patchkit, tiny_wheel):
+    """The command, in a workspace with the toy series applied."""
+    pull(patchkit.workspace, str(tiny_wheel))
+    deploying.use_series(patchkit, fake_sglang.TOY)
+    return patchkit
+
+
+@pytest.fixture
+def service(host, venv):
+    service = deploying.Service(host, venv)
+    yield service
+    service.stop()

@@ -1,0 +1,141 @@
+"""Run by a host's own Python: interrupt the agent at each of its filesystem operations.
+
+Arguments: a file of instructions, in JSON. Prints how often each outcome was seen.
+"""
+
+import collections
+import errno
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from patchkit.hosts.agent import deploy, exchange, record, serve, trial
+from patchkit.hosts.agent.failure import Failure
+from patchkit.hosts.agent.session import Session
+
+ORDER = json.loads(Path(sys.argv[1]).read_text())
+SITE = Path(ORDER["site"])
+EVENTS = {"os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir", "os.chmod", "os.chown"}
+EVENTS |= {"os.truncate", "os.utime", "os.symlink", "sync", "exchange"}
+# Those that a full disk can fail.
+GROWING = {"open", "sync", "os.link", "os.mkdir"}
+
+
+def audited(event, function):
+    def call(*arguments):
+        sys.audit(event)
+        return function(*arguments)
+
+    return call
+
+
+def no_exchange(*_):
+    raise OSError(errno.EINVAL, "as on NFS")
+
+
+os.fsync = audited("sync", lambda descriptor: None)
+exchange.exchange = audited("exchange", exchange.exchange if ORDER["exchange"] else no_exchange)
+trial.try_tree = lambda *_, **__: None  # It writes nothing on the host, and takes most of the time.
+
+
+def session():
+    return Session(lambda kind, value: None)
+
+
+def act(action):
+    options = {"by": "a test", "service": action.get("service")}
+    if "release" not in action:
+        return deploy.rollback(session(), action["original"], options)
+    sent = {digest: text.encode() for digest, text in action["contents"].items()}
+    return deploy.push(session(), action["release"], sent, None, options)
+
+
+def interrupted(work, at, fault="kill"):
+    """Do `work` in a child that meets `fault` at operation number `at`. False if it never did."""
+    if pid := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        assert status in (0, 3, -signal.SIGKILL), (at, status)
+        return status != 0
+    seen = 0
+
+    def hook(event, arguments):
+        nonlocal seen
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if (writes or event in EVENTS) and (fault == "kill" or event in GROWING):
+            seen += 1
+            if seen == at and fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if seen == at or (fault == "stays full" and seen > at):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    sys.addaudithook(hook)
+    try:
+        work()
+    except (Failure, OSError):
+        pass
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        os._exit(1)
+    os._exit(3 if seen >= at else 0)
+
+
+def package():
+    files = (path for path in (SITE / "sglang").rglob("*") if path.is_file())
+    return {str(path): (path.read_bytes(), path.stat().st_mode) for path in files}
+
+
+def host():
+    """The package with its bytecode, its folders, RECORD and the history."""
+    history = SITE / ".patchkit/state.json"
+    deployments = json.loads(history.read_text())["deployments"] if history.exists() else []
+    [listed] = SITE.glob("sglang-*.dist-info/RECORD")
+    return (
+        package(),
+        sorted(str(path) for path in SITE.glob("sglang*/**/*") if path.name != "__pycache__"),
+        record.hashes(listed.read_bytes()),
+        [deployment["tree"] for deployment in deployments],
+    )
+
+
+def next_command():
+    serve.begin(session(), "host", 30)
+
+
+def main():
+    for action in ORDER["before"]:
+        act(action)
+    saved = SITE.with_name("saved")
+    shutil.copytree(SITE, saved)
+
+    def restore():
+        shutil.rmtree(SITE)
+        shutil.copytree(saved, SITE, copy_function=os.link)
+
+    old = host()
+    switch = act(ORDER["action"])["switch"]
+    new = host()
+    assert old != new
+    outcomes = collections.Counter()
+    for at in range(1, 10_000):
+        restore()
+        if not interrupted(lambda: act(ORDER["action"]), at, ORDER["fault"]):
+            break
+        if package() not in (old[0], new[0]):
+            outcomes["mixed until the next command"] += 1
+            # The command that comes to mend it dies too.
+            interrupted(next_command, 1 + at % 12)
+        next_command()
+        now = host()
+        assert now in (old, new), at
+        assert not (SITE / ".patchkit/work").exists(), at
+        outcomes["old" if now == old else "new"] += 1
+        if now == old and at % 16 == 0:
+            act(ORDER["action"])
+            assert host() == new, at
+    print(json.dumps({"switch": switch, **outcomes}))
+
+
+main()

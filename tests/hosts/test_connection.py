@@ -1,0 +1,180 @@
+"""Finding the environment, and hosts that misbehave."""
+
+import socket
+import struct
+from io import BytesIO
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from patchkit.errors import BadInput, Unreachable
+from patchkit.hosts import bootstrap, reading
+from patchkit.hosts.agent import wire
+from patchkit.hosts.agent.failure import printable
+from patchkit.hosts.connection import connect
+from patchkit.hosts.host import Host
+from patchkit.pull import pull
+from tests.support.deploying import Service, configure, mood
+from tests.support.ssh import make_venv
+
+over_ssh = pytest.mark.ssh
+slow = pytest.mark.slow
+
+
+@over_ssh
+@slow
+def test_several_environments_are_listed_with_how_they_were_found(patchkit, host, tiny_wheel):
+    assert "found no environment" in patchkit("pull", "--from", "ct200", status=2).stderr
+    conda = make_venv(host.home / "miniconda3/envs/serve", tiny_wheel)
+    make_venv(host.home / "venv")
+    patchkit("pull", "--from", "ct200")
+
+    hidden = make_venv(host.home / "far/far/away", tiny_wheel)
+    on_path = make_venv(host.home / "also/far/away", tiny_wheel)
+    (host.home / ".bashrc").write_text(f"PATH={on_path.root}/bin:$PATH\n")
+    service = Service(host, hidden)
+    service.start()
+    listing = patchkit("pull", "--from", "ct200", status=2).stderr
+    service.stop()
+    assert f"ct200:{conda.root}  (a usual place)" in listing
+    assert f"ct200:{hidden.root}  (running)" in listing
+    assert f"ct200:{on_path.root}  (on PATH)" in listing
+
+
+@over_ssh
+@slow
+def test_an_odd_path_stays_a_path_through_two_shells(toy, network, host, tiny_wheel):
+    venv = make_venv(host.home / "plain", tiny_wheel)
+    odd = venv.root.rename(host.home / 'it\'s "$(touch ~/ran)" `touch ~/ran`; *')
+    # Like `ssh pve pct exec 200 --`, this hands its arguments to a second shell.
+    configure(toy, "box", exec=["ssh", "-F", network.config, "ct200", "env", "--"], python=odd)
+    toy("push", "box")
+    odd.rename(venv.root)
+    assert mood(venv) == "toyed"
+    assert not (host.home / "ran").exists()
+
+
+@over_ssh
+@slow
+def test_a_pull_that_fails_leaves_the_snapshot(toy, host):
+    lock = (toy.root / "snapshot/lock.toml").read_bytes()
+    assert "check that `ssh nowhere` works" in toy("pull", "--from", "nowhere", status=4).stderr
+    assert "has no Python at /absent" in toy("pull", "--from", "ct200:/absent", status=2).stderr
+    empty = make_venv(host.home / "empty")
+    assert "has no SGLang" in toy("pull", "--from", "ct200:~/empty", status=2).stderr
+    (empty.site / "sglang").mkdir()
+    assert "left over" in toy("pull", "--from", "ct200:~/empty", status=2).stderr
+    assert (toy.root / "snapshot/lock.toml").read_bytes() == lock
+
+
+@over_ssh
+def test_a_changed_host_key_is_refused(network, host):
+    other = (network.folder / "user_key.pub").read_text()
+    (network.folder / "known_hosts").write_text(f"loopback {other}")
+    with (
+        pytest.raises(Unreachable, match="Host key verification failed"),
+        connect(Host("ct200", "ct200")),
+    ):
+        pass
+
+
+@over_ssh
+@slow
+def test_a_silent_host_times_out(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        monkeypatch.setenv("PATCHKIT_SSH", f"ssh -F /dev/null -p {listener.getsockname()[1]}")
+        with (
+            pytest.raises(Unreachable, match="silent for 1 seconds"),
+            connect(Host("mute", "127.0.0.1", timeout=1)),
+        ):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("command", "says"),
+    [(["sh", "-c", "yes"], "MiB at login"), (["true"], "closed"), (["absent"], "No such")],
+)
+def test_a_transport_that_gives_no_shell_is_reported(command, says):
+    with pytest.raises(Unreachable, match=says), connect(Host("box", exec=tuple(command))):
+        pass
+
+
+def test_no_secret_of_the_transport_reaches_the_lock(patchkit, local):
+    configure(patchkit, "box", exec=["env", "TOKEN=hunter2"], python=local.root)
+    pull(patchkit.workspace, "box")
+    assert 'origin = "box"' in (patchkit.root / "snapshot/lock.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("lie", "says"),
+    [
+        (
+            "reply['pristine']['../../escaped'] = reply['files']['srt/old.py'][0]",
+            "outside the package",
+        ),
+        (
+            "reply['pristine']['.git/hooks/x'] = reply['files']['srt/old.py'][0]",
+            "outside the package",
+        ),
+        ("reply['files'] = 7", "malformed listing"),
+        ("reply['files']['srt/old.py'] = ['0', False, 1 << 40]", "over the limit"),
+        (
+            "contents = lambda *_, **__: ([(b'x' * 4096, False)] for _ in iter(int, 1))",
+            "malformed file",
+        ),
+    ],
+)
+def test_a_hosts_reply_is_only_data(patchkit, local, monkeypatch, lie, says):
+    files = bootstrap.agent_files()
+    files["survey.py"] += (
+        "\nhonest = listing\ndef listing(session):\n    global contents\n"
+        f"    reply = honest(session)\n    {lie}\n    return reply\n"
+    )
+    monkeypatch.setattr(bootstrap, "agent_files", lambda: files)
+    monkeypatch.setattr(bootstrap, "packed_agent", bootstrap.packed_agent.__wrapped__)
+    monkeypatch.setattr(reading, "MAX_BYTES", 1 << 20)
+    with pytest.raises((Unreachable, BadInput), match=says):
+        pull(patchkit.workspace, str(local.root))
+    assert not patchkit.package.exists()
+    assert not list(patchkit.root.parent.rglob("escaped"))
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text() | st.binary(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text("ab/"), inner),
+    max_leaves=8,
+)
+
+
+@given(VALUES, st.booleans())
+def test_a_message_comes_back_as_it_was(value, compress):
+    assert wire.decode(BytesIO(wire.encode(value, compress=compress)).read) == value
+
+
+def test_a_message_cannot_outgrow_the_limit(monkeypatch):
+    packed = wire.encode(bytes(4096), compress=True)
+    text = b'[{"\\u0000":[0,1]},{"\\u0000":[0,1]}]'
+    repeated = struct.pack(">?II", False, len(text) + 1, len(text)) + text + b"x"
+    monkeypatch.setattr(wire, "MAX_MESSAGE", 1024)
+    for message in (struct.pack(">?II", False, 1025, 0), packed, repeated):
+        with pytest.raises(ValueError, match="message"):
+            wire.decode(BytesIO(message).read)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ServerArgs(port=1, api_key='hunter2', admin_api_key=\"hunter2\")",
+        "{'api_key': 'hunter2'}",
+        "python -m sglang.launch_server --api-key hunter2 --port 1",
+        "HF_TOKEN=hunter2",
+        "Authorization: Bearer hunter2",
+        "https://me:hunter2@example.org/",
+    ],
+)
+def test_secrets_and_escapes_are_taken_out_of_a_hosts_text(text):
+    shown = printable(f"\x1b[2J{text} max_total_tokens=8")
+    assert "hunter2" not in shown
+    assert "\x1b" not in shown
+    assert shown.endswith("max_total_tokens=8")

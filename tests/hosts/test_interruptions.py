@@ -1,0 +1,183 @@
+"""Whatever stops a deployment, the host ends wholly old or wholly new."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from patchkit.offer import make_offer
+from tests.support.deploying import (
+    configure,
+    contents,
+    find_python,
+    mood,
+    record_mistakes,
+    report,
+    start_patchkit,
+    use_series,
+)
+from tests.support.fake_sglang import TOY, engine
+from tests.support.ssh import has_namespaces, make_venv, wait_until
+
+pytestmark = pytest.mark.slow
+needs_mounts = pytest.mark.skipif(not has_namespaces(), reason="mounting needs root")
+
+
+def push_action(toy):
+    offer = make_offer(toy.workspace, skip_launch=False)
+    sent = {digest: data.decode() for digest, data in offer.contents.items()}
+    return {"release": offer.release, "contents": sent}
+
+
+def sweep(toy, venv, operation, switch, fault):
+    first = push_action(toy)
+    use_series(toy, {**engine("again"), "tools/more.py": "MORE = 1\n"})
+    second = push_action(toy)
+    before, action = {
+        "push": ([], first),
+        "rollback": ([first, second], {"original": False}),
+        "rollback --original": ([first], {"original": True}),
+    }[operation]
+    order = toy.root / "order.json"
+    settings = {"site": str(venv.site), "exchange": switch == "exchange", "fault": fault}
+    order.write_text(json.dumps({**settings, "before": before, "action": action}))
+    program = Path(__file__).with_name("faults.py")
+    env = {**os.environ, "PYTHONPATH": str(program.parents[2])}
+    outcomes = json.loads(subprocess.check_output([venv.python, "-B", program, order], env=env))
+    assert outcomes["switch"] == switch
+    assert outcomes["old"] > 10
+    return outcomes
+
+
+@pytest.mark.parametrize(
+    ("operation", "switch", "python"),
+    [
+        ("push", "exchange", "3.10"),
+        ("push", "journal", "3.13"),
+        ("rollback", "exchange", "3.13"),
+        ("rollback --original", "journal", "3.10"),
+    ],
+)
+def test_killed_at_every_filesystem_operation(toy, tmp_path, tiny_wheel, operation, python, switch):
+    venv = make_venv(tmp_path / "venv", tiny_wheel, python=find_python(python))
+    subprocess.run([venv.python, "-m", "compileall", "-q", venv.package], check=True)
+    outcomes = sweep(toy, venv, operation, switch, "kill")
+    assert outcomes["new"] > 10
+    assert ("mixed until the next command" in outcomes) == (switch == "journal")
+
+
+@pytest.mark.parametrize(
+    ("fault", "switch"), [("stays full", "exchange"), ("full once", "journal")]
+)
+def test_a_disk_that_fills_at_any_operation(toy, local, fault, switch):
+    outcomes = sweep(toy, local, "push", switch, fault)
+    assert "mixed until the next command" not in outcomes
+
+
+@pytest.mark.ssh
+@needs_mounts
+def test_a_really_full_disk_leaves_the_old_package(toy, host, venv):
+    use_series(toy, {**TOY, "srt/big.txt": "x" * 400_000 + "\n"})
+    site, keep = venv.site, host.home / "keep"
+    host.run(
+        f"cp -a {site} {keep} && mount -t tmpfs -o size=600k none {site} && cp -a {keep}/. {site}"
+    )
+    error = toy("push", "ct200", status=1).stderr
+    assert "No space left on device" in error
+    assert "nothing was changed" in error
+    host.run(f"diff -r {keep} {site}")
+
+
+@pytest.mark.ssh
+@needs_mounts
+def test_a_read_only_tree_is_refused_and_can_still_be_read(toy, host, venv):
+    host.run(f"mount --bind -o ro {venv.package} {venv.package}")
+    before = contents(venv.site, skip=())
+    assert "read-only" in toy("push", "ct200", status=3).stderr
+    assert contents(venv.site, skip=()) == before
+    assert report(toy, "status", "ct200")["drift"] == {}
+
+
+@pytest.mark.ssh
+@needs_mounts
+@pytest.mark.parametrize("filesystem", ["overlay", "bind"])
+def test_filesystems_of_containers_get_the_journal(toy, host, venv, filesystem):
+    site, top = venv.site, host.home / "top"
+    layers = f"lowerdir={site},upperdir={top}/upper,workdir={top}/work,redirect_dir=off"
+    host.run(
+        f"mkdir {top} && mount -t tmpfs none {top} && mkdir {top}/upper {top}/work && "
+        f"cp -a {site} {top}/before && "
+        + (
+            f"mount -t overlay -o {layers} none {site}"
+            if filesystem == "overlay"
+            else f"mount --bind {venv.package} {venv.package}"
+        )
+    )
+    assert report(toy, "push", "ct200")["switch"] == "journal"
+    assert "toyed" in host.run(f"cat {venv.package}/srt/engine.py")
+    toy("rollback", "ct200")
+    host.run(f"diff -r -x .patchkit -x __pycache__ {top}/before {site}")
+
+
+def hold_restart(service):
+    """Make restarts wait until the returned file exists."""
+    go = service.host.home / "go"
+    service.set_flags("", before=f"until [ -e {go} ]; do sleep 0.02; done")
+    return go
+
+
+@pytest.mark.ssh
+def test_two_pushes_at_once_give_one_winner_and_one_refusal(toy, venv, service):
+    go = hold_restart(service)
+    configure(toy, "ct200", **service.settings())
+    toy("verify")
+    with start_patchkit(toy, "push", "ct200") as one, start_patchkit(toy, "push", "ct200") as two:
+        try:
+            wait_until(lambda: one.poll() is not None or two.poll() is not None)
+            loser, winner = (one, two) if one.poll() is not None else (two, one)
+            holder = report(toy, "status", "ct200")["locked_by"]
+        finally:
+            go.touch()
+        assert (loser.returncode, winner.wait()) == (3, 0)
+        assert f"locked by {holder}" in loser.stdout.read()
+    assert os.uname().nodename in holder
+    assert service.restarts() == 1
+    assert mood(venv) == "toyed"
+
+
+@pytest.mark.ssh
+def test_the_host_rolls_back_by_itself_after_the_connection_drops(toy, venv, service):
+    service.start()
+    use_series(toy, engine("crash"))
+    go = hold_restart(service)
+    configure(toy, "ct200", **service.settings(health_timeout=2))
+    with start_patchkit(toy, "push", "ct200") as push:
+        wait_until(lambda: service.restarts() == 2)
+        os.killpg(push.pid, signal.SIGKILL)
+    go.touch()
+    wait_until(lambda: service.restarts() == 3 and not (venv.site / ".patchkit/work").exists())
+    assert mood(venv) == "stock"
+    wait_until(lambda: service.answer() == "stock")
+
+
+@pytest.mark.ssh
+def test_a_killed_agents_lock_clears_and_the_next_push_finishes_its_restart(
+    toy, host, venv, service
+):
+    service.start()
+    service.set_flags("", before="kill -9 $PPID; exit")
+    configure(toy, "ct200", **service.settings())
+    assert "patchkit status ct200" in toy("push", "ct200", status=4).stderr
+    status = toy("status", "ct200")
+    assert "completed a deployment that was interrupted" in status.stderr
+    assert "cut short" in status.stdout
+    assert record_mistakes(venv.site) == []
+    assert service.answer() == "stock"
+
+    service.set_flags("")
+    assert report(toy, "push", "ct200")["healthy"]
+    assert service.answer() == "toyed"
+    assert report(toy, "push", "ct200")["outcome"] == "unchanged"

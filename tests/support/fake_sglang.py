@@ -1,0 +1,95 @@
+"""A tiny stand-in for SGLang's wheel, with a server that really runs, for tests of hosts."""
+
+import base64
+import csv
+import hashlib
+import io
+import zipfile
+
+SERVER_ARGS = """\
+class ServerArgs:
+    @staticmethod
+    def add_cli_args(parser):
+        parser.add_argument("--port", type=int)
+        parser.add_argument("--api-key")
+        parser.add_argument("--served-model-name")
+        parser.add_argument("--speculative-algorithm", choices=["EAGLE"])
+"""
+
+LAUNCH_SERVER = """\
+import argparse
+import http.server
+
+from sglang.srt import engine
+from sglang.srt.server_args import ServerArgs
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(503 if engine.MOOD == "sick" else 200)
+        self.end_headers()
+        self.wfile.write(engine.MOOD.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    args = parser.parse_args()
+    print(f"server_args={args}", flush=True)
+    if engine.MOOD == "crash":
+        raise RuntimeError("out of memory while loading")
+    http.server.HTTPServer(("127.0.0.1", args.port), Handler).serve_forever()
+"""
+
+FILES = {
+    "__init__.py": "",
+    "launch_server.py": LAUNCH_SERVER,
+    "srt/__init__.py": "",
+    "srt/server_args.py": SERVER_ARGS,
+    "srt/engine.py": 'MOOD = "stock"\n',
+    "srt/old.py": "OLD = True\n",
+    "srt/long.py": "".join(f"LINE_{number} = {number}\n" for number in range(30)),
+    "srt/configs/E=8,shape=[1, 2].json": "{}\r\n",
+    "tools/run.sh": "#!/bin/sh\n",
+}
+
+
+def engine(mood):
+    """The change that gives the server another answer. "sick" and "crash" break it."""
+    return {"srt/engine.py": f'MOOD = "{mood}"\n'}
+
+
+# Every kind of change: an edit, a new file in a new folder, and a removal.
+TOY = {**engine("toyed"), "srt/toy/extra.py": "EXTRA = 1\n", "srt/old.py": None}
+TREE_FLAGS = {
+    "srt/server_args.py": SERVER_ARGS.replace('"EAGLE"', '"EAGLE", "TREE"')
+    + '        parser.add_argument("--tree-budget", type=int)\n'
+}
+
+
+def build_wheel(folder, version="1.0", changes=None, abi="311"):
+    """`abi` stands for the Python that the compiled file was built for."""
+    files = {**FILES, f"srt/_core.cpython-{abi}.so": f"ELF {abi}", **(changes or {})}
+    info = f"sglang-{version}.dist-info"
+    members = {f"sglang/{path}": text for path, text in files.items() if text is not None}
+    members[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: sglang\nVersion: {version}\n"
+    members[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    record = io.StringIO()
+    rows = [(name, record_hash(text.encode()), len(text)) for name, text in members.items()]
+    csv.writer(record).writerows([*rows, (f"{info}/RECORD", "", "")])
+    members[f"{info}/RECORD"] = record.getvalue()
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"sglang-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in members.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o100755 if name.endswith(".sh") else 0o100644) << 16
+            archive.writestr(entry, text)
+    return path
+
+
+def record_hash(data):
+    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
