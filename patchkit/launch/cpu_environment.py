@@ -9,8 +9,8 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +32,8 @@ REQUIREMENTS = Path(__file__).parent / "requirements"
 
 def cpu_python(package: Path, requires_python: str = "") -> Path:
     """The Python of an environment that can run this `sglang` folder, built if need be."""
+    if sys.platform != "linux":
+        raise BadInput("Triton, and so a launch, needs Linux", "launch on a host, with --on HOST.")
     versions = [version for version in PYTHONS if version in SpecifierSet(requires_python)]
     shared = _shared(versions, requires_python)
     pins = REQUIREMENTS / ("later.txt" if asks_platform_about_triton(package) else "earlier.txt")
@@ -64,10 +66,7 @@ def _shared(versions: Sequence[str], requires_python: str) -> Path:
                 f"and the CPU environment ({', '.join(sorted(PYTHONS))})",
                 "install one, or name an environment that has SGLang's dependencies with --python.",
             )
-        with progress.task("building the CPU environment, once: torch"):
-            _install_torch(venv, pythons)
-        with progress.task("building the CPU environment: the server's packages"):
-            installer.install(venv, "--no-deps", "--requirement", pins)
+        _install_torch(venv, pythons, pins)
 
     return _cached(name, build)
 
@@ -76,23 +75,35 @@ def _suits(venv: Path, versions: Sequence[str]) -> bool:
     return not venv.is_dir() or any((venv / "lib" / f"python{v}").is_dir() for v in versions)
 
 
-def _install_torch(venv: Path, pythons: Sequence[Path]) -> None:
+def _install_torch(venv: Path, pythons: Sequence[Path], pins: Path) -> None:
     """A CPU build if any source has one; else PyPI's, which needs its CUDA libraries to import."""
     cpu_build = ["--no-deps", f"{TORCH}+cpu"]
     index = os.environ.get("PATCHKIT_TORCH_INDEX") or TORCH_CPU_INDEX
     attempts = [(python, cpu_build) for python in pythons]
     attempts.append((pythons[0], [*cpu_build, "--index-url", index, "--retries", "1"]))
 
-    def attempt(python: Path, arguments: Sequence[str]) -> None:
+    def attempt(python: Path, torch: Sequence[str]) -> InstallFailed | None:
+        """Returns what went wrong with this torch. Trouble with anything else is raised."""
         shutil.rmtree(venv)
         installer.make_venv(python, venv)
-        installer.install(venv, *arguments)
+        try:
+            installer.install(venv, *torch)
+        except InstallFailed as error:
+            return error
+        installer.install(venv, "--no-deps", "--requirement", pins)
+        try:
+            installer.check_imports(venv, "torch")
+        except InstallFailed as error:
+            return error
+        return None
 
-    for python, arguments in attempts:
-        with suppress(InstallFailed):
-            return attempt(python, arguments)
-    progress.warn("found no CPU build of torch; installing the CUDA build, about 6 GB")
-    return attempt(pythons[0], [TORCH])
+    with progress.task("building the CPU environment, once: torch and the server's packages"):
+        if any(attempt(python, torch) is None for python, torch in attempts):
+            return
+        progress.warn("found no working CPU build of torch; installing the CUDA build, about 6 GB")
+        # `==` would match a CPU build again.
+        if error := attempt(pythons[0], [TORCH.replace("==", "===")]):
+            raise error
 
 
 def _cached(name: str, build: Callable[[Path], None]) -> Path:

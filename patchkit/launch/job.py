@@ -47,8 +47,8 @@ def report(kind: str, value: object) -> None:
 def _host_runtime(order: dict[str, Any]) -> Runtime:
     """This Python, on the staged tree or else on the installed package."""
     tree = Path(order["tree"] or _installed()).absolute()
-    cache = os.environ.get("PATCHKIT_CACHE") or "cache"
-    folder = Path(cache, "launch").absolute()
+    kept = Path.home() / ".cache" / "patchkit"  # Used if it is there; a host gets no new folder.
+    folder = (kept if os.access(kept, os.W_OK) else Path.cwd()) / "launch"
     return runtime_of(Path(sys.executable), tree, folder, order["gpu"], order["needs_room"])
 
 

@@ -1,0 +1,93 @@
+"""Running a tree: which code is imported, and what a server's processes inherit."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from patchkit.launch.runtime import Runtime
+from patchkit.launch.server import LaunchFailed
+from tests.support import small, toy_server
+from tests.support.launch import run_inside
+from tests.support.ssh import wait_until
+
+FIRST = "from sglang.srt.server_args import first; print(first())"
+
+
+@pytest.fixture
+def runtime(tmp_path):
+    return Runtime(Path(sys.executable), small.source(tmp_path / "tree"), tmp_path / "cache")
+
+
+def test_an_edit_is_seen_even_with_the_same_size_and_time_and_no_bytecode_lands_in_the_tree(
+    runtime,
+):
+    file = runtime.tree / "sglang/srt/server_args.py"
+    stamp = file.stat().st_mtime_ns
+    assert run_inside(runtime, "-c", FIRST) == "1\n"
+    small.edit(file, "return 1", "return 7")
+    os.utime(file, ns=(stamp, stamp))
+    assert run_inside(runtime, "-c", FIRST) == "7\n"
+    assert not list(runtime.tree.rglob("__pycache__"))
+
+
+def test_bytecode_shared_by_two_trees_names_the_right_file(runtime, tmp_path):
+    other = Runtime(runtime.python, small.source(tmp_path / "other"), runtime.cache)
+    ask = "from sglang.srt.server_args import first; print(first.__code__.co_filename)"
+    for one in (runtime, other):
+        assert run_inside(one, "-c", ask).startswith(str(one.tree))
+
+
+def test_the_tree_wins_over_an_installed_sglang(runtime, tmp_path):
+    installed = small.source(tmp_path / "site", {"srt/server_args.py": "first = lambda: 'stock'"})
+    assert run_inside(runtime, "-c", FIRST, env={"PYTHONPATH": str(installed)}) == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "outcome"),
+    [
+        ("edit('sglang.*.server_args', 'return 1', 'return 5')", "5\n"),
+        ("edit('sglang.*.server_args', 'return 9', 'return 5')", ""),
+        ("no_such_hook()", ""),
+    ],
+)
+def test_a_plugin_either_takes_effect_or_stops_the_process(runtime, tmp_path, call, outcome):
+    (plugin := tmp_path / "plugin.py").write_text(
+        f"from patchkit.launch.shim.hooks import *\n{call}"
+    )
+    assert runtime.run(["-c", FIRST], plugins=[plugin]).stdout == outcome
+
+
+def test_a_stand_in_imports_but_never_runs(runtime):
+    result = runtime.run(["-c", "from sgl_kernel.ops import add; print('imported'); add(1, 2)"])
+    assert result.stdout == "imported\n"
+    assert "sgl_kernel.ops.add was called" in result.stderr
+
+
+def test_a_script_that_overruns_is_stopped_with_its_children(runtime):
+    code = "import subprocess, sys; print(subprocess.Popen(['sleep', '600']).pid, file=sys.stderr)"
+    with pytest.raises(LaunchFailed, match="still running") as failure:
+        runtime.run(["-c", code], timeout=2)
+    wait_until(lambda: not toy_server.is_running(int(failure.value.log)))
+
+
+def test_a_spare_process_gets_what_a_spawned_one_would_and_no_more(runtime, tmp_path):
+    (script := tmp_path / "parent.py").write_text(
+        "import multiprocessing, os, sys\n"
+        "from sglang.srt import server_args\n"
+        "from patchkit.launch.shim.spares import keep_spares\n"
+        "def child(pipe):\n"
+        "    warm = hasattr(sys, 'imported_once')\n"
+        "    pipe.send((warm, server_args.END, os.environ['LATE'], os.getppid()))\n"
+        "if __name__ == '__main__':\n"
+        "    sys.imported_once = True\n"
+        "    keep_spares(1)\n"
+        "    server_args.END, os.environ['LATE'] = 'leaked', 'late'\n"
+        "    for _ in range(2):\n"
+        "        ours, theirs = multiprocessing.Pipe()\n"
+        "        multiprocessing.get_context('spawn').Process(target=child, args=[theirs]).start()\n"
+        "        *seen, parent = ours.recv()\n"
+        "        print(*seen, parent == os.getpid())\n"
+    )
+    assert run_inside(runtime, script) == "True True late True\nFalse True late True\n"
