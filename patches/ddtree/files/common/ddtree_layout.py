@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+
 from .ddtree_utils import MaskBuffer, Tree, write_layout
 from .ddtree_window import DepthWindow
 

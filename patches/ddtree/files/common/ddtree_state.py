@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import torch
+
 from .ddtree_utils import KVMover
 
 _KV_BUFFERS = (

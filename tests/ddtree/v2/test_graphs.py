@@ -1,0 +1,116 @@
+"""Capture and replay in the second DFlash worker, with overlap scheduling, on each backend.
+
+The scenarios, the stand-in graph and the plain PyTorch attention kernels are the first worker's.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from patches.ddtree.smoke.replies import request
+from tests.ddtree.server.rig import greedy, running
+from tests.ddtree.v1.test_graphs import (
+    PLUGINS,
+    Costs,
+    Masks,
+    Replays,
+    agree_in_graphs,
+    fails_with,
+    step_costs,
+)
+
+pytestmark = pytest.mark.launch
+
+# One request, two padded to three, and the chain.
+FLAGS = """--speculative-ddtree-schedule 1:16,3:9 --cuda-graph-bs-decode 1 4
+    --speculative-draft-attention-backend triton --decode-log-interval 1"""
+
+
+@pytest.fixture(scope="class")
+def rig(request, tmp_path_factory):
+    flags, folder = f"{FLAGS} {request.cls.flags}".split(), tmp_path_factory.mktemp("server")
+    release = getattr(request.cls, "release", "1.0.1")
+    names = ("gpu_paths.py", *getattr(request.cls, "plugins", ()))
+    plugins = (*PLUGINS, *map(Path(__file__).with_name, names))
+    with running(release, request.cls.kind, flags, folder, plugins=plugins) as rig:
+        yield rig
+
+
+def first_step(rig, size, **sampling):
+    """DDTree's waits and launches, and SGLang's waits. Overlap runs one step more."""
+    batch = [Costs.silent(seed, **sampling) for seed in range(size)]
+    rig.send(*batch)  # A tier's first step also sets its mask up.
+    rig.settle()
+    return step_costs(rig, *batch)[0]
+
+
+class OverlapCosts:
+    def test_a_tree_waits_for_the_device_no_more_than_the_chain(self, rig):
+        for sampling in ({}, {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5}):
+            (tree, _, around_tree), (chain, _, around_chain) = (
+                first_step(rig, size, **sampling) for size in (3, 4)
+            )
+            assert tree == chain == 0
+            assert around_tree <= around_chain
+
+    def test_a_step_takes_the_same_few_launches_at_any_batch_and_budget(self, rig):
+        assert {first_step(rig, size)[1] for size in (1, 2, 3)} == {22}
+
+
+class TestTriton(Masks, OverlapCosts):
+    flags = ""
+
+
+@pytest.mark.releases
+class TestFlashInfer(Masks):
+    flags = "--attention-backend flashinfer"
+
+
+@pytest.mark.releases
+class TestFlashAttentionWithPages(Masks):
+    flags = "--attention-backend fa3 --page-size 4"
+
+
+@pytest.mark.releases
+class TestSlidingWindowOnTritonWithPages(Replays):
+    kind = "sliding"
+    flags = "--page-size 4"
+
+
+@pytest.mark.releases
+class TestSlidingWindowOnFlashAttention(Replays):
+    kind = "sliding"
+    flags = "--attention-backend fa3"
+
+
+@pytest.mark.releases
+class TestHybrid(Replays):
+    kind = "hybrid"
+    flags = "--attention-backend flashinfer"
+    plugins = ("host_plan.py",)
+
+    def test_trees_of_each_width_take_the_plan_that_never_waits_for_the_device(self, rig):
+        agree_in_graphs(rig, greedy(1), greedy(2, 9))
+        planned = {file.name for file in rig.switches.glob("host-plan-*")}
+        assert planned == {"host-plan-17", "host-plan-10"}
+
+    def test_node_states_are_sized_by_the_schedule_not_by_ceiling_times_batch(self, rig):
+        stages = json.loads((rig.switches / "stages.json").read_text())
+        assert {stage["state_nodes"] for stage in stages} == {5 * 8}  # The chain's, not 5 * 17.
+
+    def test_a_prompt_of_one_token_is_not_taken_for_padding(self, rig):
+        assert agree_in_graphs(rig, request([7], 4)) == {"True"}
+
+    def test_links_that_are_not_written_in_place_give_a_wrong_answer(self, rig):
+        assert fails_with(rig, "links-not-in-place")
+
+    def test_the_state_commit_adds_no_wait(self, rig):
+        assert first_step(rig, 1)[0] == 0
+
+
+@pytest.mark.releases
+class TestOldestRelease(Masks):
+    """Its host lengths lag a step, and its mask buffer ends at the context limit."""
+
+    release, flags = "0.5.14", ""
