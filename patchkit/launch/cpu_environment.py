@@ -39,14 +39,14 @@ def cpu_python(package: Path, requires_python: str = "") -> Path:
     pins = REQUIREMENTS / ("later.txt" if asks_platform_about_triton(package) else "earlier.txt")
 
     def build(venv: Path) -> None:
-        with progress.task("building the CPU environment: Triton and transformers"):
-            installer.make_venv(installer.python_of(shared).resolve(), venv)
-            installer.install(venv, "--no-deps", "--requirement", pins)
-            own = installer.site_packages(venv)
-            # Relative, so that the cache can be moved.
-            link = os.path.relpath(installer.site_packages(shared), own)
-            (own / "shared.pth").write_text(link + "\n")
-            installer.check_imports(venv, "torch", "triton", "transformers")
+        installer.make_venv(installer.python_of(shared).resolve(), venv)
+        installer.install_pins(venv, pins, "installing Triton and transformers")
+        own = installer.site_packages(venv)
+        # Relative, so that the cache can be moved.
+        (own / "shared.pth").write_text(
+            os.path.relpath(installer.site_packages(shared), own) + "\n"
+        )
+        installer.check_imports(venv, "torch", "triton", "transformers")
 
     return installer.python_of(_cached(f"{shared.name}-{pins.stem}-{_digest(pins)}", build))
 
@@ -90,14 +90,14 @@ def _install_torch(venv: Path, pythons: Sequence[Path], pins: Path) -> None:
             installer.install(venv, *torch)
         except InstallFailed as error:
             return error
-        installer.install(venv, "--no-deps", "--requirement", pins)
+        installer.install_pins(venv, pins, "installing the server's packages")
         try:
             installer.check_imports(venv, "torch")
         except InstallFailed as error:
             return error
         return None
 
-    with progress.task("building the CPU environment, once: torch and the server's packages"):
+    with progress.task("building the CPU environment, once; installing torch"):
         if any(attempt(python, torch) is None for python, torch in attempts):
             return
         progress.warn("found no working CPU build of torch; installing the CUDA build, about 6 GB")

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 import shutil
+import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from patchkit import progress
 from patchkit.errors import PatchkitError
 from patchkit.launch import processes
 from patchkit.launch.logs import telling_lines
+
+OnLine = Callable[[str], None]
 
 
 class InstallFailed(PatchkitError):
@@ -54,12 +58,24 @@ def site_packages(venv: Path) -> Path:
     return next(venv.glob("lib/python*/site-packages"))
 
 
-def install(venv: Path, *arguments: str | Path) -> None:
+def install(venv: Path, *arguments: str | Path, on_line: OnLine | None = None) -> None:
     """patchkit's own pip installs there, with the user's pip configuration."""
     pip = [sys.executable, "-m", "pip", "--python", str(python_of(venv)), "install"]
     # Compiling all of torch takes a minute; Python compiles the tenth that is used.
     options = ["--no-compile", "--no-input", "--no-user", "--only-binary", ":all:"]
-    _call("pip could not install the CPU environment", *pip, *options, *arguments)
+    failure = "pip could not install the CPU environment"
+    _call(failure, *pip, *options, *arguments, on_line=on_line)
+
+
+def install_pins(venv: Path, pins: Path, label: str) -> None:
+    """Exactly the packages of a requirements file, with a bar that counts them."""
+    total = sum(not line.startswith("#") for line in pins.read_text().splitlines())
+    with progress.task(label, total) as advance:
+
+        def count(line: str) -> None:
+            advance(line.startswith(("Collecting ", "Processing ")))
+
+        install(venv, "--no-deps", "--requirement", pins, on_line=count)
 
 
 def check_imports(venv: Path, *modules: str) -> None:
@@ -67,13 +83,21 @@ def check_imports(venv: Path, *modules: str) -> None:
     _call(f"the CPU environment cannot import {names}", python_of(venv), "-c", f"import {names}")
 
 
-def _call(failure: str, *command: str | Path) -> None:
+def _call(failure: str, *command: str | Path, on_line: OnLine | None = None) -> None:
     environ = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     environ["PYTHONSAFEPATH"] = "1"
-    result = processes.run(list(map(str, command)), timeout=None, env=environ)
-    if result.returncode:
+    log = []
+    with processes.supervised(
+        list(map(str, command)), env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        for line in process.stdout or ():
+            log.append(line)
+            if on_line:
+                on_line(line)
+        status = process.wait()
+    if status:
         raise InstallFailed(
-            "\n  ".join([failure, *telling_lines(result.stdout + result.stderr, limit=8)]),
+            "\n  ".join([failure, *telling_lines("".join(log), limit=8)]),
             "nothing was kept. Check the network, pip's settings and the free disk space (3 GB), "
             "or name an environment that has SGLang's dependencies with --python.",
         )

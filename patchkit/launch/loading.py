@@ -15,4 +15,9 @@ def load_by_location(package: str, file: Path) -> ModuleType:
     spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
     spec.submodule_search_locations = [str(file.parent)]
     sys.modules[package] = importlib.util.module_from_spec(spec)
-    return importlib.import_module(f"{package}.{file.stem}")
+    # The folder may be the user's, and bytecode there could outlive an edit within the second.
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        return importlib.import_module(f"{package}.{file.stem}")
+    finally:
+        sys.dont_write_bytecode = before

@@ -106,6 +106,8 @@ def run_here(order: Order, runtime: Runtime) -> Any:
             try:
                 for line in process.stdout or ():
                     relay.take(line)
+                    if relay.outcome:  # A stray child of the job's may hold the pipe open.
+                        break
             finally:
                 timer.cancel()
     return relay.result()
@@ -173,7 +175,7 @@ class _Relay:
     def __init__(self, order: Order) -> None:
         self._order, self._started = order, time.monotonic()
         self._log: deque[str] = deque(maxlen=400)
-        self._outcome: dict[str, Any] = {}
+        self.outcome: dict[str, Any] = {}
 
     def take(self, line: str) -> None:
         try:
@@ -185,17 +187,17 @@ class _Relay:
         elif kind == "note":
             progress.note(str(value))
         elif kind != "event":
-            self._outcome[kind] = value
+            self.outcome[kind] = value
         elif self._order.on_event:
             self._order.on_event(value)
 
     def result(self) -> Any:
-        if "error" in self._outcome:
-            status, message, hint = self._outcome["error"]
+        if "error" in self.outcome:
+            status, message, hint = self.outcome["error"]
             kind = next((kind for kind in _ERRORS if kind.exit_status == status), _ERRORS[0])
             raise kind(message, hint)
-        if "result" in self._outcome:
-            return self._outcome["result"]
+        if "result" in self.outcome:
+            return self.outcome["result"]
         late = time.monotonic() - self._started >= self._order.timeout
         what = f"was stopped after {self._order.timeout:g} s" if late else "ended without a result"
         raise LaunchFailed(f"the launch {what}", "\n".join(self._log))

@@ -16,7 +16,7 @@ from patchkit.launch import processes
 from patchkit.launch.server import LOOPBACK, LaunchFailed, Server, free_port
 
 SITE = Path(__file__).parent / "shim" / "site"
-Word = str | os.PathLike[str]
+Word = str | Path
 
 _ENVIRON = {
     # Unset, SGLang connects to a public address to learn its own, and listens there.
@@ -104,7 +104,7 @@ class Runtime:
             words.append(_NO_PIECEWISE_GRAPHS)
         if not tokenizer:
             words.append("--skip-tokenizer-init")
-        words += ["--model-path", *map(os.fspath, [model, *flags])]
+        words += ["--model-path", *map(str, [model, *flags])]
         for at in _paths_in(words):
             if os.path.exists(words[at]):
                 words[at] = os.path.abspath(words[at])
@@ -119,7 +119,7 @@ class Runtime:
         plugins: Sequence[Word] = (),
     ) -> subprocess.CompletedProcess[str]:
         """Run the Python with these arguments on the tree, and capture what it prints."""
-        words = list(map(os.fspath, arguments))
+        words = list(map(str, arguments))
         environ = self.environ(env, plugins)
         if words[0] in ("-c", "-m"):  # A folder called `kernels` here would hide Hugging Face's.
             environ["PYTHONSAFEPATH"] = "1"

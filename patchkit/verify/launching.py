@@ -11,6 +11,7 @@ from typing import Any
 
 from patchkit.errors import BadInput, CheckFailed
 from patchkit.files import Changes, Files, write_changes
+from patchkit.hosts.agent.failure import printable
 from patchkit.launch import ladder
 from patchkit.launch.environment import runtime_for
 from patchkit.launch.places import Order, run_here
@@ -34,7 +35,11 @@ class Climb:
 
     def take(self, event: dict[str, Any]) -> None:
         if "rung" in event:
-            self.add(Rung(**event["rung"]))
+            rung = Rung(**event["rung"])
+            rung.detail = printable(rung.detail)  # It may come from a host, and quote its log.
+            rung.problems = list(map(printable, rung.problems))
+            rung.notes = list(map(printable, rung.notes))
+            self.add(rung)
         elif "log" in event:
             self.log = event["log"]
         else:

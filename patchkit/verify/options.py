@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from patchkit.errors import BadInput
+from patchkit.launch.model_paths import locate_model
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,7 @@ class LaunchOptions:
         if self.on:
             return self
         return replace(
-            self, model=_located("--model", self.model), draft=_located("--draft", self.draft)
+            self,
+            model=locate_model("--model", self.model),
+            draft=locate_model("--draft", self.draft),
         )
-
-
-def _located(flag: str, model: str | None) -> str | None:
-    if model is None:
-        return None
-    path = Path(model).expanduser()
-    if (path / "config.json").is_file() or (path.is_file() and path.suffix == ".gguf"):
-        return str(path.absolute())
-    if path.exists() or model.startswith(("/", ".", "~", "-")) or model.count("/") > 1:
-        raise BadInput(
-            f"{flag}: there is no config.json in {model}",
-            "give a model's folder, or its name on the hub.",
-        )
-    return model

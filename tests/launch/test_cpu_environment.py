@@ -76,5 +76,5 @@ def test_a_cpu_build_that_does_not_import_gives_way_to_torch_with_its_dependenci
 
 
 def test_a_release_that_no_python_here_suits_is_refused(pypi, tmp_path):
-    with pytest.raises(BadInput, match=">=3.99"):
+    with pytest.raises(BadInput, match=r">=3\.99"):
         cpu_python(tmp_path, ">=3.99")

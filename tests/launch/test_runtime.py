@@ -86,7 +86,8 @@ def test_a_spare_process_gets_what_a_spawned_one_would_and_no_more(runtime, tmp_
         "    server_args.END, os.environ['LATE'] = 'leaked', 'late'\n"
         "    for _ in range(2):\n"
         "        ours, theirs = multiprocessing.Pipe()\n"
-        "        multiprocessing.get_context('spawn').Process(target=child, args=[theirs]).start()\n"
+        "        spawn = multiprocessing.get_context('spawn')\n"
+        "        spawn.Process(target=child, args=[theirs]).start()\n"
         "        *seen, parent = ours.recv()\n"
         "        print(*seen, parent == os.getpid())\n"
     )

@@ -51,9 +51,12 @@ def test_a_dropped_connection_stops_the_server_and_removes_the_copy(toy, host, t
     wait_until(lambda: not os.path.exists(tree) and not is_listening(int(port)))
 
 
-def test_a_gpu_that_the_host_lacks_is_refused(toy, host):
-    refused = toy("verify", "--launch", "--on", f"ct200:{host.root}", "--gpu", "1", status=2)
-    assert "sees no GPU" in refused.stderr
+@pytest.mark.parametrize(
+    ("option", "cause"), [("--gpu=1", "sees no GPU"), ("--model=~/absent", "no config.json")]
+)
+def test_what_the_host_lacks_is_bad_input_and_no_fault_of_the_tree(toy, host, option, cause):
+    refused = toy("verify", "--launch", "--on", f"ct200:{host.root}", option, status=2)
+    assert cause in refused.stderr
 
 
 def is_listening(port):

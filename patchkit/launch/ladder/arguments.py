@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 
 from patchkit.launch.ladder.prober import Prober
@@ -42,4 +41,4 @@ def check(rung: Rung, probe: Prober, runtime: Runtime, setup: Setup) -> None:
 
 
 def _shown(case: Case) -> str:
-    return shlex.join(map(os.fspath, case.flags)) or "the default flags"
+    return shlex.join(map(str, case.flags)) or "the default flags"

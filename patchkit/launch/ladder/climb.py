@@ -14,6 +14,7 @@ from patchkit.launch.ladder import arguments, imports, stock_model
 from patchkit.launch.ladder.prober import Prober, prober
 from patchkit.launch.loading import load_by_location
 from patchkit.launch.logs import telling_lines
+from patchkit.launch.model_paths import locate_model
 from patchkit.launch.rungs import Rung, climbing
 from patchkit.launch.server import LaunchFailed
 from patchkit.launch.smoke import Launch, Setup
@@ -32,7 +33,8 @@ class _Test:
 
 def main(job: Job) -> str:
     runtime, request = job.runtime, job.request
-    launch = Launch(runtime, request["model"], request["draft"], job.note)
+    model, draft = (locate_model(f"--{key}", request[key]) for key in ("model", "draft"))
+    launch = Launch(runtime, model, draft, job.note)
     job.emit({"device": runtime.device, "device_name": runtime.device_name})
     modules = imports.importable(request["present"])
     try:
