@@ -23,7 +23,8 @@ def read_parts(lines: list[str], at: int) -> tuple[list[Part], int]:
     at += 1
     while at < len(lines):
         text = lines[at].rstrip(" \r\n")
-        end = hunks.bare_end(lines, at)
+        # A run of blank lines is searched from its first line only.
+        end = hunks.bare_end(lines, at) if text or lines[at - 1].strip() else at
         if text == "*** End Patch":
             return parts, at + 1
         if file := _FILE.fullmatch(text):

@@ -20,6 +20,7 @@ _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"BZh9", b"\x28\xb5\x2f\xfd"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _COLOURED_HEADER = re.compile(r"^[ \t]*+\x1b\[[0-9;]*+m(?:diff |--- |@@ -\d)", re.MULTILINE)
 _PLAIN_HUNK = re.compile(r"^@@ -\d", re.MULTILINE)
+_PADDED_HEADER = re.compile(r"^@@ -\d.* \r?$", re.MULTILINE)
 _MARGIN = re.compile(r"([ \t>]++)(?:diff --git |--- \S|\*\*\* \S)")
 
 
@@ -45,12 +46,23 @@ def clean(data: bytes) -> tuple[list[str], str | None]:
     if "\x1b" in text and _COLOURED_HEADER.search(text) and not _PLAIN_HUNK.search(text):
         text = _COLOUR.sub("", text)
         doubt = "removing the patch's colours may have removed escape codes from its text"
+    if padding := _padding(text):
+        text = re.sub(rf"(?m){padding}(?=\r?$)", "", text)
+        doubt = "the patch's lines were padded with spaces, and some may have been their own"
     lines = split_lines(text)
     if lines and not lines[-1].endswith("\n"):
         crlf = len(lines) > 1 and lines[-2].endswith("\r\n") and not lines[-1].endswith("\r")
         lines[-1] += "\r\n" if crlf else "\n"
         doubt = doubt or "the patch ends without a newline, so it may be truncated"
     return lines, doubt
+
+
+def _padding(text: str) -> str | None:
+    """A pattern for the spaces that a terminal or a web page has put after every line."""
+    if not _PADDED_HEADER.search(text) or re.search(r"(?m)^[-+@].*(?<![ \r])\r?\n", text):
+        return None
+    widths = {len(run) for run in re.findall(r"(?m)^(?:@@|\+\+\+ ).*[^ \r\n]( +)\r?$", text)}
+    return f" {{{widths.pop()}}}" if len(widths) == 1 and min(widths) < 9 else "(?<! ) ++"
 
 
 def _wide_encoding(data: bytes) -> str | None:

@@ -40,6 +40,11 @@ def read_hunk(lines: list[str], at: int, part: Part) -> int:
         raise Flaw(f"hunk {len(part.hunks) + 1} has a malformed header: {excerpt(lines[at])}")
     else:
         end, lost = bare_end(lines, at + 1), 0
+    # Counts that are one too large take the next file's header for a change. A real change there
+    # would have context after it, as it has before.
+    swallowed = end - at > 3 and lines[at + 1][0] not in "+-" and starts_file(lines, end - 2)
+    if swallowed and "".join(lines[end : end + 1]).startswith("@@"):
+        raise Flaw(f"hunk {len(part.hunks) + 1} is malformed: its counts are too large", COUNT_HINT)
     body = tidy(lines[at + 1 : end], carriage)
     if lost:
         # Editors and hooks strip blank lines from the end of a file. The tree must bear this out.

@@ -156,7 +156,7 @@ class _Scanner:
                 or (prose and counted and not line.strip())
             ):
                 return
-            if line[0] in "+-":
+            if line[0] in "+-" or (line.startswith("@@ -") and not prose):
                 raise Flaw(
                     f"hunk {len(part.hunks) or 1} is malformed: {excerpt(line)} lies beyond "
                     "the lines that its header counts",

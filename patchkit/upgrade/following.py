@@ -13,7 +13,7 @@ from patchkit.upgrade.regions import Region, regions_of
 _SAME = 0.5  # The share of its lines that makes a file, or code under another name, the same.
 _NAMESAKE = 0.2  # Enough where the name agrees too.
 _MARGIN = 0.1  # By which the best candidate must lead.
-_MAX_FILES = 12
+_MAX_FILES = 6
 
 
 class Follower:
@@ -71,17 +71,52 @@ class Follower:
         # A class that has lost members to a mixin is still that class.
         if len(scores) == 1 and (region.is_class or scores[stayed[0]] >= _SAME):
             return stayed[0]
-        # What kept the name may be a stub that calls the code in its new place.
-        for other in self._newcomers(region, path):
+        # What kept the name gives way only if it is a stub that calls the code in its new place.
+        called = {w.lstrip("_") for r in stayed for w in re.findall(r"\w+", "".join(r.lines[1:]))}
+        for other in self._candidates(region, path):
             score = _likeness(region, other)
-            if score >= (_NAMESAKE if _bare_name(other) == _bare_name(region) else _SAME):
+            if _bare_name(other) != _bare_name(region):
+                enough = _SAME
+            else:
+                enough = 0 if self._is_rare(_bare_name(other)) else _NAMESAKE
+            eligible = score >= enough and (not stayed or _bare_name(other) in called)
+            if (
+                eligible
+                and self._is_new(other, region)
+                and not self._has_other_origin(other, region)
+            ):
                 scores.setdefault(other, score)
         ranked = sorted(scores, key=scores.__getitem__, reverse=True)
         if len(ranked) > 1 and scores[ranked[0]] - scores[ranked[1]] < _MARGIN:
             return stayed[0] if len(stayed) == 1 else None
         return ranked[0] if ranked else None
 
-    def _newcomers(self, region: Region, path: str | None) -> list[Region]:
+    def _definers(self, files: Files, name: str) -> set[str]:
+        return {*search(files, f"def {name}("), *search(files, f"def _{name}(")}
+
+    def _is_rare(self, name: str) -> bool:
+        """A function's name that one file had, and one file has, is evidence enough."""
+        return len(self._definers(self.old, name)) == len(self._definers(self.new, name)) == 1
+
+    def _is_new(self, other: Region, region: Region) -> bool:
+        was = region.path if other.path == self.file(region.path) else other.path
+        return all(old.name != other.name for old in _regions(self.old, was))
+
+    def _has_other_origin(self, newcomer: Region, region: Region) -> bool:
+        """A look-alike is new in its place too, if it has itself moved."""
+        bar = _likeness(region, newcomer) - _MARGIN if newcomer.name == region.name else _NAMESAKE
+        owner = newcomer.name.partition(".")[0]
+        keyword = "def" if newcomer.is_function and owner == newcomer.name else "class"
+        return any(
+            rival.name == newcomer.name
+            and rival != region
+            and _likeness(rival, newcomer) >= bar
+            and all(kept.name != rival.name for kept in _regions(self.new, path))
+            for path in search(self.old, f"{keyword} {owner}")
+            for rival in _regions(self.old, path)
+        )
+
+    def _candidates(self, region: Region, path: str | None) -> list[Region]:
         text, name = "".join(region.lines), _bare_name(region)
         phrases = {found.strip() for found in re.findall(r"[ -\-/-~]{16,}", text)}
         longest = sorted(phrases, key=lambda phrase: (-len(phrase), phrase))[:6]
@@ -92,17 +127,19 @@ class Follower:
             for holder in holders:
                 votes[holder] += 1 + 1000 // len(holders)  # A rare phrase says more.
         paths = {holder for holder, _ in votes.most_common(_MAX_FILES)} | {path or ""}
-        found = []
-        for holder in sorted(paths - {""}):
-            were = {r.name for r in _regions(self.old, region.path if holder == path else holder)}
-            found += [
-                other
-                for other in _regions(self.new, holder)[1:]
-                if other.name not in were
-                and (other.is_function, other.is_class) == (region.is_function, region.is_class)
-                and (len(region.lines) > 2 or _bare_name(other) == name)
-            ]
-        return found
+        if len(definers := self._definers(self.new, name)) <= _MAX_FILES:
+            paths |= definers
+        # Scoring is dear, so a candidate needs the name or one of the longest phrases.
+        return [
+            other
+            for holder in sorted(paths - {""})
+            for other in _regions(self.new, holder)[1:]
+            if (other.is_function, other.is_class) == (region.is_function, region.is_class)
+            and (
+                _bare_name(other) == name
+                or (len(region.lines) > 2 and any(map("".join(other.lines).__contains__, longest)))
+            )
+        ]
 
 
 def _regions(files: Files, path: str) -> list[Region]:

@@ -70,9 +70,14 @@ def _replay_step(
         )
     outcome = "fits" if direct.outcome is Outcome.APPLIED else str(direct.outcome)
     as_it_is = Replayed(old, old_tree, new_tree, outcome, Carried(direct.changes), direct.variant)
+    labels = f"sglang {version}", key_of(old)
+    if old.outcome is Outcome.UPSTREAM and direct.changes and _may_stray(direct, version):
+        # Unless upstream has taken the change out again, this is not the place that had it.
+        back = carry(direct.changes, new_tree, old_tree, labels)
+        return as_variant(str(Outcome.UPSTREAM), Carried()) if back.changes else as_it_is
     if not direct.error and not (old.changes and _may_stray(direct, version)):
         return as_it_is
-    carried = carry(old.changes, old_tree, new_tree, (f"sglang {version}", key_of(old)))
+    carried = carry(old.changes, old_tree, new_tree, labels)
     if not direct.error and _agrees(direct.changes, carried):
         return as_it_is
     if carried.conflicts:

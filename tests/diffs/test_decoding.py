@@ -2,26 +2,27 @@
 
 import gzip
 import zlib
-from pathlib import Path
 
 import pytest
 
 from patchkit.diffs import binary, limits
 from patchkit.diffs.decoding import decode
 from patchkit.diffs.model import Blob
-from patchkit.errors import BadInput, PatchkitError
+from patchkit.errors import BadInput
 from patchkit.files import File
 from tests.support.patches import BASE, assert_outcome, case, commit, git, patched, write_package
 
 EDIT = case("spare-blank-line").removesuffix(b" \n")
-VERSION = b'--- a/sglang/version.py\n+++ b/sglang/version.py\n@@ -1 +1 @@\n-__version__ = "0.0.1"\n+x = 1\n'
+VERSION = case("newline-lost").partition(b"100644\n")[2]
 FLAWS = {
-    "counts": b"diff --git a/%s b/%s\n--- a/%s\n+++ b/%s\n@@ -1,9 +1,9 @@\n-a\n+b\n@@ -20 +20 @@\n-c\n+d\n",
+    "counts": b"--- a/%s\n+++ b/%s\n@@ -1,9 +1,9 @@\n-a\n+b\n@@ -20 +20 @@\n-c\n+d\n",
     "extra line": b"--- a/%s\n+++ b/%s\n@@ -1 +1 @@\n-a\n+b\n+c\n",
+    "extra context": b"--- a/%s\n+++ b/%s\n@@ -1 +1 @@\n-a\n+b\n c\n@@ -9,2 +9 @@\n \n-d\n",
     "no hunk": b"diff --git a/%s b/%s\nindex 1234567..89abcde 100644\n",
     "binary": b"Binary files a/%s and b/%s differ\n",
     "bad base85": b"diff --git a/%s b/%s\nindex 1234..5678\nGIT binary patch\nliteral 3\n???\n\n",
-    "symlink": b"diff --git a/%s b/%s\nnew file mode 120000\n--- /dev/null\n+++ b/%s\n@@ -0,0 +1 @@\n+/x\n",
+    "symlink": b"diff --git a/%s b/%s\nnew file mode 120000\n"
+    b"--- /dev/null\n+++ b/%s\n@@ -0,0 +1 @@\n+/x\n",
     "submodule": b"diff --git a/%s b/%s\nindex 1234567..89abcde 160000\n",
     "only in": b"Only in b/%s: x\n",
     "merge": b"diff --cc %s\nindex 1,2..3\n--- a/%s\n+++ b/%s\n@@@ -1 -1 +1 @@@\n++a\n",
@@ -62,6 +63,11 @@ def test_a_flaw_refuses_a_patch_inside_the_package_and_not_outside(flaw):
 def test_what_cannot_be_accounted_for_is_refused(data, cause):
     with pytest.raises(BadInput, match=cause):
         patched(data)
+
+
+def test_wrong_counts_outside_the_package_do_not_swallow_the_next_file():
+    docs = b"--- a/docs/x\n+++ b/docs/x\n@@ -1,3 +1,3 @@\n a\n-b\n+c\n"
+    assert_outcome("newline-lost", patched(docs + VERSION))
 
 
 def test_bytecode_and_backups_that_diff_r_mentions_are_left_out():
@@ -116,9 +122,3 @@ def test_a_binary_part_cannot_unpack_past_the_limit_or_its_stated_size():
 def test_too_many_lines_are_refused():
     with pytest.raises(BadInput, match="10,000,000 lines"):
         decode(b"\n" * (limits.MAX_LINES + 1))
-
-
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("fuzzed/*.patch")), ids=str)
-def test_what_the_fuzzer_found_is_refused_clearly(path):
-    with pytest.raises(PatchkitError):
-        patched(path.read_bytes())

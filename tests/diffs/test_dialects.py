@@ -124,6 +124,13 @@ def test_commits_survive_being_saved(name, wrapping):
         assert_outcome(name, patched(saving(WRAPPINGS[wrapping](case(name)))))
 
 
+@pytest.mark.parametrize("name", ["format-patch", "new-file", "git-literal", "spaces-in-path"])
+def test_spaces_after_every_line_are_taken_off(name):
+    lines = case(name).splitlines()
+    assert_outcome(name, patched(b"".join(line + b" \n" for line in lines)))
+    assert_outcome(name, patched(b"".join(line.expandtabs().ljust(200) + b"\n" for line in lines)))
+
+
 @pytest.mark.parametrize("name", ["git-diff", "format-patch", "git-literal", "diff-c", "new-file"])
 def test_a_patch_cut_inside_a_change_is_refused(name):
     data = case(name)

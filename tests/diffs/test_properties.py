@@ -2,6 +2,7 @@
 
 import subprocess
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -64,6 +65,7 @@ def test_a_made_diff_gives_back_the_same_bytes_and_modes(pair):
     assert tree.changes == changes
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(tree_pairs())
 def test_git_takes_our_diffs_and_we_take_gits(tmp_path_factory, pair):
@@ -123,6 +125,7 @@ FOR_GIT = ["git-diff", "format-patch", "offset", "twins-exact-line", "newline-lo
 FOR_GIT += ["renamed-and-edited", "mode-change", "git-literal", "dashes-in-hunk", "deleted-file"]
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(mutated(FOR_GIT))
 def test_a_damaged_patch_gives_gits_result_or_is_refused(tmp_path_factory, data):

@@ -75,7 +75,8 @@ def installed(tmp_path):
     site = write_package(tmp_path / "site", BASE | {"run.sh": File(b"#!/bin/sh\n", True)})
     metadata = {
         "METADATA": b"Metadata-Version: 2.1\nName: sglang\nVersion: 0.5.11\n\nVersion: prose\n",
-        "WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py2-none-any\nTag: py3-none-any\n",
+        "WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\n"
+        b"Tag: py2-none-any\nTag: py3-none-any\n",
         "entry_points.txt": b"[console_scripts]\nsglang = sglang:main\n",
         "RECORD": b"stale,,\n",
         "INSTALLER": b"pip\n",

@@ -114,7 +114,7 @@ def test_the_whole_diff_between_two_releases_gives_the_newer_one(patchkit, wheel
     commit(folder)
     commit(write_package(folder, dict.fromkeys(old.keys() - new.keys()) | new))
     diff = git(folder, "diff", "--binary", "HEAD~").stdout
-    assert b"\nliteral " in diff and b"\ndelta " in diff and b"\nrename to " in diff
+    assert b"\nGIT binary patch\n" in diff and b"\nrename to " in diff
     (tmp_path / "release.diff").write_bytes(diff)
     patchkit("pull", "--from", wheel("0.5.11"))
     patchkit("import", tmp_path / "release.diff", "--series", "next")

@@ -75,6 +75,18 @@ def test_a_twin_that_was_always_there_does_not_inherit_the_edit():
     assert conflicts == ["args.py"] == list(texts)
 
 
+def test_a_twin_that_moved_does_not_inherit_the_edit():
+    twin = in_class(CHECK, name="Twin")
+    new = {"args.py": in_class(OTHER), "models/twin.py": twin}
+    assert list(carried(OLD | {"twin.py": twin}, MINE, new)[0]) == ["args.py"]
+
+
+def test_a_new_copy_does_not_take_the_edit_from_a_function_that_was_rewritten():
+    rewritten = "def check(self):\n    return all(rule() for rule in RULES)\n"
+    new = {"args.py": in_class(rewritten, OTHER), "copy.py": in_class(CHECK, name="Copy")}
+    assert list(carried(OLD, MINE, new)[0]) == ["args.py"]
+
+
 def test_two_new_copies_are_not_chosen_between():
     new = {"args.py": in_class(OTHER), "a.py": CHECK, "b.py": CHECK}
     assert carried(OLD, MINE, new)[1] == ["args.py"]

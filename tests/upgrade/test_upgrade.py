@@ -127,6 +127,18 @@ def test_a_diff_that_now_fits_only_a_twin_is_not_put_there(start, release, tmp_p
     assert_serves(run, {tmp_path / "1.0": before, new: after})
 
 
+@pytest.mark.parametrize(("steps", "outcome"), [("2", "already upstream"), ("1", "fits")])
+def test_an_absorbed_step_returns_if_it_was_reverted_but_not_on_a_twin(
+    start, release, steps, outcome
+):
+    run = start(case("twins-exact-line"))
+    head, mark, tail = text(SCHEDULER).partition("def next_decode_batch")
+    run("upgrade", "--to", release("2.0", {SCHEDULER: head + mark + tail.replace(">=", ">")}))
+    new = release("3.0", {SCHEDULER: head + mark + tail.replace("steps += 1", f"steps += {steps}")})
+    assert outcomes(run("upgrade", "--to", new, "--json")) == [outcome]
+    assert (run.package / SCHEDULER).read_text().startswith(head)
+
+
 def test_a_codemod_that_no_longer_fits_is_merged_as_text(start, release, tmp_path):
     run = start(case("new-file"))
     folder = run.root / "patches/mine"
