@@ -43,7 +43,8 @@ class Logprobs:
 
 class Endings:
     @pytest.fixture(scope="class")
-    def mid_path(self, running_rig):
+    @classmethod
+    def mid_path(cls, running_rig):
         """A prompt's seed, a token that is new and has more after it in its step, and the step."""
         for seed in range(8):
             said = []

@@ -82,7 +82,8 @@ def objections(sample):
 
 class Sampling:
     @pytest.fixture(scope="class")
-    def samples(self, running_rig):
+    @classmethod
+    def samples(cls, running_rig):
         """Each setting's draws, from batches that also hold a greedy request."""
         rig, samples = running_rig, {}
         for batch in (list(SETTINGS)[:2], list(SETTINGS)[2:]):
