@@ -120,7 +120,7 @@ class Costs:
             rig.send(*batch)  # A tier's first step also sets its mask up.
             ((_, launches, _),) = step_costs(rig, *batch)
             counts.add(launches)
-        assert counts == {0}
+        assert counts == {20, 21}  # One request needs no copy of its draft hidden states.
 
 
 class TestFlashInfer(Masks, Costs):
