@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.support.toy_server import toy_series
+
 
 @pytest.mark.parametrize(
     ("arguments", "says"),
@@ -18,12 +20,14 @@ def test_bad_input_is_refused_before_anything_starts(patchkit, arguments, says):
 
 
 @pytest.mark.slow
-def test_a_tree_without_a_sweep_or_a_place_for_results_is_refused(patchkit, wheel):
-    patchkit("pull", "--from", wheel("0.5.11"))
-    assert "nothing to sweep" in patchkit("bench", status=2).stderr
-    patchkit("apply", "ddtree")
-    (patchkit.root / "file").touch()
-    assert "cannot write to file" in patchkit("bench", "--out", "file/in", status=2).stderr
+def test_it_needs_exactly_one_sweep_and_a_place_for_the_results(pulled):
+    assert "nothing to sweep" in pulled("bench", status=2).stderr
+    for name in ("one", "two"):
+        toy_series(pulled, {f"srt/{name}.py": ""}, {"smoke/bench.py": ""}, name)
+    assert "--series" in pulled("bench", status=2).stderr
+    (pulled.root / "file").touch()
+    refused = pulled("bench", "--series", "two", "--out", "file/in", status=2)
+    assert "cannot write to file" in refused.stderr
 
 
 @pytest.mark.launch

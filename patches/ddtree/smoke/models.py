@@ -7,6 +7,7 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
+from patchkit.errors import BadInput
 from patchkit.launch.smoke import Launch, SmokeFailed
 
 from .digests import digest, folder_digest
@@ -42,7 +43,7 @@ def choose(launch: Launch, count: int, tokens: int, texts: list[str] | None = No
     name = launch.model or f"{TOY}dense"
     if name.startswith(TOY):
         if launch.draft:
-            raise SmokeFailed("--draft needs --model: a drafter serves only its own target")
+            raise BadInput(f"{name} has a drafter of its own", "leave out --draft.")
         folder = toy_pair(launch, name.removeprefix(TOY))
         target = str(folder / "target")
         prompts = _tokenize(target, texts) if texts else [toy_prompt(i) for i in range(count)]
@@ -61,7 +62,7 @@ def toy_pair(launch: Launch, kind: str) -> Path:
     """A folder that holds target/ and draft/."""
     if kind not in KINDS:
         choices = ", ".join(TOY + known for known in KINDS)
-        raise SmokeFailed(f"there is no model {TOY}{kind}; pass one of {choices}")
+        raise BadInput(f"there is no model {TOY}{kind}, only {choices}", "correct --model.")
     return _make(launch, f"the {kind} toy model", kind, ["--kind", kind])
 
 
@@ -93,8 +94,9 @@ def _tokenize(model: str, texts: list[str]) -> list[list[int]]:
     try:
         tokenizer = AutoTokenizer.from_pretrained(model)
     except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
-        raise SmokeFailed(f"cannot load the tokenizer of --model {model}: {reason}") from error
+        reason = str(error).partition("\n")[0]
+        hint = "give --model a folder that holds the tokenizer too, or a name on the hub."
+        raise BadInput(f"cannot load the tokenizer of {model}: {reason}", hint) from error
     if not tokenizer.chat_template:
         return list(tokenizer(texts).input_ids)
     chats = [[{"role": "user", "content": text}] for text in texts]

@@ -7,6 +7,7 @@ from typing import Any
 
 from patchkit.errors import CheckFailed
 from patchkit.launch.loading import load_by_location
+from patchkit.launch.model_paths import locate_model
 from patchkit.launch.server import Server
 from patchkit.launch.smoke import Launch
 from patchkit.launch.sweep import Arm, Json, Request, Sweep
@@ -22,7 +23,8 @@ def main(job: Any) -> Json:
     asked, runtime = job.request, job.runtime
     tokens = asked["tokens"] or TOKENS[runtime.device]
     request = Request(asked["budgets"], asked["concurrency"], tokens, asked["texts"])
-    launch = Launch(runtime, asked["model"], asked["draft"], job.note)
+    model, draft = (locate_model(f"--{name}", asked[name]) for name in ("model", "draft"))
+    launch = Launch(runtime, model, draft, job.note)
     series = load_by_location("series_smoke", job.folders["smoke"] / "bench.py")
     sweep: Sweep = series.prepare(launch, request)
     points: list[Json] = []

@@ -11,6 +11,7 @@ from patches.ddtree.smoke import models
 from patches.ddtree.smoke.plain import plain_decoding
 from patches.ddtree.smoke.replies import BFLOAT16, FLOAT32, Verdict, judge
 from patches.ddtree.smoke.smoke import conclude
+from patchkit.errors import BadInput
 from patchkit.launch.runtime import Runtime
 from patchkit.launch.smoke import Launch, SmokeFailed
 
@@ -76,7 +77,7 @@ def test_equal_output_does_not_pass_a_run_that_showed_nothing(compared, counters
 
 
 def test_an_unknown_toy_model_is_refused_with_the_choices():
-    with pytest.raises(SmokeFailed, match="toy:dense, toy:hybrid, toy:sliding"):
+    with pytest.raises(BadInput, match="toy:dense, toy:hybrid, toy:sliding"):
         models.choose(Launch(None, "toy:huge"), 1, 4)
 
 
