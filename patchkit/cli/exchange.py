@@ -48,7 +48,7 @@ def import_(
     standard input. Each patch must fit the snapshot exactly; otherwise nothing is added.
     """
     from patchkit import progress
-    from patchkit.importing import import_patches
+    from patchkit.exchange.importing import import_patches
 
     if not files and sys.stdin.isatty():
         raise click.UsageError("name a FILE, or pipe a patch in.")
@@ -105,7 +105,7 @@ def export(
 
     Without SERIES, those that are applied. The result is for the snapshot's release.
     """
-    from patchkit import exporting
+    from patchkit.exchange import exporting
     from patchkit.files import write_atomically
 
     output = None if str(output) == "-" and not wheel else output
@@ -117,7 +117,7 @@ def export(
         kind = "folder" if wheel or numbered else "file"
         raise click.UsageError(f"-o needs a {kind} here, and {output} is not one.")
     if wheel:
-        from patchkit.wheel_export import export_wheel
+        from patchkit.exchange.wheel_export import export_wheel
 
         written = [export_wheel(workspace, series, output or workspace.root / "dist")]
     elif numbered:

@@ -17,7 +17,7 @@ from packaging.version import InvalidVersion, Version
 
 from patchkit import progress
 from patchkit.errors import BadInput
-from patchkit.exporting import plan_export
+from patchkit.exchange.exporting import plan_export
 from patchkit.files import PACKAGE, Changes, File, write_atomically
 from patchkit.snapshot import Lock
 from patchkit.workspace import Workspace

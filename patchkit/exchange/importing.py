@@ -14,8 +14,8 @@ from patchkit.diffs.decoding import decode
 from patchkit.diffs.locating import locate
 from patchkit.diffs.model import Part, Patch, has_id
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
+from patchkit.exchange.patch_inputs import read_inputs
 from patchkit.files import Changes, Files, Overlay
-from patchkit.patch_inputs import read_inputs
 from patchkit.series import available, plan, resolve
 from patchkit.series.edit import editing
 from patchkit.series.model import check_name

@@ -1,0 +1,1 @@
+"""import and export: series as patch files, and as a patched wheel."""
