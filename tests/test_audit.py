@@ -115,7 +115,7 @@ def test_a_file_that_does_not_parse_is_never_taken_for_clean(problems):
 @pytest.mark.parametrize(
     ("record", "says"),
     [
-        (REASON.format("").replace("A hawk is drafted as an eagle is.", " "), "why` is missing"),
+        (REASON.format("").replace("A hawk is drafted as an eagle is.", " "), "why` is empty"),
         (REASON.format(', releases = "soon"'), "not a version"),
         (REASON.format(", cuont = 2"), "did you mean `count`"),
     ],

@@ -54,11 +54,12 @@ def is_secret(name: str) -> bool:
 
 
 def _statements_at(module: ast.Module, line: int) -> list[ast.stmt]:
-    """Outermost first."""
+    """Outermost first. A decorator stands above the line that its definition starts on."""
     return [
         node
         for node in ast.walk(module)
-        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+        if isinstance(node, ast.stmt)
+        and [*getattr(node, "decorator_list", ()), node][0].lineno <= line <= (node.end_lineno or 0)
     ]
 
 

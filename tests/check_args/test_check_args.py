@@ -30,7 +30,7 @@ def test_bad_usage_is_named_before_anything_is_built(patchkit, arguments, says):
     ("version", "place"),
     [
         ("0.5.11", "srt/server_args.py:3519"),
-        pytest.param("1.0.1", "speculative_hook.py:1596", marks=pytest.mark.releases),
+        pytest.param("1.0.1", "speculative_hook.py:1592", marks=pytest.mark.releases),
     ],
 )
 def test_the_bare_assert_of_nextn_is_explained_and_its_fix_is_tried(patchkit, version, place):
