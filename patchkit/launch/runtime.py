@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from patchkit.launch import processes
+from patchkit.launch.releases import flags_against_prefill_graphs
 from patchkit.launch.server import LOOPBACK, LaunchFailed, Server, free_port
 
 SITE = Path(__file__).parent / "shim" / "site"
@@ -40,8 +41,6 @@ _FLAGS = "--max-running-requests 4 --max-mamba-cache-size 32 --sleep-on-idle --s
 _GPU_FLAGS = "--max-total-tokens 8192"
 _CPU_FLAGS = """--device cpu --dtype float32 --attention-backend triton --sampling-backend pytorch
     --triton-attention-num-kv-splits 1 --grammar-backend none --max-total-tokens 2048"""
-# Releases that still have this flag turn those graphs on even for a CPU.
-_NO_PIECEWISE_GRAPHS = "--disable-piecewise-cuda-graph"
 
 
 @dataclass(frozen=True)
@@ -99,9 +98,8 @@ class Runtime:
     ) -> list[str]:
         """The flags for a small server on this device, then `flags`, which win."""
         words = _FLAGS.split() + (_CPU_FLAGS if self.device == "cpu" else _GPU_FLAGS).split()
-        arguments = self.tree / "sglang" / "srt" / "server_args.py"
-        if self.device == "cpu" and f'"{_NO_PIECEWISE_GRAPHS}"'.encode() in arguments.read_bytes():
-            words.append(_NO_PIECEWISE_GRAPHS)
+        if self.device == "cpu":
+            words += flags_against_prefill_graphs(self.tree / "sglang")
         if not tokenizer:
             words.append("--skip-tokenizer-init")
         words += ["--model-path", *map(str, [model, *flags])]

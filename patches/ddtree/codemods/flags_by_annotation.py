@@ -11,6 +11,10 @@ speculative_ddtree_allow_hybrid_unsafe: A[bool, ddtree_flags.UNSAFE_HELP] = Fals
 
 
 def apply(tree: Tree) -> None:
+    add_fields(tree, FIELDS)
+
+
+def add_fields(tree: Tree, code: str) -> None:
     fields = tree.find_module("*.speculative_dflash_block_size")
     fields.add_import("from sglang.srt.speculative import ddtree_flags")
-    fields.insert_after("speculative_dflash_block_size: A[...] = None", FIELDS)
+    fields.insert_after("speculative_dflash_block_size: A[...] = None", code)

@@ -1,0 +1,9 @@
+"""Add DDTree's flags where each annotated field names the namespace that publishes it."""
+
+from patchkit.codemods import Tree
+
+from .flags_by_annotation import FIELDS, add_fields
+
+
+def apply(tree: Tree) -> None:
+    add_fields(tree, FIELDS.replace("_HELP]", '_HELP, NS("spec")]'))
