@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from patchkit.errors import PatchkitError
-from patchkit.hosts.channel import Channel
 from patchkit.hosts.connection import Connection, connect
 from patchkit.hosts.host import Host
 from patchkit.hosts.parallel import PARALLEL, each
@@ -47,18 +46,14 @@ Operation = Callable[[Connection, dict[str, Any]], Any]
 """Calls the agent with the given options, and returns its reply."""
 
 
-def roll_out(
-    hosts: Sequence[Host], operation: Operation, options: Options, dial: Channel | None = None
-) -> list[HostResult]:
-    """`dial` is a channel to the first host, if one is open already."""
+def roll_out(hosts: Sequence[Host], operation: Operation, options: Options) -> list[HostResult]:
     connections: dict[Host, Connection] = {}
     stop = threading.Event()
 
     def run(host: Host, dry_run: bool) -> HostResult:
         try:
             if host not in connections:
-                first = dial if host == hosts[0] else None
-                connections[host] = stack.enter_context(connect(host, dial=first))
+                connections[host] = stack.enter_context(connect(host))
             reply = operation(connections[host], _agent_options(host, options, dry_run))
             with connections[host].checking("result"):
                 return HostResult(host.name, **reply)
@@ -83,8 +78,8 @@ def roll_out(
         due = [host for host in hosts if results[host].outcome == "planned"]
         for wave in (due[:1], due[1:]):
             for host, result in run_all(wave, dry_run=False).items():
-                checked = results[host].seconds.get("import_check", 0)
-                seconds = {**result.seconds, "import_check": checked}
+                # The compiling and importing was done in the first pass.
+                seconds = {**result.seconds, **results[host].seconds}
                 results[host] = replace(result, seconds=seconds)
         return list(results.values())
 

@@ -77,9 +77,14 @@ class Channel:
         """The agent takes the end of its input as the sign to clean up and go."""
         for pipe in self._pipes:
             pipe.close()
+        if self._answered:
+            self._await_exit()
         # A local agent is never killed: it may be waiting for a service's health.
         if not (self._host.is_local and self._answered):
             self._process.terminate()
+            self._await_exit()
+
+    def _await_exit(self) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
 
@@ -110,8 +115,7 @@ class Channel:
         self._errors = (self._errors + data)[-_KEPT_ERRORS:]
 
     def _lost(self) -> Unreachable:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
+        self._await_exit()
         os.set_blocking(self._stderr, False)
         with suppress(BlockingIOError):
             self._read_errors()

@@ -20,13 +20,12 @@ _ERRORS = {"failed": errors.CheckFailed, "input": errors.BadInput, "refused": er
 
 
 @contextmanager
-def connect(host: Host, *, dial: Channel | None = None) -> Iterator[Connection]:
+def connect(host: Host) -> Iterator[Connection]:
     """Start the agent in the Python that runs SGLang on `host`.
 
-    A deployment that was cut short is completed or undone on the way. `dial` is a channel
-    that was opened earlier, so that ssh could log in while the caller did other work.
+    A deployment that was cut short is completed or undone on the way.
     """
-    with closing(dial or Channel(host)) as channel:
+    with closing(Channel(host)) as channel:
         yield Connection(host, channel)
 
 

@@ -54,7 +54,9 @@ class Host:
         # A fleet's connections lie idle while its canary restarts.
         arguments = [*self.ssh_options, "-oServerAliveInterval=30", "-T", "--", self.ssh, *shell]
         if replacement := os.environ.get("PATCHKIT_SSH"):
-            return ["sh", "-c", f'{replacement} "$@"', "ssh", *arguments]
+            # A plain command takes the shell's place, so that a time-out can end it.
+            prefix = "" if re.search(r"[;&|(\n]", replacement) else "exec env "
+            return ["sh", "-c", f'{prefix}{replacement} "$@"', "ssh", *arguments]
         return ["ssh", *arguments]
 
     def service_settings(self) -> dict[str, Any] | None:
@@ -72,7 +74,7 @@ class Host:
 
 def check_destination(destination: str) -> str:
     """ssh hands a destination to ProxyCommand's shell, so only plain names pass."""
-    if re.match(r"(ssh://)?[^@/:]+:[^@]*@", destination):
+    if ":" in destination.removeprefix("ssh://").rpartition("@")[0]:
         raise BadInput("an ssh destination cannot hold a password", "use a key.")
     if not re.fullmatch(r"[\w\[][\w.@:%+/\[\]-]*", destination) or "@-" in destination:
         raise BadInput(

@@ -46,7 +46,7 @@ def test_several_environments_are_listed_with_how_they_were_found(patchkit, host
 @slow
 def test_an_odd_path_stays_a_path_through_two_shells(toy, network, host, tiny_wheel):
     venv = make_venv(host.home / "plain", tiny_wheel)
-    odd = venv.root.rename(host.home / 'it\'s "$(touch ~/ran)" `touch ~/ran`; *')
+    odd = venv.root.rename(host.home / 'it\'s "$(cd;touch ran)" `cd;touch ran`; *')
     # Like `ssh pve pct exec 200 --`, this hands its arguments to a second shell.
     configure(toy, "box", exec=["ssh", "-F", network.config, "ct200", "env", "--"], python=odd)
     toy("push", "box")
@@ -174,7 +174,7 @@ def test_a_message_cannot_outgrow_the_limit(monkeypatch):
     ],
 )
 def test_secrets_and_escapes_are_taken_out_of_a_hosts_text(text):
-    shown = printable(f"\x1b[2J{text} max_total_tokens=8")
+    shown = printable(f"\x1b[2J{text} next_token=8")
     assert "hunter2" not in shown
     assert "\x1b" not in shown
-    assert shown.endswith("max_total_tokens=8")
+    assert shown.endswith("next_token=8")

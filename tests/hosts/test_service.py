@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.deploying import configure, contents, mood, report, use_series
 from tests.support.fake_sglang import TOY, TREE_FLAGS, engine
-from tests.support.ssh import wait_until
+from tests.support.ssh import make_venv, wait_until
 
 pytestmark = [pytest.mark.ssh, pytest.mark.slow]
 ENABLED_BY = 'enabled_by = "--speculative-algorithm TREE"'
@@ -147,3 +147,11 @@ def test_a_unit_that_systemd_lacks_stops_the_push_before_it_changes_anything(toy
     configure(toy, "ct200", python=venv.root, service="-sglang")
     assert "systemd has no unit -sglang (not-found)" in toy("push", "ct200", status=2).stderr
     assert mood(venv) == "stock"
+
+
+def test_a_service_that_runs_another_copy_is_pointed_out(toy, host, venv, unit, tiny_wheel):
+    other = make_venv(host.home / "other", tiny_wheel)
+    configure(toy, "ct200", python=other.root, **unit)
+    assert f"{venv.python}, which is another" in toy("push", "ct200", "--dry-run").stderr
+    (host.home / "unit.env").write_text(f"PYTHONPATH={venv.site}\n")
+    assert f"imports {venv.package}, which shadows" in toy("push", "ct200", status=3).stderr

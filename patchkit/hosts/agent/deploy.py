@@ -29,6 +29,11 @@ class Options(NamedTuple):
     require_gpu_receipt: bool = False
 
 
+def prepare(session: Session) -> None:
+    """Read the package while the sender is still busy with its own tree."""
+    Standing(session.install).drift()
+
+
 def needs(session: Session, release: Release) -> dict[str, Any]:
     """What `push` must be given: contents by hash, and perhaps the base's manifest."""
     base.require_version(session, release["version"])
@@ -152,7 +157,7 @@ def _deploy(
         "seconds": {},
     }
     launches = (
-        service.launches(standing.install)
+        service.launches(session)
         if service
         else [server.launch for server in servers.running_from(standing.install)]
     )
@@ -162,7 +167,7 @@ def _deploy(
             session.warn(f"{series} is installed, but the service does not use it: add {enabling}")
     if changes or history.deployments != standing.history.deployments:
         planned = Plan(standing, contents, changes, history, restarts)
-        result["seconds"]["import_check"] = _check(session, planned, in_use, imports)
+        result["seconds"] = _check(session, planned, in_use, imports)
         result["outcome"] = "planned"
         if not options.dry_run:
             done = transaction.carry_out(session, planned)
@@ -175,14 +180,17 @@ def _deploy(
     return result
 
 
-def _check(session: Session, planned: Plan, in_use: list[flags.Flag], imports: bool) -> float:
-    """Everything that can be known before the switch. Returns the seconds spent importing."""
+def _check(
+    session: Session, planned: Plan, in_use: list[flags.Flag], imports: bool
+) -> dict[str, float]:
+    """Everything that can be known before the switch. Returns the seconds that it took."""
     changes = planned.changes
     plan.require_writable(session.install, [change.path for change in changes])
-    if imports:
-        trial.require_compiling(session, changes)
     lost = flags.dropped(planned.standing, changes, in_use)
     began = time.monotonic()
+    if imports:
+        trial.require_compiling(session, changes)
+    compiled = time.monotonic()
     # A fleet's hosts were tried already, when all of them were checked.
     key = (tuple(changes), tuple(in_use))
     if key not in session.passed and not (lost and planned.service):
@@ -200,7 +208,7 @@ def _check(session: Session, planned: Plan, in_use: list[flags.Flag], imports: b
     session.passed.add(key)
     if planned.service and not in_use:
         session.warn("could not find the service's flags, so they were not checked")
-    return time.monotonic() - began
+    return {"compile": compiled - began, "import_check": time.monotonic() - compiled}
 
 
 def _finish_restart(session: Session, standing: Standing, options: Options) -> dict[str, Any]:

@@ -5,11 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-_SECRET_NAME = r"[\w-]*(?:api[-_]?key|token|secret|passw(?:or)?d|access[-_]key)"
+# Not every `token`: SGLang's code is full of next_token and the like, and a diff must show them.
+_SECRET_NAME = (
+    r"(?:(?:api|access|secret)[-_]?key|secret|passw(?:or)?d"
+    r"|(?:hf|hub|api|auth|access)[-_]token|(?-i:TOKEN)|(?<=[-?&])token)"
+)
 _SECRET_VALUE = r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s,;&)]+)"""
 _SECRETS = (
-    rf"""(?i)(\b{_SECRET_NAME}["']?(?:=|: ))(?!None\b){_SECRET_VALUE}""",
-    rf"(?i)(--{_SECRET_NAME} +){_SECRET_VALUE}",
+    rf"""(?i)({_SECRET_NAME}["']?(?:=|: ))(?!None\b){_SECRET_VALUE}""",
+    rf"(?i)(--[\w-]*?{_SECRET_NAME} +){_SECRET_VALUE}",
     r"(?i)(\bBearer )\S+",
     r"(://[^\s/:@]+:)[^\s/@]+(?=@)",
 )

@@ -68,12 +68,17 @@ def dropped(standing: Standing, changes: Sequence[Change], flags: Sequence[Flag]
         elif value and re.fullmatch(r"[A-Za-z][\w-]*", value):
             word = os.fsencode(value.lower())
             is_choice = (flag, value.lower()) in declared or any(
-                re.search(name, outgoing[max(0, found.start() - _NEAR) : found.start()])
+                re.search(name, _lead_up(outgoing, found.start()))
                 for found in re.finditer(rb"""["']%s["']""" % word, outgoing)
             )
             if is_choice and not _mentions(standing, changes, rb"%s\b" % word):
                 lost.append(f"{flag} {value}")
     return lost
+
+
+def _lead_up(text: bytes, end: int) -> bytes:
+    """What comes just before `end`, from the last definition of a flag on."""
+    return re.split(rb"""["']--""", text[max(0, end - _NEAR) : end])[-1]
 
 
 def _mentions(standing: Standing, changes: Sequence[Change], pattern: bytes) -> bool:

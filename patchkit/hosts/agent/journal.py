@@ -96,7 +96,7 @@ class Journal:
         """Turn to the new side. Returns the kind of switch: "exchange" or "journal"."""
         folder = self._exchange("new")
         try:
-            self._turn_each("new")
+            self._settle("new", exchanged=folder is not None)
         except OSError:
             if folder:  # The old folder is still whole, and putting it back needs no space.
                 exchange.exchange(self._twin, folder)
@@ -110,16 +110,18 @@ class Journal:
         # A rename needs no free space.
         if not self.undoing:
             os.rename(self._work / "journal.json", self._work / "undo.json")
-        self._exchange("old")
-        self._turn_each("old")
+        self._settle("old", exchanged=self._exchange("old") is not None)
 
     def complete(self) -> None:
         """Bring RECORD and the history up to a package that has `reached_new`."""
-        self._turn_each("new")
+        self._settle("new", exchanged=False)
 
-    def _turn_each(self, side: Side) -> None:
-        """After an exchange this finds the package's files in place, and only tidies up."""
-        self._put_all(side, self._package, self._package)
+    def _settle(self, side: Side, *, exchanged: bool) -> None:
+        """Turn, one file at a time, whatever an exchange has not."""
+        if exchanged:
+            self._prune(side, self._package, self._package)
+        else:
+            self._put_all(side, self._package, self._package)
         for step in self._books:
             self._put(step, side, self._root / step.path)
         for folder in {(self._root / step.path).parent for step in (*self._files, *self._books)}:
@@ -153,12 +155,20 @@ class Journal:
     def _put_all(self, side: Side, folder: Path, place: Path) -> None:
         """Turn the files of `folder`, which are to be found under `place`."""
         # Removals go first: a file may give way to a folder of the same name.
-        for step in sorted(self._files, key=lambda step: getattr(step, side) is not None):
-            target = place / (self._root / step.path).relative_to(folder)
-            self._put(step, side, target)
+        for step in self._files:
             if getattr(step, side) is None:
-                # An empty folder would still import, as a namespace package.
-                disk.prune(target.parent / "__pycache__", place)
+                self._put(step, side, place / (self._root / step.path).relative_to(folder))
+        self._prune(side, folder, place)
+        for step in self._files:
+            if getattr(step, side) is not None:
+                self._put(step, side, place / (self._root / step.path).relative_to(folder))
+
+    def _prune(self, side: Side, folder: Path, place: Path) -> None:
+        """An empty folder would still import, as a namespace package."""
+        for step in self._files:
+            if getattr(step, side) is None:
+                emptied = (self._root / step.path).parent.relative_to(folder)
+                disk.prune(place / emptied / "__pycache__", place)
 
     def _put(self, step: Step, side: Side, target: Path) -> None:
         disk.forget_partial(target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
@@ -17,7 +18,7 @@ _COMPILED = re.compile(r"\.so(\.\d+)*$")
 
 def is_compiled(path: str) -> bool:
     """These differ between the wheels for different Pythons, in name and in content."""
-    return _COMPILED.search(path) is not None
+    return ".so" in path and _COMPILED.search(path) is not None
 
 
 def is_source(name: str) -> bool:
@@ -43,9 +44,23 @@ def walk(package: Path) -> dict[str, os.stat_result]:
     return found
 
 
-def scan(package: Path, *, compiled: bool = True) -> Manifest:
-    paths = (path for path in walk(package) if compiled or not is_compiled(path))
-    return {path: digest for path in paths if (digest := file_hash(f"{package}/{path}"))}
+def scan(package: Path) -> Manifest:
+    """All but the compiled files. A second scan reads only those that were touched since."""
+    return {
+        path: digest
+        for path, info in walk(package).items()
+        if not is_compiled(path) and (digest := _hash_once(f"{package}/{path}", stamp(info)))
+    }
+
+
+def stamp(info: os.stat_result) -> tuple[int, ...]:
+    """Changes whenever the file does: no write can keep a file's ctime."""
+    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+@functools.cache
+def _hash_once(path: str, stamp: tuple[int, ...]) -> str | None:
+    return file_hash(path)
 
 
 def sha256(data: bytes) -> str:

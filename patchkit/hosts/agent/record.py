@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import csv
+import functools
 import io
 from collections.abc import Mapping
 
@@ -14,6 +15,7 @@ from .manifest import Manifest, sha256
 _PREFIX = f"{PACKAGE}/"
 
 
+@functools.lru_cache(1)
 def hashes(record: bytes) -> Manifest:
     return {
         path[len(_PREFIX) :]: base64.urlsafe_b64decode(digest[len("sha256=") :] + "=").hex()
@@ -41,6 +43,7 @@ def rewritten(record: bytes, files: Mapping[str, bytes | None]) -> bytes:
     return text.getvalue().encode(errors="surrogateescape")
 
 
+@functools.lru_cache(1)
 def _rows(record: bytes) -> list[list[str]]:
     text = io.StringIO(record.decode(errors="surrogateescape"), newline="")
     return [row for row in csv.reader(text) if len(row) >= 2]

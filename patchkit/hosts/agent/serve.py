@@ -81,6 +81,7 @@ def _answer(session: Session, operation: str, arguments: dict[str, Any]) -> None
         run = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         result = run(session, **arguments)
         for item in result if isinstance(result, GeneratorType) else [result]:
+            session.require_connection()
             session.send("item", item)
         session.send("done", None)
     except Exception as error:

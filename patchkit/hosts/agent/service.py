@@ -16,6 +16,7 @@ from . import disk, servers, systemd
 from .failure import Failure, Refusal, WrongPlace, indent
 from .install import Install
 from .servers import Launch
+from .session import Session
 
 LOG_LINES = 30
 _SETTLE = 3  # Seconds that a unit with no health check must stay up.
@@ -30,8 +31,9 @@ class Service(NamedTuple):
     timeout: float
     log: str | None
 
-    def launches(self, install: Install) -> list[Launch]:
+    def launches(self, session: Session) -> list[Launch]:
         """How a restart would start SGLang, as far as that can be read; else how it runs now."""
+        install = session.install
         if self.unit:
             unit = systemd.show(self.unit)
             configured = _launches_in(unit.command, unit.environment, unit.folder)
@@ -45,7 +47,11 @@ class Service(NamedTuple):
                     f"its service imports {launch.shadow}, which shadows {install.package}",
                     "take that folder out of the service's PYTHONPATH or working directory.",
                 )
-        running = [server.launch for server in self._servers(install)]
+        found = self._on_port(servers.running()) or servers.running_from(install)
+        running = [server.launch for server in found]
+        for launch in (*configured, *running):
+            if launch.python and not launch.runs(install):
+                session.warn(f"its service runs {launch.python}, which is another environment")
         # A script's variables can hide flags that the running server shows.
         hidden = any("$" in word for launch in configured for word in launch.flags)
         return configured + (running if hidden or not configured else [])
@@ -55,9 +61,9 @@ class Service(NamedTuple):
         began = time.time()
         deadline = time.monotonic() + self.timeout
         # A server that outlives the restart would answer the health check for the new one.
-        old = {server.pid for server in self._servers(install)} if self.health else set()
+        old = {server.pid for server in self._on_port(servers.running())}
         output = install.state / "restart.log"
-        problem = self._restart(output) or self._wait(install, old, deadline)
+        problem = self._restart(output) or self._wait(old, deadline)
         if problem:
             log = _tail(output) + (_tail(Path(self.log)) if self.log else [])
             if self.unit:
@@ -68,13 +74,10 @@ class Service(NamedTuple):
             )
             raise Failure(f"{problem}. The service's log:\n{shown}")
 
-    def _servers(self, install: Install) -> list[servers.Server]:
-        """Those of this environment, narrowed to the health check's port if one has it."""
-        found = servers.running_from(install)
-        port = urlsplit(self.health).netloc.rpartition(":")[2] if self.health else None
-        return [server for server in found if server.launch.port == port] or (
-            found if len(found) == 1 or port is None else []
-        )
+    def _on_port(self, among: list[servers.Server]) -> list[servers.Server]:
+        """Those that the health check reaches."""
+        port = urlsplit(self.health or "").netloc.rpartition(":")[2]
+        return [server for server in among if server.launch.port == port]
 
     def _restart(self, output: Path) -> str | None:
         if self.unit:
@@ -101,7 +104,7 @@ class Service(NamedTuple):
             return f"{command[0]} did not return within {self.timeout:g} seconds"
         return f"{command[0]} ended with status {status}" if status else None
 
-    def _wait(self, install: Install, old: set[int], deadline: float) -> str | None:
+    def _wait(self, old: set[int], deadline: float) -> str | None:
         restarts = systemd.show(self.unit).restarts if self.unit else 0
         settled = time.monotonic() + (_SETTLE if self.unit else 0)
         pause = 0.05
@@ -112,7 +115,7 @@ class Service(NamedTuple):
                     return f"{self.unit} stopped after the restart"
             if not self.health:
                 problem = None if time.monotonic() >= settled else "too early to tell"
-            elif survivors := old & {server.pid for server in servers.running_from(install)}:
+            elif survivors := old & {server.pid for server in servers.running()}:
                 problem = f"the old server, process {min(survivors)}, is still running"
             else:
                 problem = _fetch(self.health, min(60, max(1, deadline - time.monotonic())))
@@ -138,8 +141,8 @@ def _launches_in(command: Sequence[str], environment: dict[str, str], folder: st
     for line in "\n".join(texts).replace("\\\n", " ").splitlines():
         words = systemd.split_words(systemd.expand(line, environment))
         if launch := servers.read_launch(words, environment, folder):
-            # The script may change folder first, so what shadows the package is not known.
-            launches.append(launch._replace(flags=_first_command(launch.flags), shadow=None))
+            # The script may change folder and PATH first, so only the flags are certain.
+            launches.append(Launch(None, _first_command(launch.flags), folder, None))
     return [launch for launch in launches if launch.flags]
 
 

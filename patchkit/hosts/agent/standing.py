@@ -40,7 +40,7 @@ class Standing:
     @cached_property
     def found(self) -> Manifest:
         """The files as they are, less the compiled ones."""
-        return manifest.scan(self.install.package, compiled=False)
+        return manifest.scan(self.install.package)
 
     @cached_property
     def pristine(self) -> Manifest:

@@ -19,7 +19,7 @@ _CLOCK_GRAIN_NS = 10**9
 
 
 def fingerprint(session: Session) -> str | None:
-    """Changes whenever a file does, and reads none: no write can keep a file's ctime.
+    """Changes whenever a file does, and reads none.
 
     None while a file is so new that another write could fall in the same tick of the clock.
     """
@@ -31,7 +31,7 @@ def fingerprint(session: Session) -> str | None:
             files[str(book)] = book.stat()
     if max(info.st_ctime_ns for info in files.values()) > time.time_ns() - _CLOCK_GRAIN_NS:
         return None
-    facts = [(path, i.st_ino, i.st_size, i.st_mtime_ns, i.st_ctime_ns) for path, i in files.items()]
+    facts = [(path, manifest.stamp(info)) for path, info in files.items()]
     return manifest.sha256(os.fsencode(repr((str(install.package), sorted(facts)))))
 
 
