@@ -81,7 +81,7 @@ def _read_edits(snapshot: Snapshot, spec: str, only: Sequence[str]) -> dict[str,
             )
         listing = read_listing(connection)
         # Without a RECORD, only the snapshot can say what the checkout held.
-        installed = listing.pristine if listing.has_record else ours
+        installed = listing.pristine if listing.record else ours
         expected = manifest.overlaid(installed, listing.deployed)
         edited = manifest.differences(manifest.portable(expected), manifest.portable(listing.files))
         if unedited := [path for path in only if path not in edited]:

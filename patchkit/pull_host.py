@@ -23,8 +23,9 @@ from patchkit.workspace import Workspace
 def read_host(
     workspace: Workspace, spec: str, *, as_is: bool = False, known: Files | None = None
 ) -> Source:
-    """`known` is the snapshot's base. What it holds does not travel, and where the host has just
-    that, it is the result's `files`.
+    """Read `spec`, fetching only what `known`, the snapshot's base, lacks.
+
+    Where the host has just that, `known` is the result's `files`, and RECORD may be left out.
     """
     host = find_host(workspace, spec)
     origin = host.python if host.is_local and host.python else spec
@@ -55,6 +56,7 @@ def read_host(
             return file.data
         return from_wheel[digest] if digest in from_wheel else download.read(digest)
 
+    metadata |= {"RECORD": listing.record} if listing.record else {}
     files = known if known and entries == have else HashedFiles(entries, read)
     return Source(files, version, origin, metadata)
 
@@ -119,7 +121,7 @@ def _differences(spec: str, listing: Listing, as_is: bool) -> str:
     }
     by_hand_first = sorted(lines, key=lambda path: lines[path] == pushed)
     outcome = "takes them as they are" if as_is else "holds the originals"
-    reference = "RECORD" if listing.has_record else "the checkout as it was"
+    reference = "RECORD" if listing.record else "the checkout as it was"
     listed = indent(f"{lines[path]}: {path}" for path in by_hand_first)
     return printable(
         f"on {spec} these files differ from {reference}; the snapshot {outcome}\n{listed}"

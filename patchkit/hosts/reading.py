@@ -28,7 +28,8 @@ class Listing:
     executable: set[str]
     pristine: dict[str, str]
     deployed: dict[str, str | None]
-    has_record: bool
+    # As the installer wrote it. None for an editable install.
+    record: bytes | None
     series: list[str]
     # The contents in the host's store, by hash, and whether each is executable.
     stored: dict[str, bool]
@@ -44,7 +45,7 @@ def read_listing(connection: Connection) -> Listing:
             executable={path for path, entry in entries.items() if entry[1]},
             pristine={path: str(digest) for path, digest in reply["pristine"].items()},
             deployed={path: digest and str(digest) for path, digest in reply["deployed"].items()},
-            has_record=bool(reply["has_record"]),
+            record=None if reply["record"] is None else b"" + reply["record"],
             series=[str(name) for name in reply["series"]],
             stored={digest: bool(flag) for digest, flag in reply["stored"].items()},
             sizes={str(entry[0]): int(entry[2]) for entry in entries.values()},

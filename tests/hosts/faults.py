@@ -38,7 +38,7 @@ def no_exchange(*_):
 
 os.fsync = audited("sync", lambda descriptor: None)
 exchange.exchange = audited("exchange", exchange.exchange if ORDER["exchange"] else no_exchange)
-trial.try_tree = lambda *_, **__: None  # It writes nothing on the host, and takes most of the time.
+trial.try_tree = lambda *_, **__: []  # It writes nothing on the host, and takes most of the time.
 
 
 def session():

@@ -88,6 +88,7 @@ def test_pull_recovers_hand_edits_from_a_matching_wheel_or_offers_as_is(toy, loc
     toy("pull", "--from", local.root, "--as-is")
     assert (toy.package / "tools/run.sh").read_text() == "# hotfix\n"
     assert (toy.package / "srt/stray.py").exists()
+    assert b"sglang/tools/run.sh," in Snapshot.open(toy.workspace).metadata["RECORD"]
 
 
 def test_a_snapshot_taken_as_is_goes_only_onto_hosts_with_the_same_edits(toy, local, tiny_wheel):

@@ -181,3 +181,13 @@ def test_a_killed_agents_lock_clears_and_the_next_push_finishes_its_restart(
     assert report(toy, "push", "ct200")["healthy"]
     assert service.answer() == "toyed"
     assert report(toy, "push", "ct200")["outcome"] == "unchanged"
+
+
+def test_repeating_an_interrupted_rollback_does_not_go_back_twice(toy, local):
+    toy("push", local.root)
+    use_series(toy, engine("second"))
+    toy("push", local.root)
+    configure(toy, "box", exec=["env"], python=local.root, restart=["sh", "-c", "kill -9 $PPID"])
+    toy("rollback", "box", status=4)
+    assert "now complete" in toy("rollback", local.root, status=3).stderr
+    assert mood(local) == "toyed"

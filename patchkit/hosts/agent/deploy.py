@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from . import base, flags, lock, plan, recovery, report, servers, transaction, trial
+from . import base, lock, plan, preflight, recovery, report, transaction
 from .base import Release
 from .disk import Rights
 from .failure import Failure, Refusal, indent
@@ -63,7 +62,7 @@ def push(
         history = standing.history
         if _sides(release["files"]) != _sides(standing.files):
             history = history.with_added(_deployment(standing, release, chosen.by))
-        result = _deploy(session, standing, history, contents, chosen, imports=True)
+        result = _deploy(session, standing, history, contents, chosen, is_rollback=False)
         if result["outcome"] == "unchanged" and report.is_unchecked(standing):
             result.update(_finish_restart(session, standing, chosen))
         return result
@@ -74,8 +73,14 @@ def rollback(session: Session, original: bool, options: dict[str, Any]) -> dict[
     with _standing(session, chosen) as standing:
         if standing.wiped:
             session.warn("SGLang was reinstalled since the last deployment, which wiped it")
+        if session.completed_rollback and not original:
+            # Whoever repeats an interrupted command does not mean to go back twice.
+            raise Refusal(
+                "the last rollback is now complete, and nothing more was done",
+                f"see `patchkit status {session.name}`. Roll back again to go further.",
+            )
         history = History([]) if original else _one_back(standing)
-        result = _deploy(session, standing, history, {}, chosen, imports=False)
+        result = _deploy(session, standing, history, {}, chosen, is_rollback=True)
         if original and not chosen.dry_run and (drift := Standing(session.install).drift()):
             listed = indent((f"{kind}: {path}" for path, kind in drift.items()), 10)
             session.warn(f"changes that patchkit did not make remain\n{listed}")
@@ -136,7 +141,7 @@ def _deploy(
     sent: Mapping[str, bytes],
     options: Options,
     *,
-    imports: bool,
+    is_rollback: bool,
 ) -> dict[str, Any]:
     incoming = history.deployments[-1] if history.deployments else None
     contents = Contents(standing, sent)
@@ -156,18 +161,10 @@ def _deploy(
         "kept": None,
         "seconds": {},
     }
-    launches = (
-        service.launches(session)
-        if service
-        else [server.launch for server in servers.running_from(standing.install)]
-    )
-    in_use = flags.flags_of(launches)
-    for series, enabling in incoming["enabled_by"].items() if incoming and in_use else ():
-        if not flags.uses(in_use, enabling):
-            session.warn(f"{series} is installed, but the service does not use it: add {enabling}")
+    in_use = preflight.flags_in_use(session, service, incoming["enabled_by"] if incoming else {})
     if changes or history.deployments != standing.history.deployments:
-        planned = Plan(standing, contents, changes, history, restarts)
-        result["seconds"] = _check(session, planned, in_use, imports)
+        planned = Plan(standing, contents, changes, history, restarts, is_rollback)
+        result["seconds"] = preflight.check(session, planned, in_use)
         result["outcome"] = "planned"
         if not options.dry_run:
             done = transaction.carry_out(session, planned)
@@ -180,37 +177,6 @@ def _deploy(
     return result
 
 
-def _check(
-    session: Session, planned: Plan, in_use: list[flags.Flag], imports: bool
-) -> dict[str, float]:
-    """Everything that can be known before the switch. Returns the seconds that it took."""
-    changes = planned.changes
-    plan.require_writable(session.install, [change.path for change in changes])
-    lost = flags.dropped(planned.standing, changes, in_use)
-    began = time.monotonic()
-    if imports:
-        trial.require_compiling(session, changes)
-    compiled = time.monotonic()
-    # A fleet's hosts were tried already, when all of them were checked.
-    key = (tuple(changes), tuple(in_use))
-    if key not in session.passed and not (lost and planned.service):
-        checked = in_use if planned.service else []
-        lost += trial.try_tree(session, changes, checked, imports=imports) or []
-    if lost:
-        problem = f"the incoming tree does not know these flags of the service\n{indent(lost)}"
-        if planned.service:
-            raise Refusal(
-                problem,
-                "nothing was changed, since the service would not start. Take them out of its "
-                "command first (then `systemctl daemon-reload`, or stop a server that has them).",
-            )
-        session.warn(f"{problem}\n  Take them out before its next start.")
-    session.passed.add(key)
-    if planned.service and not in_use:
-        session.warn("could not find the service's flags, so they were not checked")
-    return {"compile": compiled - began, "import_check": time.monotonic() - compiled}
-
-
 def _finish_restart(session: Session, standing: Standing, options: Options) -> dict[str, Any]:
     """The last push of this tree was cut short before its service was seen to come up."""
     if not options.service or not options.restart:
@@ -221,7 +187,11 @@ def _finish_restart(session: Session, standing: Standing, options: Options) -> d
     try:
         transaction.restart(session, service)
     except Failure as failure:
-        _deploy(session, standing, _one_back(standing), {}, options, imports=False)
-        raise Failure(f"{failure.message}\nRolled back.", "the log shows why.") from failure
+        try:
+            back = _deploy(session, standing, _one_back(standing), {}, options, is_rollback=True)
+            outcome = "Rolled back." if back["files"] else "There is nothing to go back to."
+        except Failure as again:
+            outcome = f"Not rolled back: {again.message}"
+        raise Failure(f"{failure.message}\n{outcome}", "the log shows why.") from failure
     healthy = True if service.health else None
     return {"outcome": "done", "restart": True, "healthy": healthy, "old_servers": []}

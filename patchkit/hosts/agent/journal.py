@@ -37,6 +37,11 @@ class Step(NamedTuple):
     new: str | None
 
 
+class Purpose(NamedTuple):
+    restarts: bool
+    is_rollback: bool
+
+
 def mark(path: Path) -> str | None:
     """What a file is known by: its hash, and whether it is executable."""
     digest = manifest.file_hash(path)
@@ -44,8 +49,8 @@ def mark(path: Path) -> str | None:
 
 
 class Journal:
-    def __init__(self, install: Install, steps: Sequence[Step], restarts: bool) -> None:
-        self.restarts = restarts
+    def __init__(self, install: Install, steps: Sequence[Step], purpose: Purpose) -> None:
+        self.purpose = purpose
         self._root = install.package.parent
         self._package = install.package
         self._work = install.state / "work"
@@ -56,7 +61,7 @@ class Journal:
         self._books = [step for step in steps if not step.path.startswith(inside)]
 
     @classmethod
-    def begin(cls, install: Install, changes: Sequence[Replacement], restarts: bool) -> Journal:
+    def begin(cls, install: Install, changes: Sequence[Replacement], purpose: Purpose) -> Journal:
         work = install.state / "work"
         steps = [
             Step(
@@ -66,17 +71,17 @@ class Journal:
             )
             for number, change in enumerate(changes)
         ]
-        document = {"format": FORMAT, "restarts": restarts, "steps": [s._asdict() for s in steps]}
+        document = {"format": FORMAT, **purpose._asdict(), "steps": [s._asdict() for s in steps]}
         disk.write(work / "journal.json", json.dumps(document).encode())
         disk.sync_folder(work)
-        return cls(install, steps, restarts)
+        return cls(install, steps, purpose)
 
     @classmethod
     def find(cls, install: Install) -> Journal | None:
         for name in ("journal.json", "undo.json"):
             if document := read_document(install.state / "work" / name):
                 steps = [Step(**step) for step in document["steps"]]
-                return cls(install, steps, document["restarts"])
+                return cls(install, steps, Purpose(document["restarts"], document["is_rollback"]))
         return None
 
     @property

@@ -27,7 +27,7 @@ def recover(session: Session) -> None:
     store = Store(session.install)
     if journal := Journal.find(session.install):
         complete = journal.reached_new()
-        if journal.restarts and (complete or journal.undoing):
+        if journal.purpose.restarts and (complete or journal.undoing):
             with suppress(OSError):
                 disk.write(store.unchecked, b"")
         if complete:
@@ -35,7 +35,9 @@ def recover(session: Session) -> None:
         else:
             journal.back()
         journal.close()
-        session.warn(f"{'completed' if complete else 'undid'} a deployment that was interrupted")
+        what = "rollback" if journal.purpose.is_rollback else "deployment"
+        session.warn(f"{'completed' if complete else 'undid'} a {what} that was interrupted")
+        session.completed_rollback = complete and journal.purpose.is_rollback
     store.tidy()
 
 

@@ -20,6 +20,7 @@ class Session:
         self.name = "HOST"
         self.heartbeat = 0.25
         self.warnings: list[str] = []
+        self.completed_rollback = False
         # The trials that have passed during this command.
         self.passed: set[object] = set()
         # The descriptor that requests arrive on. During an operation only its end can arrive.

@@ -69,7 +69,7 @@ def listing(session: Session) -> dict[str, Any]:
     return {
         "files": files,
         "pristine": pristine,
-        "has_record": standing.original_record is not None,
+        "record": standing.original_record,
         "deployed": standing.side("new"),
         "series": standing.current["series"] if standing.current else [],
         "stored": stored,

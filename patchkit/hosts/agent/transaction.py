@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import bytecode, disk, manifest, record
 from .failure import Failure, as_failure
-from .journal import Journal, Replacement, changed_meanwhile
+from .journal import Journal, Purpose, Replacement, changed_meanwhile
 from .plan import Change, Contents
 from .service import Service
 from .session import Session
@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     changes: Sequence[Change]
     history: History
     service: Service | None
+    is_rollback: bool
 
 
 class Done(NamedTuple):
@@ -41,7 +42,8 @@ def carry_out(session: Session, plan: Plan) -> Done:
         kept = _keep_drifted(plan)
         replacements = _stage(plan)
         session.require_connection()  # The last point at which Ctrl-C calls it off.
-        journal = Journal.begin(session.install, replacements, restarts=plan.service is not None)
+        purpose = Purpose(plan.service is not None, plan.is_rollback)
+        journal = Journal.begin(session.install, replacements, purpose)
     except (OSError, Failure) as error:
         with suppress(OSError):
             store.tidy()

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from . import bytecode, manifest, probe
 from .failure import Failure, indent
+from .flags import Flag
 from .install import PACKAGE
 from .plan import Change
 from .scratch import Scratch
 from .session import Session, source_of
 
 TIMEOUT = 600
-Flags = Sequence[tuple[str, str | None]]
+Flags = Sequence[Flag]
 
 
 class Outcome(NamedTuple):
@@ -48,12 +49,12 @@ def require_compiling(session: Session, changes: Sequence[Change]) -> None:
 
 def try_tree(
     session: Session, changes: Sequence[Change], flags: Flags, *, imports: bool
-) -> list[str] | None:
+) -> list[str]:
     """Raise if an import breaks. Returns the flags that SGLang's parser rejects, if it loads."""
     modules = _modules(changes) if imports else {}
     subjects = [*modules, *([probe.FLAGS] if flags else [])]
     if not subjects:
-        return None
+        return []
     session.note("importing the changed modules" if modules else "checking the service's flags")
     package = session.install.package
     with closing(Scratch(session)) as scratch:
@@ -64,8 +65,13 @@ def try_tree(
             # A new module has no past of its own, so it shares that of `import sglang`.
             before = _probe(scratch, "old", sorted({modules[module] for module in broken}), ())
             _judge(session, {m: (modules[m], before[modules[m]], after[m]) for m in broken})
-    rejected = after[probe.FLAGS].problem if flags else None
-    return rejected if isinstance(rejected, list) else None
+    rejected = after[probe.FLAGS].problem if flags else []
+    if not isinstance(rejected, list):
+        session.warn(
+            "SGLang's parser does not load, so the service's flags were checked by text alone"
+        )
+        return []
+    return rejected
 
 
 def _judge(session: Session, broken: Mapping[str, tuple[str, Outcome, Outcome]]) -> None:
