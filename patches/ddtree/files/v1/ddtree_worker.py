@@ -66,7 +66,8 @@ class DDTreeWorker(DFlashWorker):
         if tree_layout is None:
             layout = chain_layout(tree, batch.seq_lens)
         else:
-            layout = tree_layout.write(tree, batch.seq_lens, batch.seq_lens_sum)
+            # Not `batch.seq_lens_sum`, which 0.5.13 leaves unset until the forward pass.
+            layout = tree_layout.write(tree, batch.seq_lens, sum(req.seqlen for req in batch.reqs))
         self._tree = tree
         return DDTreeDraftInput(
             token_ids=tree.token_ids,
