@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 from sglang.srt.layers import sampler
 from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.speculative import ddtree_sampling
 from sglang.srt.speculative import ddtree_step as step
 from sglang.srt.speculative.ddtree_kernels.penalties import penalize
 from sglang.srt.speculative.ddtree_penalties import PenaltyLedger
@@ -96,6 +97,7 @@ def compare_seeded_draws(tree, truncates):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    ddtree_sampling.SEEDED_LOGITS = 7 * VOCAB  # Slices that end inside a request.
     trees = step.tree_from_logits(3 * torch.randn(2, 3, VOCAB), torch.tensor([2, 3]), BUDGET)
     not_greedy = [compare_seeded_draws(trees, truncates) for truncates in (False, True)]
     print(json.dumps({"penalized": compare_penalties(trees), "not_greedy": not_greedy}))

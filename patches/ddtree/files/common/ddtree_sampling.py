@@ -9,6 +9,10 @@ import torch
 
 from .ddtree_kernels.sample import sample
 
+# The most logits that one seeded draw takes. SGLang's sampler sorts them and copies them as
+# float64, which for every node of a full batch is more memory than a server leaves free.
+SEEDED_LOGITS = 1 << 24
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -49,19 +53,33 @@ class Sampling:
 
     def _draw_seeded(self, logits: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
         """A seed fixes the token at each position, so only SGLang's own draw will do."""
-        from sglang.srt.layers import sampler
-
         if self.positions is None:
             raise ValueError("seeded sampling needs the position of each node")
         width = len(logits) // len(seeds)
-        temperatures, top_ks, top_ps, min_ps, seeds = (
+        settings = (
             setting.view(-1, 1).expand(-1, width).reshape(-1).contiguous()
             for setting in (self.temperatures, self.top_ks, self.top_ps, self.min_ps, seeds)
         )
-        positions = self.positions.flatten()[: len(logits)]
+        by_row = logits, *settings, self.positions.flatten()[: len(logits)]
+        rows = max(1, SEEDED_LOGITS // logits.shape[1])
+        slices = zip(*(tensor.split(rows) for tensor in by_row), strict=True)
+        return torch.cat([self._draw_rows(*tensors) for tensors in slices]).long()
+
+    def _draw_rows(
+        self,
+        logits: torch.Tensor,
+        temperatures: torch.Tensor,
+        top_ks: torch.Tensor,
+        top_ps: torch.Tensor,
+        min_ps: torch.Tensor,
+        seeds: torch.Tensor,
+        positions: torch.Tensor,
+    ) -> torch.Tensor:
+        from sglang.srt.layers import sampler
+
         probs = (logits / temperatures[:, None]).softmax(dim=-1)
         if not self.truncates:
-            return sampler.sampling_from_probs_torch(probs, seeds, positions).long()
+            return sampler.sampling_from_probs_torch(probs, seeds, positions)
         return sampler.top_k_top_p_min_p_sampling_from_probs_torch(
             probs, top_ks, top_ps, min_ps, self.has_min_p, seeds, positions
-        ).long()
+        )
