@@ -54,6 +54,7 @@ def launch_everything(budget):
     for _ in range(2):
         buffer.write(trees, empty(BATCH), **outputs)
     layout.write_layout(trees, empty(BATCH), mask=mask, window=4095, **outputs)
+    layout.write_layout(trees, empty(BATCH), positions=outputs["positions"])  # As the chain does.
 
     logits = empty(BATCH * width, VOCAB, dtype=torch.float32)
     tables = penalties.Penalties(
