@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.offer import make_offer
+from patchkit.deploy.offer import make_offer
 from tests.support.deploying import (
     configure,
     contents,

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from patchkit.deploy.fleet import Options
+from patchkit.deploy.host_status import host_status
+from patchkit.deploy.push import push
+from patchkit.deploy.rollback import rollback
 from patchkit.errors import CheckFailed, Refused
 from patchkit.files import File
-from patchkit.fleet import Options
-from patchkit.host_status import host_status
 from patchkit.hosts.agent import store
-from patchkit.push import push
-from patchkit.rollback import rollback
 from patchkit.snapshot import Snapshot
 from patchkit.verify import receipts
 from tests.support.deploying import (

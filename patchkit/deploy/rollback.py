@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from patchkit.config import find_hosts
-from patchkit.fleet import HostResult, Options, roll_out
+from patchkit.deploy.fleet import HostResult, Options, roll_out
 from patchkit.hosts.connection import Connection
 from patchkit.workspace import Workspace
 

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from patchkit.config import find_hosts
-from patchkit.fleet import HostResult, Options, roll_out
+from patchkit.deploy.fleet import HostResult, Options, roll_out
 from patchkit.hosts.connection import Connection
 from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
-    from patchkit.offer import Offer
+    from patchkit.deploy.offer import Offer
 
 
 def push(
@@ -21,7 +21,7 @@ def push(
     hosts = find_hosts(workspace, specs)
 
     def read_tree() -> Offer:
-        from patchkit.offer import make_offer
+        from patchkit.deploy.offer import make_offer
 
         return make_offer(workspace, skip_launch=skip_launch)
 

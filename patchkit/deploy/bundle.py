@@ -8,16 +8,16 @@ import json
 import zipfile
 from pathlib import Path
 
+from patchkit.deploy.offer import Offer, make_offer
 from patchkit.errors import Refused
 from patchkit.files import File, FolderFiles, write_changes
 from patchkit.hosts.agent import bundled
 from patchkit.hosts.agent.base import Release
 from patchkit.hosts.bootstrap import AGENT_PACKAGE, agent_files
-from patchkit.offer import Offer, make_offer
 from patchkit.workspace import Workspace
 
 BUNDLE = "files/bundle.pyz.b64"
-_ROLE = Path(__file__).parent / "hosts" / "role"
+_ROLE = Path(__file__).parent / "role"
 
 
 def write_role(workspace: Workspace, folder: Path, *, skip_launch: bool = False) -> Release:
