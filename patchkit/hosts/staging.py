@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from patchkit.config import find_host
 from patchkit.files import File, Files
 from patchkit.hosts.agent.staging import TREE
 from patchkit.hosts.connection import Connection, connect
+from patchkit.hosts.host import Host
 from patchkit.hosts.memo import hash_files
-from patchkit.workspace import Workspace
 
 _BATCH = 16 << 20
 
 
 def run_staged(
-    workspace: Workspace,
-    spec: str,
+    host: Host,
     *,
     tree: Files | None,
     files: Mapping[str, bytes],
@@ -31,7 +29,7 @@ def run_staged(
     A host whose SGLang is not of `version` is refused. The program, all that it started and the
     folder go when it ends, when `timeout` passes and when the connection drops.
     """
-    with connect(find_host(workspace, spec)) as connection:
+    with connect(host) as connection:
         if tree is not None:
             hashes = hash_files(tree)
             missing = connection.call("staging.copy_tree", files=hashes, version=version)

@@ -123,6 +123,7 @@ def run_on_host(
     needs_room: bool = True,
 ) -> Any:
     """Everything goes to a temporary folder there, which the host's agent removes."""
+    from patchkit.config import find_host
     from patchkit.hosts.staging import run_staged
 
     script = order.script.resolve()
@@ -147,8 +148,7 @@ def run_on_host(
     )
     relay = _Relay(order)
     run_staged(
-        workspace,
-        host,
+        find_host(workspace, host),
         tree=tree,
         files=files,
         argv=[*_RUNNER, "order.json"],

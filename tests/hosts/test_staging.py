@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from patchkit.config import find_host
 from patchkit.errors import CheckFailed, Refused, Unreachable
 from patchkit.hosts.staging import run_staged
 from patchkit.snapshot import Snapshot
@@ -24,8 +25,7 @@ def run(toy, script, on_line, timeout=120, **options):
     files = {"job/main.py": script}
     options.setdefault("tree", None)
     return run_staged(
-        toy.workspace,
-        "ct200",
+        find_host(toy.workspace, "ct200"),
         files=files,
         argv=["job/main.py"],
         on_line=on_line,
