@@ -87,6 +87,28 @@ class Rig:
         pytest.fail("the server never fell idle")
 
 
+def by_prefill(plain):
+    """Plain decoding in which a prefill of its own gives each token.
+
+    With a sliding window, the decode kernel of SGLang's Triton backend sees one key too few. Its
+    prefill agrees with Hugging Face, and so must DDTree.
+    """
+
+    def reply(one):
+        tokens, scored, top = [], [], []
+        length = one["sampling_params"]["max_new_tokens"]
+        while len(tokens) < length:
+            step = plain(request(one["input_ids"] + tokens, 1))
+            tokens += step["output_ids"]
+            scored += step["meta_info"]["output_token_logprobs"]
+            top += step["meta_info"]["output_top_logprobs"]
+        info = {"output_token_logprobs": scored, "output_top_logprobs": top}
+        info["finish_reason"] = {"type": "length", "length": length}
+        return {"output_ids": tokens, "meta_info": info}
+
+    return reply
+
+
 @contextmanager
 def running(version, kind, flags, switches, *, algorithm="DDTREE", shared=(), plugins=()):
     """A patched server for the toy model `kind`. Plain decoding gets the `shared` flags too."""
@@ -111,6 +133,6 @@ def running(version, kind, flags, switches, *, algorithm="DDTREE", shared=(), pl
         ) as server,
     ):
         try:
-            yield Rig(version, server, plain, switches)
+            yield Rig(version, server, by_prefill(plain) if kind == "sliding" else plain, switches)
         finally:
             (switches / "server.log").write_text(server.log())

@@ -160,6 +160,11 @@ class TestHybrid(Replays):
         stages = json.loads((rig.switches / "stages.json").read_text())
         assert {stage["state_nodes"] for stage in stages} == {5 * 8}  # The chain's, not 5 * 17.
 
+    def test_the_state_lasts_through_verify_steps_without_a_graph(self, rig):
+        """Stock 0.5.13 clears it there."""
+        with rig.switched_on("no-graphs"):
+            assert agree_in_graphs(rig, greedy(2, 9)) == {"False"}
+
     def test_a_prompt_of_one_token_is_not_taken_for_padding(self, rig):
         assert "False" in agree_in_graphs(rig, request([7], 4))
 
