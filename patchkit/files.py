@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import stat
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from patchkit.errors import BadInput
+from patchkit.errors import BadInput, DoesNotFit
 
 PACKAGE = "sglang"
 # A file on its way to its place. The tilde marks a leftover, should the process be killed.
@@ -131,6 +132,24 @@ def check_path(path: str) -> None:
             "paths start inside the package, like srt/server_args.py, and hold no "
             "`..`, `.git` or `__pycache__`.",
         )
+
+
+def check_folders(changes: Changes, tree: Files) -> None:
+    """No name can be both a file and a folder."""
+    if all(file is None or tree.get(path) is not None for path, file in changes.items()):
+        return
+    paths = {path for path in tree.paths() if path not in changes}
+    paths |= {path for path, file in changes.items() if file is not None}
+    for path in paths:
+        folder = path
+        while folder := folder.rpartition("/")[0]:
+            if folder in paths:
+                raise DoesNotFit(f"{path} needs a folder where the file {folder} exists")
+
+
+def package_path(spelled: str) -> str:
+    """Also take a path as a shell, a traceback or upstream's repository spells it."""
+    return re.sub(rf"^((.*/)?{PACKAGE}|\.)(/|$)", "", spelled).rstrip("/")
 
 
 def write_atomically(path: Path, data: bytes, *, executable: bool = False) -> None:

@@ -13,7 +13,7 @@ from patchkit.codemods.index import find_symbols, nearest_symbols
 from patchkit.codemods.source import first_line, last_line
 from patchkit.config import find_host
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, File, Files, FolderFiles, MemoryFiles, check_path
+from patchkit.files import File, Files, FolderFiles, MemoryFiles, check_path, package_path
 from patchkit.hosts.agent import look
 from patchkit.hosts.connection import Connection, connect
 from patchkit.snapshot import Snapshot
@@ -33,13 +33,17 @@ def grep(workspace: Workspace, pattern: str, paths: Sequence[str], on: str | Non
     """The lines that match the Python regular expression `pattern`."""
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise BadInput(
-            f"{pattern!r} is not a regular expression: {error.msg}", "-F searches for plain text."
+            f"{pattern!r} is not a regular expression: {error}", "-F searches for plain text."
         ) from error
-    globs = [_inside(path).rstrip("/") for path in paths]
+    globs = [package_path(path) or "*" for path in paths]
     if on is None:
-        rows: Any = look.matching_lines(Snapshot.open(workspace).package, pattern, globs)
+        package = Snapshot.open(workspace).package
+        for path, glob in zip(paths, globs, strict=True):
+            if not re.search(r"[*?[]", glob) and not (package / glob).exists():
+                raise BadInput(f"the package has no {path}", "write it like srt/server_args.py.")
+        rows: Any = look.matching_lines(package, pattern, globs)
     else:
         with connect(find_host(workspace, on)) as connection:
             rows = connection.call("look.grep", pattern=pattern, globs=globs)
@@ -51,14 +55,14 @@ def grep(workspace: Workspace, pattern: str, paths: Sequence[str], on: str | Non
 
 def show(workspace: Workspace, what: str, on: str | None) -> list[Line]:
     """The lines of `PATH`, `PATH:A-B`, `SYMBOL` or `PATH:SYMBOL`."""
-    name, _, part = _inside(what).partition(":")
+    name, _, part = package_path(what).partition(":")
     check_path(name)
     if on is None:
         files: Files = FolderFiles(Snapshot.open(workspace).package)
     else:
         with connect(find_host(workspace, on)) as connection:
             files = _fetch(connection, name)
-    span = re.fullmatch(r"(\d+)(?:-(\d*))?", part)
+    span = re.fullmatch(r"(\d{1,9})(?:-(\d{0,9}))?", part)
     if file := files.get(name):
         if part and not span:
             return _symbol_lines(files, part, name)
@@ -110,8 +114,3 @@ def _lines(path: str, file: File) -> list[Line]:
         raise BadInput(f"{path} is a binary file", "show prints only text.")
     texts = (line.decode("utf-8-sig", errors="replace") for line in file.data.splitlines())
     return [Line(path, number, text) for number, text in enumerate(texts, 1)]
-
-
-def _inside(path: str) -> str:
-    """Also take a path as a traceback or upstream's repository spells it."""
-    return re.sub(rf"^(.*/)?{PACKAGE}/", "", path)

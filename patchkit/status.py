@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, Changes, Files, Overlay
+from patchkit.files import Changes, Files, Overlay, package_path
 from patchkit.series import fingerprint, resolve
 from patchkit.snapshot import AppliedStep, Lock, Snapshot, is_upgrading
 from patchkit.workspace import Workspace
@@ -73,7 +73,7 @@ def difference(
     head = snapshot.head()
     tree = Overlay(head) if unsaved else head
     tree.update(snapshot.edits())
-    prefixes = [path.rstrip("/").rpartition(f"{PACKAGE}/")[2] + "/" for path in paths]
+    prefixes = [f"{package_path(path)}/".lstrip("/") for path in paths]
     for path, prefix in zip(paths, prefixes, strict=True):
         if not any(f"{known}/".startswith(prefix) for known in (*tree.changes, *tree.paths())):
             raise BadInput(f"the package has no {path}", "write it like srt/server_args.py.")

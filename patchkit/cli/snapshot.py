@@ -105,7 +105,9 @@ def _show_applied(applied: Applied) -> None:
         echo_table(rows)
         steps = count(sum(bool(step.paths) for step in applied.steps), "step")
         files = count(len({path for step in applied.steps for path in step.paths}), "file")
-        click.echo(f"applied {names} to sglang {applied.version}: {steps}, {files}")
+        skipped = len(applied.steps) - len(rows)
+        rest = f" ({count(skipped, 'step')} not needed)" if skipped else ""
+        click.echo(f"applied {names} to sglang {applied.version}: {steps}, {files}{rest}")
 
 
 @click.command(epilog=example("patchkit status", "patchkit status ct129 ct200"))

@@ -10,7 +10,7 @@ from patchkit.diffs.locating import locate
 from patchkit.diffs.model import AlreadyApplied, Hunk, Part, bytes_of, has_id, lines_of
 from patchkit.diffs.placing import place
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
-from patchkit.files import Changes, File, Files, Overlay
+from patchkit.files import Changes, File, Files, Overlay, check_folders
 
 # The whole of a variant's diff, for a release in which its step has nothing to do.
 NO_CHANGE = b"# Nothing to change in this release."
@@ -55,7 +55,7 @@ def apply_parts(parts: list[Part], tree: Files) -> Changes:
         raise DoesNotFit(
             f"{there[0]}, but the rest of the patch is not", "take that file's part out of it."
         )
-    _check_folders(changes, tree)
+    check_folders(changes, tree)
     return changes
 
 
@@ -94,7 +94,12 @@ class _Run:
             return 0
         source = source or _EMPTY
         executable = source.executable if part.executable is None else part.executable
-        result = File(_patched(part, source.data), executable)
+        try:
+            result = File(_patched(part, source.data), executable)
+        except AlreadyApplied as error:
+            if rest := part.move or ("new mode" if executable != source.executable else None):
+                raise DoesNotFit(f"{error.message}, but the {rest} is not") from None
+            raise
         if target and part.new != part.old and part.new not in self.leaving:
             if target.data == result.data and part.move != "rename":
                 raise AlreadyApplied("the file is there already")
@@ -184,16 +189,3 @@ def _with_endings_of(data: bytes, hunks: list[Hunk], same_file: bool) -> list[Hu
         return [re.sub(r"\r?\n", ending, line) for line in lines]
 
     return [replace(hunk, old=convert(hunk.old), new=convert(hunk.new)) for hunk in hunks]
-
-
-def _check_folders(changes: Changes, tree: Files) -> None:
-    """No name can be both a file and a folder."""
-    if all(file is None or tree.get(path) is not None for path, file in changes.items()):
-        return
-    paths = {path for path in tree.paths() if path not in changes}
-    paths |= {path for path, file in changes.items() if file is not None}
-    for path in paths:
-        folder = path
-        while folder := folder.rpartition("/")[0]:
-            if folder in paths:
-                raise DoesNotFit(f"{path} needs a folder where the file {folder} exists")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fnmatch import fnmatchcase
 
 from patchkit.errors import BadInput, DoesNotFit
-from patchkit.files import Changes, File, Files, Overlay
+from patchkit.files import Changes, File, Files, Overlay, check_folders
 from patchkit.series.code import blaming, load_module
 from patchkit.series.model import Action, Condition, Series
 
@@ -32,6 +32,7 @@ def changes_of(series: Series, action: Action, tree: Files) -> Changes:
             return {}
     else:
         _add_files(action, scratch)
+    check_folders(scratch.changes, tree)
     return scratch.changes
 
 

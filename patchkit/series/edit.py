@@ -64,8 +64,8 @@ class Editor:
 
     def add_diff(self, name: str, why: str, diff: bytes) -> None:
         path = self.free_path("diffs", check_name(name, "step"), ".diff")
+        self.write(path, diff)  # First, so that series.toml never names a missing file.
         self.add_step(name, why, diff=path)
-        self.write(path, diff)
 
     def add_variant(self, step: str, name: str, diff: bytes, *, former: str) -> None:
         """Give `step` a diff to try last. A plain step's action becomes the variant `former`."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
-from patchkit.files import FolderFiles, check_path
+from patchkit.files import PACKAGE, FolderFiles, check_path
 from patchkit.tomlfile import Table
 
 FORMAT = 1
@@ -43,7 +43,7 @@ class Action:
         for target, source in self.files.items():
             if source.is_dir():
                 names = (name for name in FolderFiles(source).paths() if not _is_leftover(name))
-                prefix = f"{target.rstrip('/')}/".lstrip("/")
+                prefix = f"{target.rstrip('/')}/"
                 found.update({prefix + name: source / name for name in names})
             else:
                 found[target + source.name if target.endswith("/") else target] = source
@@ -143,12 +143,20 @@ def _action(
     codemod, diff = (_source(table, kind) if kind in table else None for kind in _KINDS[:2])
     files = table.table("files")
     for target in files.values:
-        try:
-            check_path(target.removesuffix("/") or "/")
-        except BadInput as error:
-            raise files.error(target, "is outside the package", error.hint or "") from error
+        _check_inside(files, target, target.removesuffix("/"))
     sources = {target: _source(files, target, folder_too=True) for target in files.values}
     return Action(variant, codemod, diff, sources, when, unless)
+
+
+def _check_inside(table: Table, key: str, path: str) -> None:
+    try:
+        check_path(path)
+    except BadInput as error:
+        raise table.error(key, "is outside the package", error.hint or "") from error
+    if prefix := re.match(rf"(python/)?{PACKAGE}/", f"{path}/"):
+        raise table.error(
+            key, f"starts with {prefix[0]}", "leave that out: paths start inside the package."
+        )
 
 
 def _source(table: Table, key: str, *, folder_too: bool = False) -> Path:
@@ -168,7 +176,12 @@ def _condition(table: Table, key: str) -> Condition | None:
     inner = table.table(key).allow(*keys)
     if not any(values := [inner.optional(name, str) for name in keys]):
         raise table.error(key, "is empty", "give it a `symbol`, a `file` or a `text`.")
-    return Condition(*values)
+    condition = Condition(*values)
+    if condition.file:
+        if condition.file.endswith("/"):
+            raise inner.error("file", "names a folder", f"write it as {condition.file}*.")
+        _check_inside(inner, "file", condition.file)
+    return condition
 
 
 def _is_leftover(path: str) -> bool:

@@ -138,3 +138,17 @@ def test_a_binary_patch_needs_the_very_file_that_it_was_made_from():
 def test_mixed_line_endings_are_not_guessed():
     with pytest.raises(DoesNotFit, match="line ending"):
         patched(HEAD + "@@ -1,2 +1,2 @@\n a\n-b\n+B\n", {"f": "a\r\nb\n"})
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "diff --git a/sglang/f b/sglang/f\nold mode 100644\nnew mode 100755\n",
+        "diff --git a/sglang/f b/sglang/g\nrename from sglang/f\nrename to sglang/g\n",
+    ],
+)
+def test_an_edit_that_is_there_does_not_excuse_its_mode_or_its_rename(header):
+    target = header.split()[3]
+    patch = f"{header}--- a/sglang/f\n+++ {target}\n@@ -1,3 +1,3 @@\n a\n-b\n+B\n c\n"
+    with pytest.raises(DoesNotFit, match=r"there already, but the \w+( mode)? is not"):
+        patched(patch, {"f": "a\nB\nc\n"})

@@ -117,3 +117,10 @@ def test_a_codemod_may_import_its_neighbours(tmp_path):
     files = {"codemods/flag.py": code, "codemods/names.py": 'CODE = "A = 1"'}
     small.write(small.three_kinds(tmp_path), files)
     assert planned(tmp_path, "toy").tree.get("version.py").data.endswith(b"A = 1\n")
+
+
+def test_a_shipped_file_cannot_take_the_place_of_a_folder(tmp_path):
+    manifest = '[[step]]\nname = "a"\nwhy = "b"\nfiles = { "srt" = "x.py" }'
+    small.series(tmp_path, "toy", manifest, {"x.py": ""})
+    with pytest.raises(DoesNotFit, match="needs a folder where the file srt"):
+        planned(tmp_path, "toy")

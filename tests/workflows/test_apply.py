@@ -105,3 +105,9 @@ def test_ddtree_is_refused_on_a_release_without_dflash(patchkit):
     assert "does not fit sglang 0.5.10.post1" in said and "dflash" in said.lower()
     assert git(patchkit, "status", "--porcelain") == ""
     assert git(patchkit, "log", "--format=%s") == "sglang 0.5.10.post1\n"
+
+
+def test_apply_counts_the_steps_that_a_condition_ruled_out(pulled):
+    step = '[[step]]\nname = "a"\nwhy = "b"\ndiff = "x.diff"\nwhen = { symbol = "Typo" }'
+    small.series(pulled.root, "toy", step, {"x.diff": small.returning("first", 1, 10)})
+    assert "0 files (1 step not needed)" in pulled("apply", "toy").stdout

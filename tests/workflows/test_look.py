@@ -45,6 +45,11 @@ def test_grep_takes_patterns_and_places(pulled):
     assert numbers(grep(pulled.workspace, "1", ["srt"], None)) == [15]
     assert pulled("grep", "-F", "(.*", status=1).stdout == ""
     assert "not a regular expression" in pulled("grep", "(.*", status=2).stderr
+    for place in (".", "./srt/", "snapshot/tree/sglang"):
+        assert numbers(grep(pulled.workspace, "return 1", [place], None)) == [15]
+    for pattern, places in (("a{99999999999999999999}", []), ("a", ["str"])):
+        with pytest.raises(BadInput):
+            grep(pulled.workspace, pattern, places, None)
 
 
 @pytest.mark.ssh
