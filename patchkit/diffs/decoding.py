@@ -14,6 +14,7 @@ from patchkit.errors import BadInput
 
 _HTML = re.compile(r"<(!doctype html|html|head|body|table|div)\b", re.IGNORECASE)
 _LEAD_IN = re.compile(r"^(---\s*$|diff -|Index: |```|~~~)", re.MULTILINE)
+_GRAPHED = re.compile(r"\|[ |]* diff --git ")
 _HUNK = re.compile(r"^@@ -\d", re.MULTILINE)
 
 
@@ -28,6 +29,10 @@ def decode(data: bytes) -> list[Patch]:
         raise BadInput(
             "this is a web page (HTML), not a patch",
             "add .diff or .patch to the pull request's address, and download that.",
+        )
+    if any(map(_GRAPHED.match, lines)):
+        raise BadInput(
+            "the lines of `git log --graph` run through the patch", "make it again without --graph."
         )
     commits = split_commits(_without_margin(lines))
     pairs = [(commit, _read(commit)) for commit in commits]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,13 +20,19 @@ _UPSTREAM = re.compile(
     r"3rdparty|assets|benchmarks?|docker|docs.*|examples|experimental|proto|python|rust|scripts"
     r"|sgl-.*|tests?|README\.md|LICENSE|Makefile|\.(?!\.$).*"
 )
+_DEEPEST_PREFIX = 32
 _BACKUP = re.compile(r"(\.(orig|bak|old|new|backup|patched|modified)|~)$")
 _LITTER = re.compile(r"(^|/)__pycache__(/|$)|\.(pyc|orig|rej|swp)$")
 
 
-def locate(parts: list[Part], tree: Files) -> tuple[list[Part], list[str]]:
-    """The parts inside the package, with package paths for names, and the names of the rest."""
-    layout = _Layout(parts, tree)
+def locate(
+    parts: list[Part], tree: Files, *, series_in_clone: bool = False
+) -> tuple[list[Part], list[str]]:
+    """The parts inside the package, with package paths for names, and the names of the rest.
+
+    `series_in_clone` is what `made_in_clone` says of the patches that came with this one.
+    """
+    layout = _Layout(parts, tree, series_in_clone)
     inside, outside = [], []
     for part in parts:
         found = layout.place(part)
@@ -48,6 +56,12 @@ def locate(parts: list[Part], tree: Files) -> tuple[list[Part], list[str]]:
     return inside, outside
 
 
+def made_in_clone(parts: Iterable[Part]) -> bool:
+    """A clone is called sglang too, and then sglang/test is not the package's."""
+    names = (name for part in parts for name in (part.old, part.new) if name)
+    return any("/sglang/python/sglang/" in "/".join(["", *_words(name)]) for name in names)
+
+
 def _words(name: str) -> list[str]:
     if "/" not in name or re.match(r"[A-Za-z]:\\|\w/.*sglang\\", name):
         name = name.replace("\\", "/")
@@ -62,14 +76,13 @@ def _shown(name: str) -> str:
 class _Layout:
     """What the names in one patch, taken together, say about where it was made."""
 
-    def __init__(self, parts: list[Part], tree: Files) -> None:
+    def __init__(self, parts: list[Part], tree: Files, series_in_clone: bool) -> None:
         self.tree = tree
         self.parts = parts
         self.names = [w for p in parts for n in (p.old, p.new) if n and (w := _words(n))]
         self.added: set[str] = set()
         self.anchored = any(self.below_package(words) for words in self.names)
-        # A clone is called sglang too, and then sglang/test is not the package's.
-        self.in_clone = any("/sglang/python/sglang/" in "/".join(["", *w]) for w in self.names)
+        self.in_clone, self.series_in_clone = made_in_clone(parts), series_in_clone
 
     def add(self, path: str | None) -> None:
         if path:
@@ -111,21 +124,44 @@ class _Layout:
             if part.old is None:
                 continue
             tails = {_BACKUP.sub("", "/".join(_words(n))) for n in (part.old, part.new) if n}
-            first = bytes_of(part.hunks[0].old) if part.hunks else b""
             found = {
                 path.removesuffix(tail): path
                 for tail in tails
                 for path in self.by_base_name.get(tail.rpartition("/")[2], ())
                 if path.endswith("/" + tail)
             }
-            fitting = {folder for folder, path in found.items() if self.holds(path, first)}
+            fitting = {folder for folder, path in found.items() if self.holds(path, part)}
             if found:
                 options = fitting or set(found)
                 common = options if common is None else common & options
         return sorted(common or ())
 
-    def holds(self, path: str, text: bytes) -> bool:
-        file = self.tree.get(path)
+    @cached_property
+    def copies(self) -> dict[tuple[str, ...], str]:
+        """The folder of the package that each compared folder, such as old/ or new/, stands for.
+
+        One edited file shows that, and every other name below the two then goes with it.
+        """
+        folders = defaultdict(set)
+        for part in self.parts:
+            if not (part.old and part.new) or part.move:
+                continue
+            names = {name: _words(name) for name in (part.new, part.old)}
+            shared = len(os.path.commonprefix([words[::-1] for words in names.values()]))
+            if not shared or names[part.old] == names[part.new]:
+                continue
+            tail = "/".join(names[part.new][-shared:])
+            found = {p for name in names if (p := self.path_alone(name, part)) and self.exists(p)}
+            if not found and self.is_ours(tail.partition("/")[0]) and self.holds(tail, part):
+                found = {tail}
+            if len(found) == 1 and f"/{(path := found.pop())}".endswith(f"/{tail}"):
+                for words in names.values():
+                    folders[tuple(words[:-shared])].add(path.removesuffix(tail))
+        return {top: found.pop() for top, found in folders.items() if len(found) == 1}
+
+    def holds(self, path: str, part: Part) -> bool:
+        """Whether the file has the old lines of the part's first hunk."""
+        file, text = self.tree.get(path), bytes_of(part.hunks[0].old) if part.hunks else b""
         return file is not None and text.replace(b"\r", b"") in file.data.replace(b"\r", b"")
 
     def below_package(self, words: list[str]) -> list[str]:
@@ -146,13 +182,23 @@ class _Layout:
 
     def path(self, name: str, part: Part) -> str | None:
         words = _words(name)
+        if not self.below_package(words):
+            for at in reversed(range(1, min(len(words), _DEEPEST_PREFIX))):
+                if (folder := self.copies.get(tuple(words[:at]))) is not None:
+                    return folder + "/".join(words[at:])
+        return self.path_alone(name, part)
+
+    def path_alone(self, name: str, part: Part) -> str | None:
+        words = _words(name)
         if not words:
             return None
         if below := self.below_package(words):
             sure = words[-len(below) - 2 :][0] in _PARENTS
-            if self.in_clone and not sure and not self.is_ours(below[0]):
-                return None
-            return "/".join(below)
+            path = "/".join(below)
+            in_clone = self.in_clone or (
+                self.series_in_clone and _UPSTREAM.fullmatch(below[0]) and not self.exists(path)
+            )
+            return None if in_clone and not sure and not self.is_ours(below[0]) else path
         path = "/".join(words)
         if not name.startswith("/"):
             if self.is_ours(words[0]) or self.from_package:
@@ -160,10 +206,12 @@ class _Layout:
             if _UPSTREAM.fullmatch(words[0]):
                 return path if not self.from_upstream and self.is_meant(path, part) else None
         # A copy of the package under another name, such as sglang-0.5.11/srt/...
-        for at in range(1, min(len(words), 32)):
+        for at in range(1, min(len(words), _DEEPEST_PREFIX)):
             tail = "/".join(words[at:])
+            if any(map(_UPSTREAM.fullmatch, words[1:at])) and not self.exists(tail):
+                continue  # Such as clone/test/srt/test_new.py.
             copy = words[at - 1].startswith(PACKAGE) and self.is_ours(words[at])
-            folder = tail.rpartition("/")[0]
+            folder = words[at] if at == 1 and name[0] != "/" else tail.rpartition("/")[0]
             if copy or (not self.anchored and self.is_ours(words[at]) and folder in self.folders):
                 return tail
         if self.anchored or name.startswith("/") or not self.subfolders:
@@ -182,7 +230,7 @@ class _Layout:
             return path.count("/") > 1 and path.rpartition("/")[0] in self.folders
         if "/" in path:
             return self.exists(path)
-        return self.holds(path, bytes_of(part.hunks[0].old) if part.hunks else b"")
+        return self.holds(path, part)
 
     def place(self, part: Part) -> Part | None:
         if part.old is None and part.new is None:

@@ -11,7 +11,7 @@ from patchkit import progress
 from patchkit.diffs import limits, make_diff
 from patchkit.diffs.applying import apply_parts
 from patchkit.diffs.decoding import decode
-from patchkit.diffs.locating import locate
+from patchkit.diffs.locating import locate, made_in_clone
 from patchkit.diffs.model import Part, Patch, has_id
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
 from patchkit.exchange.patch_inputs import read_inputs
@@ -71,10 +71,11 @@ def import_patches(
     for file in read_inputs(specs):
         with _about(file.name):
             incoming += [_Incoming(file.name, patch) for patch in decode(file.data)]
-    Snapshot.open(workspace)
+    Snapshot.open(workspace)  # Without a snapshot, fail before the lock makes its folder.
     with exclusive(workspace):
         require_no_upgrade(workspace)
-        stack, fitted = _fit_somewhere(Snapshot.open(workspace), name, incoming)
+        snapshot = Snapshot.open(workspace)
+        stack, fitted = _fit_somewhere(snapshot, name, incoming)
         if not any(fit.diff for fit in fitted):
             outside = [path for fit in fitted for path in fit.left_out]
             raise BadInput(
@@ -95,7 +96,19 @@ def import_patches(
                     editor.add_diff(step, why or item.why, fit.diff)
                 report = tuple(fit.files), tuple(fit.left_out), item.patch.notes
                 patches.append(ImportedPatch(str(item), step, *report))
+            stack = _still_fitting(snapshot, stack, name)
     return Imported(name, tuple(patches), tuple(stack))
+
+
+def _still_fitting(snapshot: Snapshot, stack: list[str], name: str) -> list[str]:
+    """The new steps may have taken the place of a step in a series above theirs."""
+    if stack[-1] != name:
+        try:
+            plan(snapshot.base(), resolve(snapshot.workspace, stack), version=snapshot.lock.version)
+        except DoesNotFit as error:
+            progress.warn(f"with these patches below it, {error.message}")
+            return stack[: stack.index(name) + 1]
+    return stack
 
 
 def _fit_somewhere(
@@ -124,16 +137,17 @@ def _fit(
     stack = resolve(snapshot.workspace, names)
     tree = plan(snapshot.base(), stack, version=snapshot.lock.version).tree
     fitted = []
+    in_clone = made_in_clone(part for item in incoming for part in item.patch.parts)
     with progress.task("importing", len(incoming)) as advance:
         for item in incoming:
             with _about(str(item)):
-                fitted.append(_fit_one(item.patch, tree))
+                fitted.append(_fit_one(item.patch, tree, in_clone))
             advance(1)
     return fitted
 
 
-def _fit_one(patch: Patch, tree: Overlay) -> _Fitted:
-    parts, left_out = locate(patch.parts, tree)
+def _fit_one(patch: Patch, tree: Overlay, in_clone: bool) -> _Fitted:
+    parts, left_out = locate(patch.parts, tree, series_in_clone=in_clone)
     if not parts:
         return _Fitted(left_out)
     changes = apply_parts(parts, tree)

@@ -83,3 +83,18 @@ def test_a_new_file_joins_the_folder_that_the_patch_was_made_in():
 def test_a_doubtful_name_is_refused(names, cause):
     with pytest.raises(BadInput, match=cause):
         located(names)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("old", "new"), ("/tmp/old", "/tmp/new"), ("../old", "."), (".", "../new"), ("sglang-1", "x")],
+)
+def test_two_compared_copies_of_the_package_take_every_name_below_them(old, new):
+    edited = [(f"{old}/{path}", f"{new}/{path}") for path in ("srt/args.py", "test/kit/run.py")]
+    added = [("/dev/null", f"{new}/{path}") for path in ("top.py", "srt/fresh/x.py")]
+    inside = ["srt/args.py", "test/kit/run.py", "top.py", "srt/fresh/x.py"]
+    assert located(*edited, *added) == (inside, [])
+
+
+def test_a_new_test_in_a_clone_of_any_name_stays_out_of_the_package():
+    assert located(("/dev/null", "clone/test/srt/test_new.py"))[0] == []

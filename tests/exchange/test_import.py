@@ -120,3 +120,28 @@ def test_the_whole_diff_between_two_releases_gives_the_newer_one(patchkit, wheel
     patchkit("import", tmp_path / "release.diff", "--series", "next")
     patchkit("apply", "next")
     assert read_tree(patchkit.package) == new
+
+
+def test_a_quilt_patch_for_a_clones_tests_is_left_out_as_the_others_show_the_layout(run, tmp_path):
+    patches = [tmp_path / "1.patch", tmp_path / "2.patch"]
+    for patch, name in zip(patches, ("python/sglang/srt/x.py", "test/srt/x.py"), strict=True):
+        patch.write_text(f"--- /dev/null\n+++ sglang/{name}\n@@ -0,0 +1 @@\n+x = 1\n")
+    result = json.loads(run("import", *patches, "--series", "mine", "--json").stdout)
+    assert [patch["files"] for patch in result["patches"]] == [["srt/x.py"], []]
+
+
+def test_a_log_with_a_graph_is_refused_rather_than_read_in_part(run, tmp_path):
+    clone = write_package(tmp_path / "clone", {"a.py": "a = 1\n"})
+    commit(clone)
+    commit(write_package(clone, {"b.py": "b = 1\n"}))
+    log = git(clone, "log", "-p", "--graph").stdout
+    assert "--graph" in run("import", "--series", "mine", input=log, status=2).stderr
+
+
+def test_the_advice_leaves_out_a_series_that_the_new_steps_displace(run):
+    run("import", case_path("new-file"), "--series", "mine")
+    run("import", case_path("spare-blank-line"), "--series", "above")
+    run("apply", "mine", "above")
+    result = run("import", case_path("spare-blank-line"), "--series", "mine")
+    assert "clashes" in result.stderr
+    assert result.stdout.endswith("next: patchkit apply mine\n")
