@@ -37,6 +37,10 @@ def find_all(root: ast.AST, pattern: ast.AST) -> list[ast.stmt | ast.expr]:
         and isinstance(node, ast.stmt | ast.expr)
         and _matches(node, pattern)
     ]
+    if found and isinstance(pattern, ast.Constant):
+        # `ast` calls the text between an f-string's braces a constant, but it is no expression.
+        texts = {text for n in ast.walk(root) if isinstance(n, ast.JoinedStr) for text in n.values}
+        found = [node for node in found if node not in texts]
     return sorted(found, key=lambda node: (node.lineno, node.col_offset))
 
 

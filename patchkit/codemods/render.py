@@ -30,6 +30,8 @@ def parse_block(code: str) -> Sequence[cst.BaseStatement]:
     """The statements of `code`, which may be indented as a whole."""
     lines = code.replace("\r\n", "\n").strip("\n").rstrip().split("\n")
     first = next((line for line in lines if line.strip() and line.lstrip()[0] != "#"), "")
+    if code.strip() and not first:
+        raise BadInput(f"the new code is only a comment:\n{code}", "add comments with a diff.")
     text = "\n".join(lines) + "\n"
     try:
         if first[:1].isspace():

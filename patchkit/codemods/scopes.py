@@ -102,15 +102,19 @@ class Scope:
         }
         for node in nodes:
             parent = parents[node]
-            is_argument = isinstance(parent, ast.Call) and node in parent.args
+            call = parent if isinstance(parent, ast.Call) and node in parent.args else None
             start, end = (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0)
             text = render_expression(
                 code,
                 source.between(start, end),
                 source.indent_of(node),
                 source.newline,
-                operand=not (is_argument or isinstance(parent, _DELIMITED)),
+                operand=not (call or isinstance(parent, _DELIMITED)),
             )
+            if call and end == (call.end_lineno, call.end_col_offset):
+                text = f"({text})"  # A lone generator's parentheses are the call's too.
+            elif source.between((start[0], 0), start)[-1:].isalnum():
+                text = f" {text}"  # As in `return(a, b)`.
             self._splice(start, end, text)
 
     def append(self, code: str) -> None:

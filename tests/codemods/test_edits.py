@@ -126,3 +126,22 @@ def test_the_test_helper_fails_with_a_diff():
             before="x = 1\n",
             after="x = 1\ny = 3\n",
         )
+
+
+@pytest.mark.parametrize(
+    ("before", "pattern", "after"),
+    [
+        ("y = any(x for x in xs)", "(x for x in xs)", "y = any(z)"),
+        ("y = a in(1, 2)", "(1, 2)", "y = a in z"),
+        ('y = f"DFLASH{a}", "DFLASH"', '"DFLASH"', 'y = f"DFLASH{a}", z'),
+    ],
+)
+def test_a_replaced_expression_leaves_its_neighbours_whole(before, pattern, after):
+    assert_codemod(
+        lambda tree: tree.module("sample.py").replace(pattern, "z"), before=before, after=after
+    )
+
+
+def test_code_that_is_only_a_comment_is_refused():
+    with pytest.raises(BadInput, match="only a comment"):
+        sample_tree(BEFORE).find_function("A.f").prepend("# A note.")
