@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import csv
 import hashlib
 import io
@@ -20,6 +19,7 @@ from patchkit.errors import BadInput
 from patchkit.exchange.exporting import plan_export
 from patchkit.files import PACKAGE, Changes, File, write_atomically
 from patchkit.snapshot import Lock
+from patchkit.wheels import record_hash
 from patchkit.workspace import Workspace
 
 # What an installer adds to dist-info, and what describes the unpatched files.
@@ -75,8 +75,7 @@ def _record(files: dict[str, File], own_name: str) -> bytes:
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
     for name, file in files.items():
-        digest = base64.urlsafe_b64encode(hashlib.sha256(file.data).digest()).rstrip(b"=")
-        rows.writerow([name, f"sha256={digest.decode()}", len(file.data)])
+        rows.writerow([name, record_hash(file.data), len(file.data)])
     rows.writerow([own_name, "", ""])
     return text.getvalue().encode()
 
