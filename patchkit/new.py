@@ -9,7 +9,7 @@ from patchkit.errors import BadInput
 from patchkit.series import available, fingerprint, resolve
 from patchkit.series.edit import Editor, editing
 from patchkit.series.model import MANIFEST, check_name
-from patchkit.snapshot import Snapshot, exclusive
+from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
 from patchkit.workspace import Workspace
 
 _CODEMOD = '''\
@@ -57,12 +57,15 @@ def check_no_breakpoint_is_left(tree: Tree) -> Iterator[str]:
 class Created:
     series: str
     files: list[Path]
+    to_apply: list[str]
+    """The series to apply before `save` takes this one; empty if there is no need."""
 
 
 def new(
     workspace: Workspace, name: str, *, requires: tuple[str, ...], codemod: str | None, check: bool
 ) -> Created:
     """Create the series and put it on top of the applied ones, where `save` finds it."""
+    require_no_upgrade(workspace)
     exists = name in available(workspace)
     if exists and not (codemod or check or requires):
         raise BadInput(f"there is already a series {name}", "choose another name.")
@@ -78,9 +81,8 @@ def new(
             editor.write("checks.py", _CHECKS.encode())
             written.append("checks.py")
         resolve(workspace, [name])
-    if not exists:
-        _put_on_top(workspace, name)
-    return Created(name, [editor.folder / path for path in written])
+    to_apply = [] if exists else _put_on_top(workspace, name)
+    return Created(name, [editor.folder / path for path in written], to_apply)
 
 
 def _add_codemod(editor: Editor, step: str) -> list[str]:
@@ -94,15 +96,22 @@ def _add_codemod(editor: Editor, step: str) -> list[str]:
     return [path, test]
 
 
-def _put_on_top(workspace: Workspace, name: str) -> None:
+def _put_on_top(workspace: Workspace, name: str) -> list[str]:
+    """Returns the series to apply, where this would change files."""
     with exclusive(workspace):
         if (snapshot := Snapshot.find(workspace)) is None:
-            return
-        record, applied = snapshot.record, snapshot.applied()
-        stack = resolve(workspace, [name])
+            return []
+        record = snapshot.record
+        *required, series = resolve(workspace, [name])
+        names = (*(other for other in record.series if other != name), name)
+        if series.steps or any(other.name not in names for other in required):
+            return list(names)
         # A series with no step changes no file, so it is applied as soon as it is recorded.
-        if not stack[-1].steps and all(series.name in applied for series in stack[:-1]):
-            current = not applied or record.fingerprint == fingerprint(resolve(workspace, applied))
-            names = (*applied, name)
-            hashed = fingerprint(resolve(workspace, names)) if current else ""
-            snapshot.rerecord(replace(record, series=names, fingerprint=hashed))
+        try:
+            stack = resolve(workspace, names)
+        except BadInput:  # An applied series is broken or gone, which `status` reports.
+            stack = []
+        current = stack and (not record.series or record.fingerprint == fingerprint(stack[:-1]))
+        hashed = fingerprint(stack) if current else ""
+        snapshot.rerecord(replace(record, series=names, fingerprint=hashed))
+        return []

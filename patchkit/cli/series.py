@@ -54,6 +54,8 @@ def new(
     else:
         for path in created.files:
             click.echo(f"wrote {path.relative_to(workspace.root)}")
+        if created.to_apply:
+            click.echo(f"next: patchkit apply {' '.join(created.to_apply)}")
 
 
 @click.command(

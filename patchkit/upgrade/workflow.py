@@ -7,7 +7,7 @@ killed can simply be repeated. Series change only at the very end.
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,7 +107,7 @@ def abort(workspace: Workspace) -> str:
     with exclusive(workspace):
         journal = Journal.read(workspace)
         if journal.phase != "aborting":
-            _keep_edits(workspace)
+            _keep_edits(workspace, "".join(journal.resolutions.values()).encode("latin-1"))
             journal.phase = "aborting"
             journal.save(workspace)
         journal.restore_series(workspace)
@@ -192,13 +192,12 @@ def _fault(path: str, data: bytes) -> str | None:
     return None
 
 
-def _keep_edits(workspace: Workspace) -> None:
-    """Edits that are about to be overwritten may have taken the user a while."""
-    try:
+def _keep_edits(workspace: Workspace, earlier: bytes = b"") -> None:
+    """Edits that are about to be overwritten, and `earlier` ones, may have taken a while."""
+    diff = earlier
+    with suppress(PatchkitError):  # A damaged tree is one more reason to go back.
         snapshot = Snapshot.open(workspace)
-        diff = make_diff(snapshot.head(), snapshot.edits())
-    except PatchkitError:  # A damaged tree is one more reason to go back.
-        return
+        diff += make_diff(snapshot.head(), snapshot.edits())
     if diff:
         write_atomically(path := workspace.state / "upgrade-edits.diff", diff)
         progress.warn(f"the edits that were in snapshot/tree are kept in {path}")

@@ -160,7 +160,14 @@ def test_a_stopped_upgrade_holds_off_other_commands_and_abort_restores_everythin
     before, status = run.state(), run("status", "--json").stdout
     new = release("2.0", {ARGS: text(ARGS, "30000", "8000")})
     run("upgrade", "--to", new, status=1)
-    for command in ("unapply", "save", "apply mine --discard-edits", "export mine", "pull"):
+    for command in (
+        "unapply",
+        "save",
+        "apply mine --discard-edits",
+        "export mine",
+        "pull",
+        "new x",
+    ):
         assert "upgrade is unfinished" in run(*command.split(), status=3).stderr
     run("upgrade", "--to", new, status=3)
     resolve(run.package / ARGS, "    port: int = 8001\n")
@@ -168,6 +175,16 @@ def test_a_stopped_upgrade_holds_off_other_commands_and_abort_restores_everythin
     assert (run.state(), run("status", "--json").stdout) == (before, status)
     assert "8001" in (run.root / ".patchkit/upgrade-edits.diff").read_text()
     assert "no upgrade" in run("upgrade", "--abort", status=2).stderr
+
+
+def test_abort_keeps_the_resolutions_of_earlier_steps(start, release):
+    run = start(PORT, case("twins-exact-line"))
+    changes = {ARGS: text(ARGS, "30000", "8000"), SCHEDULER: text(SCHEDULER, ".limit:", ".cap:")}
+    run("upgrade", "--to", release("2.0", changes), status=1)
+    resolve(run.package / ARGS, "    port: int = 8001\n")
+    run("upgrade", "--continue", status=1)
+    run("upgrade", "--abort")
+    assert "8001" in (run.root / ".patchkit/upgrade-edits.diff").read_text()
 
 
 def test_unsaved_edits_refuse_an_upgrade(start, release):

@@ -33,3 +33,9 @@ def test_a_refused_series_leaves_nothing_behind(patchkit, name, requires, says):
     with pytest.raises(BadInput, match=says):
         new(patchkit.workspace, name, requires=requires, codemod=None, check=False)
     assert not list(patchkit.root.iterdir())
+
+
+def test_a_series_that_cannot_go_on_top_at_once_says_what_to_apply(pulled):
+    options = {"requires": (), "check": False}
+    assert new(pulled.workspace, "plain", codemod=None, **options).to_apply == []
+    assert new(pulled.workspace, "mine", codemod="flag", **options).to_apply == ["plain", "mine"]
