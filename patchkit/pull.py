@@ -45,7 +45,7 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
             python=wanted.python if wanted else None,
         )
         if old and not wanted and old.lock.version == source.version and old.holds(source.files):
-            old.relock(source.origin, source.python)
+            old.relock(source.origin, source.python, source.metadata)
             return _result(old.lock, source.files, changed=False)
         if old:
             old.require_saved()

@@ -20,7 +20,7 @@ from patchkit.workspace import Workspace
 class Saved:
     series: str
     step: str | None
-    """None if every edit went back to a file that the series ships."""
+    """None if every edit went back to a file that the series ships, or was in a step already."""
     paths: tuple[str, ...]
     shipped: dict[str, Path]
     """The source that took the edit, for each file that the series ships."""
@@ -73,14 +73,18 @@ def _save(
         stack = resolve(workspace, names)
         before = plan(base, stack, version=version)
         wanted = Overlay(base, before.tree.changes)
-        wanted.update(_carried(edits, snapshot.head(), before.tree))
+        wanted.update(_on_current_series(edits, snapshot.head(), before.tree))
 
         order = [series.name for series in stack]
         upto = [r for r in before.results if order.index(r.series.name) <= order.index(name)]
         shipped = _shipped_by(name, before.results, edits)
         for path, source in shipped.items():
             editor.write(source, wanted.get(path))
-        rest = {path: wanted.get(path) for path in edits if path not in shipped}
+        rest = {
+            path: file
+            for path in edits
+            if path not in shipped and (file := wanted.get(path)) != before.tree.get(path)
+        }
         existing = next((r for r in upto if (r.series.name, r.step.name) == (name, step)), None)
         if existing and why:
             editor.set_why(existing.step.name, why)
@@ -103,6 +107,19 @@ def _save(
     # The series now holds every edit, so nothing that this overwrites is lost.
     store(snapshot, stack, after, over_edits=True)
     return Saved(name, step if rest else None, tuple(edits), shipped)
+
+
+def _on_current_series(edits: Changes, applied: Files, current: Files) -> Changes:
+    """The series may have been edited, or may have grown, since the tree was built."""
+    pending = {path: file for path, file in edits.items() if file != current.get(path)}
+    try:
+        return _carried(pending, applied, current)
+    except DoesNotFit as error:
+        raise DoesNotFit(
+            f"the series are not as they were applied, and {error.message}",
+            "nothing was changed. Keep the output of `patchkit diff --unsaved`, run "
+            "`patchkit apply --discard-edits`, and make the edits again.",
+        ) from error
 
 
 def _shipped_by(series: str, results: list[StepResult], edits: Changes) -> dict[str, Path]:

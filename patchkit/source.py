@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,7 +40,7 @@ def open_source(
         wheel = wheels.Wheel(wheels.fetch(spec[len("pypi:") :], python))
         origin = f"pypi:{wheel.version}"
         return Source(wheel, wheel.version, origin, wheel.metadata, wheel.path.parent.name)
-    path = Path(spec).expanduser()
+    path = Path(os.path.expanduser(spec))  # Unlike Path's, it leaves an unknown ~user alone.
     if spec.lower().endswith(".whl"):
         if not path.is_file():
             raise BadInput(f"there is no wheel file {spec}", "check the path.")

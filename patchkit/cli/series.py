@@ -86,6 +86,8 @@ def save(
     if saved.step:
         files = count(len(saved.paths) - len(saved.shipped), "file")
         click.echo(f'saved {files} to step "{saved.step}" of {saved.series}')
+    elif not saved.shipped:
+        click.echo("the series already give these edits, and are now applied")
 
 
 @click.command(epilog=example("patchkit matrix ddtree", "patchkit matrix ddtree -r 1.0.1 --launch"))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import Refused
-from patchkit.files import File, Files, write_changes
+from patchkit.files import PACKAGE, File, Files, write_changes
 from patchkit.snapshot.history import write_history
 from patchkit.snapshot.lock import Lock
 from patchkit.snapshot.record import Record
@@ -71,14 +71,28 @@ def replace_snapshot(
                     "nothing was changed. Name it with --from to take what it holds now.",
                 )
             lock.write(incoming / OWN)
-            write_changes(incoming / OWN / "metadata", {n: File(d) for n, d in metadata.items()})
+            write_metadata(incoming, metadata)
             if tree.exists():
+                _copy_belongings(tree, incoming)
                 tree.rename(folder / ".previous")
             incoming.rename(tree)
             lock.write(folder)
         finally:
             _settle(folder)
     return lock
+
+
+def write_metadata(root: Path, metadata: dict[str, bytes]) -> None:
+    write_changes(root / OWN / "metadata", {name: File(data) for name, data in metadata.items()})
+
+
+def _copy_belongings(tree: Path, incoming: Path) -> None:
+    """What the user keeps beside the package, such as notes, is in no series and must stay."""
+
+    def ours(folder: str, names: list[str]) -> list[str]:
+        return [".git", PACKAGE] if Path(folder) == tree else []
+
+    shutil.copytree(tree, incoming, symlinks=True, ignore=ours, dirs_exist_ok=True)
 
 
 def _build(root: Path, files: Files, version: str) -> str:

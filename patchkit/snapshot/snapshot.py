@@ -22,7 +22,7 @@ from patchkit.snapshot.history import write_history
 from patchkit.snapshot.lock import Lock
 from patchkit.snapshot.parking import require_no_upgrade
 from patchkit.snapshot.record import Record
-from patchkit.snapshot.replace import OWN, exclusive, is_unsettled
+from patchkit.snapshot.replace import OWN, exclusive, is_unsettled, write_metadata
 from patchkit.snapshot.sealed import SealedGit
 from patchkit.workspace import Workspace
 
@@ -141,7 +141,11 @@ class Snapshot:
         # git lists the suspects by size and time; their bytes decide.
         suspects = self._git.names("diff-index", "--name-only", commit, "--", PACKAGE)
         leftovers = f"--exclude-from={self._git.folder / 'info' / 'exclude'}"
-        suspects += self._git.names("ls-files", "--others", leftovers, "--", PACKAGE)
+        for name in self._git.names("ls-files", "--others", leftovers, "--", PACKAGE):
+            # git does not look into a nested repository, or behind a link to a folder.
+            folder = self.root / name
+            below = FolderFiles(folder).paths() if folder.is_dir() else None
+            suspects += [name] if below is None else [f"{name.rstrip('/')}/{p}" for p in below]
         working, head = FolderFiles(self.package), self._files("applied")
         paths = sorted({name.removeprefix(_PREFIX) for name in suspects})
         return {path: file for path in paths if (file := working.get(path)) != head.get(path)}
@@ -156,8 +160,10 @@ class Snapshot:
                 "them, and `patchkit apply --discard-edits` drops them.",
             )
 
-    def relock(self, origin: str, python: str | None) -> None:
-        """Record another origin of the same package."""
+    def relock(self, origin: str, python: str | None, metadata: dict[str, bytes]) -> None:
+        """Record another origin of the same package, and its dist-info if there was none."""
+        if not self.metadata:
+            write_metadata(self.root, metadata)
         self.lock = replace(self.lock, origin=origin, python=python)
         for folder in (self.root / OWN, self.workspace.snapshot):
             self.lock.write(folder)

@@ -31,6 +31,13 @@ def test_every_local_source_gives_the_same_snapshot(patchkit, tmp_path):
     assert [result.changed for result in results] == [True, False, False, False]
     assert {(result.version, result.files) for result in results} == {("1.2.3", 4)}
     assert Lock.read(patchkit.workspace.snapshot).origin == str(sources[-1])
+    assert "METADATA" in Snapshot.open(patchkit.workspace).metadata
+
+
+def test_files_beside_the_package_outlive_a_pull(pulled, tmp_path):
+    small.write(pulled.package.parent, {"notes/sglang/todo.txt": "Mine."})
+    assert pull(pulled.workspace, str(small.source(tmp_path / "next", {"x.py": ""}))).changed
+    assert (pulled.package.parent / "notes/sglang/todo.txt").read_text() == "Mine."
 
 
 def test_the_lock_restores_the_snapshot_but_not_another_package(pulled, tmp_path):
@@ -66,6 +73,7 @@ def test_the_same_package_keeps_series_and_edits_and_another_spares_the_edits(pu
     ("source", "says"),
     [
         ("./nowhere", "does not exist"),
+        ("~no-such-user/sglang", "does not exist"),
         ("/", "holds no sglang package"),
         ("{tmp}/missing.whl", "no wheel file"),
         ("{tmp}/cut.whl", "not a whole wheel"),

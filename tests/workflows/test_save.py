@@ -15,6 +15,7 @@ from patchkit.series import catalog, find
 from patchkit.snapshot import Snapshot
 from patchkit.workspace import Workspace
 from tests.support import small
+from tests.support.patches import commit
 
 
 @pytest.fixture
@@ -140,3 +141,22 @@ def test_random_edits_come_back_with_the_same_bytes_and_modes(base, edits):
         save(workspace, None, step=None, why="Random.")
         assert small.read(package) == edited
         assert_the_series_rebuild_the_tree(workspace)
+
+
+def test_a_repository_cloned_into_the_package_is_saved_with_its_files(pulled):
+    commit(small.write(pulled.package / "srt/vendored", {"lib.py": "A = 1\n"}))
+    small.series(pulled.root, "mine", "")
+    assert save(pulled.workspace, None, step=None, why="Vendor.").paths == ("srt/vendored/lib.py",)
+    assert not Snapshot.open(pulled.workspace).edits()
+
+
+def test_an_edit_made_in_the_series_too_is_taken_only_if_the_two_agree(pulled):
+    folder = small.three_kinds(pulled.root)
+    apply(pulled.workspace, ["toy"])
+    small.edit(folder / "diffs/ten.diff", "return 10", "return 20")
+    small.edit(pulled.package / "srt/server_args.py", "return 10", "return 30")
+    with pytest.raises(DoesNotFit, match="not as they were applied"):
+        save(pulled.workspace, None, step=None, why="More.")
+    small.edit(pulled.package / "srt/server_args.py", "return 30", "return 20")
+    assert save(pulled.workspace, None, step=None, why="More.").step is None
+    assert not Snapshot.open(pulled.workspace).edits()
