@@ -123,7 +123,8 @@ class _Carrier:
             unbound = _globals(old.path, after.data) - _globals(new.path, file.data)
         cause = f"upstream changed {new.name or 'the file'} here too" if old is owner else gone
         for merged in merge(old, new, changes, unbound=unbound, sure=old is owner):
-            self.merged[new.path].append((merged, cause))
+            lacks = f"the step uses {', '.join(sorted(merged.unbound))}, not defined there"
+            self.merged[new.path].append((merged, lacks if merged.unbound else cause))
 
     def finish(self) -> Carried:
         changes = self.result.changes

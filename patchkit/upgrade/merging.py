@@ -22,6 +22,8 @@ class Merged:
     end: int
     lines: list[str]
     conflict: bool
+    unbound: frozenset[str] = frozenset()
+    """Names that `lines` use, and that their new place lacks."""
 
 
 def merge(
@@ -43,15 +45,19 @@ def merge(
         if sure and _is_absorbed(ours, base, theirs):
             continue
         at = _mapped(start, upstream)
-        names = set(re.findall(r"(?<![.\w])\w+", "".join(ours.lines)))
-        if sure and not names & unbound and _is_undisturbed(ours, at, base, theirs):
+        if sure and not _names(ours) & unbound and _is_undisturbed(ours, at, base, theirs):
             yield Merged(new.start + at, new.start + at + end - start, ours.lines, False)
         else:
             clashing.append(ours)
     for span, group in _grouped(clashing, upstream):
         lines = applied(base, group, span.start, span.end)
         if lines != theirs[span.new_start : span.new_end] or not sure:
-            yield Merged(new.start + span.new_start, new.start + span.new_end, lines, True)
+            missing = frozenset().union(*map(_names, group)) & unbound
+            yield Merged(new.start + span.new_start, new.start + span.new_end, lines, True, missing)
+
+
+def _names(change: Change) -> set[str]:
+    return set(re.findall(r"(?<![.\w])\w+", "".join(change.lines)))
 
 
 def applied(base: list[str], changes: list[Change], start: int, end: int) -> list[str]:

@@ -8,6 +8,7 @@ import pytest
 from patchkit.diffs import make_diff
 from patchkit.files import MemoryFiles
 from tests.support.patches import BASE, InProcess, as_files, case, read_tree, write_package
+from tests.support.small import edit
 
 ARGS, SCHEDULER = "srt/server_args.py", "srt/managers/scheduler.py"
 PORT = case("spare-blank-line")
@@ -185,6 +186,17 @@ def test_abort_keeps_the_resolutions_of_earlier_steps(start, release):
     run("upgrade", "--continue", status=1)
     run("upgrade", "--abort")
     assert "8001" in (run.root / ".patchkit/upgrade-edits.diff").read_text()
+
+
+def test_a_conflict_names_the_import_that_moved_code_left_behind(tmp_path, release):
+    function = "def run(batch):\n    prepare_everything(batch)\n    return finish_all(batch)\n"
+    run = InProcess(tmp_path / "workspace")
+    run("pull", "--from", release("1.0", {"a.py": f"import os\n\n\n{function}"}))
+    run("new", "mine")
+    edit(run.package / "a.py", "    return", "    os.sync()\n    return")
+    run("save", "--why", "Flush.")
+    new = release("2.0", {"a.py": "import os\n", "b.py": function})
+    assert "b.py:3: the step uses os," in run("upgrade", "--to", new, status=1).stderr
 
 
 def test_unsaved_edits_refuse_an_upgrade(start, release):
