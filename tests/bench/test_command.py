@@ -24,6 +24,7 @@ def test_it_needs_exactly_one_sweep_and_a_place_for_the_results(pulled):
     assert "nothing to sweep" in pulled("bench", status=2).stderr
     for name in ("one", "two"):
         toy_series(pulled, {f"srt/{name}.py": ""}, {"smoke/bench.py": ""}, name)
+    pulled("apply", "one", "two")
     assert "--series" in pulled("bench", status=2).stderr
     (pulled.root / "file").touch()
     refused = pulled("bench", "--series", "two", "--out", "file/in", status=2)

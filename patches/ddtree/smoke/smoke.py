@@ -9,13 +9,18 @@ from . import models
 from .plain import plain_decoding
 from .replies import Json, Verdict, judge, request, send, tolerance_on, tree_counters
 
-# Device -> prompts, and tokens for each. Under Triton's interpreter every token costs.
-SIZES = {"cpu": (3, 14), "cuda": (4, 48)}
 BUDGET = "--speculative-ddtree-budget"
 
 
+def _size(launch: Launch) -> tuple[int, int]:
+    """Prompts, and tokens for each. Under Triton's interpreter a real model's take seconds."""
+    if launch.runtime.device != "cpu":
+        return 4, 48
+    return (3, 14) if (launch.model or models.TOY).startswith(models.TOY) else (2, 10)
+
+
 def prepare(launch: Launch) -> Setup:
-    chosen = models.choose(launch, *SIZES[launch.runtime.device])
+    chosen = models.choose(launch, *_size(launch))
     # Without the radix cache the second pass repeats all the work, and hybrids need no other flag.
     tree = [*chosen.flags("DDTREE"), "--disable-radix-cache"]
     bad_values = [
@@ -41,7 +46,7 @@ def prepare(launch: Launch) -> Setup:
 def smoke(launch: Launch, server: Server, setup: Setup) -> str:
     chosen: models.Models = setup.state
     device = launch.runtime.device
-    requests = [request(prompt, SIZES[device][1]) for prompt in chosen.prompts]
+    requests = [request(prompt, _size(launch)[1]) for prompt in chosen.prompts]
     passes = {"alone": [send(server, [one])[0] for one in requests[:2]]}
     passes["together"] = send(server, requests)
     counters = tree_counters(server)
