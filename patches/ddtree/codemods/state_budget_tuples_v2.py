@@ -4,6 +4,11 @@ from patchkit.codemods import Tree
 
 IMPORT = "from sglang.srt.speculative.ddtree_memory import priced_width"
 WIDTH = "max_speculative_num_draft_tokens()"
+PRICE = """
+from sglang.srt.speculative.ddtree_memory import extra_state_gb, priced_width
+
+total_rest_memory -= extra_state_gb(self.mambaish_config)
+"""
 NO_TUPLES = """
 if self.spec_algorithm.is_ddtree():
     return False  # Tuples are replayed along a chain.
@@ -13,7 +18,7 @@ if self.spec_algorithm.is_ddtree():
 def apply(tree: Tree) -> None:
     tree.find_function("*._linear_lossless_verify_enabled").prepend(NO_TUPLES)
     budget = tree.find_function("*._handle_max_mamba_cache")
-    budget.prepend(IMPORT)
+    budget.prepend(PRICE)
     budget.replace_statement(f"D = {WIDTH}", f"D = priced_width({WIDTH})")
     scratch = tree.find_function("*._spec_intermediate_bytes")
     scratch.prepend(IMPORT)

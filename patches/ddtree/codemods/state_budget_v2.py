@@ -3,10 +3,15 @@
 from patchkit.codemods import Tree
 
 WIDTH = "(...).speculative_num_draft_tokens"
+PRICE = """
+from sglang.srt.speculative.ddtree_memory import extra_state_gb, priced_width
+
+total_rest_memory -= extra_state_gb(self.mambaish_config)
+"""
 
 
 def apply(tree: Tree) -> None:
     budget = tree.find_function(containing=f"D = {WIDTH}", file="*kv_cache*")
-    budget.prepend("from sglang.srt.speculative.ddtree_memory import priced_width")
+    budget.prepend(PRICE)
     # One in each of the three ways to size the pool, and one in an assertion.
     budget.replace(WIDTH, "priced_width(__old__)", count=4)

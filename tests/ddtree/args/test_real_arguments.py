@@ -47,6 +47,7 @@ REFUSED = {
     "dense --enable-lora": ("LoRA (--enable-lora)", "Drop the flag"),
     "dense --enable-hierarchical-cache": ("--enable-hierarchical-cache", "Drop the flag"),
     "dense SGLANG_SIMULATE_ACC_LEN=3": ("SGLANG_SIMULATE_ACC_LEN", "Unset"),
+    "dense SGLANG_USE_HND_KVCACHE=1": ("SGLANG_USE_HND_KVCACHE", "Unset"),
     "latent": ("latent attention", "DFLASH"),
     "chunked": ("chunked local attention", "DFLASH"),
     "sliding --attention-backend flashinfer": ("sliding-window", "--attention-backend triton"),

@@ -1,10 +1,8 @@
-"""A launch plugin: opt in to SGLang's FlashInfer plan for masks, and note that a tree took it."""
-
-import os
+"""A launch plugin: let SGLang's FlashInfer plan for masks take float32, and note who took it."""
 
 from patchkit_plugin_probes import SWITCHES
 
-from patchkit.launch.shim.hooks import after_import
+from patchkit.launch.shim.hooks import after_import, edit
 
 
 def watch_plan(module):
@@ -18,5 +16,6 @@ def watch_plan(module):
     module.fast_prefill_plan = watched
 
 
-os.environ["SGLANG_OPT_FLASHINFER_VERIFY_HOST_PLAN"] = "1"
-after_import("sglang.srt.layers.attention.flashinfer_backend", watch_plan)
+BACKEND = "sglang.srt.layers.attention.flashinfer_backend"
+edit(BACKEND, "in (torch.bfloat16, torch.float16,", "in (torch.float32, torch.float16,")
+after_import(BACKEND, watch_plan)

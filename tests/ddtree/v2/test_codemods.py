@@ -2,6 +2,7 @@
 
 In a sample, `+` marks a line that the codemod adds and `-` one that it removes.
 """
+# ruff: noqa: E501
 
 import runpy
 import textwrap
@@ -130,6 +131,13 @@ def test_the_target_starts_at_the_mean_width_and_captures_no_verify_graph_itself
         +        if self.spec_algorithm.is_ddtree() and not self.is_draft_worker:
         +            capture_decode_cuda_graph = False  # DDTreeWorker captures them by tier.
                  pass
+
+             def init_decode_cuda_graph(self):
+        +        if hasattr(self, "ddtree_stages") and not hasattr(self.attn_backend, "ddtree_needs_mask"):
+        +            from sglang.srt.speculative.ddtree_stages import build_stages
+        +
+        +            return build_stages(self)  # Which comes back here for each tier.
+                 pass
         """,
     )
 
@@ -169,7 +177,9 @@ def test_the_budget_prices_whole_states_at_the_schedules_width():
                  return True
 
              def _handle_max_mamba_cache(self):
-        +        from sglang.srt.speculative.ddtree_memory import priced_width
+        +        from sglang.srt.speculative.ddtree_memory import extra_state_gb, priced_width
+        +
+        +        total_rest_memory -= extra_state_gb(self.mambaish_config)
         -        D = max_speculative_num_draft_tokens()
         +        D = priced_width(max_speculative_num_draft_tokens())
 

@@ -122,8 +122,11 @@ def refuse_features(args: Arguments) -> None:
         raise _unserved(f"{feature.name} ({given})", fix)
     if float(os.environ.get("SGLANG_SIMULATE_ACC_LEN") or -1) > 0:
         raise _unserved("simulated acceptance (SGLANG_SIMULATE_ACC_LEN)", "Unset the variable")
-    if os.environ.get("SGLANG_USE_HND_KVCACHE", "").lower() in ("1", "true", "yes", "y"):
+    if _is_on("SGLANG_USE_HND_KVCACHE"):
         raise _unserved("the head-major KV layout (SGLANG_USE_HND_KVCACHE)", "Unset the variable")
+    if _is_on("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"):
+        what = "sizing the KV cache after capture (SGLANG_ENABLE_POST_CAPTURE_KV_SIZING)"
+        raise _unserved(what, "Unset the variable")
     if (os.environ.get("SGLANG_RAGGED_VERIFY_MODE") or "static") != "static":
         raise _unserved("ragged verification (SGLANG_RAGGED_VERIFY_MODE)", "Unset the variable")
 
@@ -208,6 +211,10 @@ def _refuse_chain_only_state(args: Arguments) -> None:
             f"checkpoints closer than a block (--mamba-track-interval {args.mamba_track_interval})",
             f"Pass --mamba-track-interval {block_size} or more",
         )
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "y")
 
 
 def _unserved(what: str, fix: str) -> ValueError:

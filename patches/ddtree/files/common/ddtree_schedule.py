@@ -66,6 +66,15 @@ class BudgetSchedule:
         ends = {min(tier.max_batch or max_batch_size, max_batch_size) for tier in self.tiers}
         return max(end * self.tier_for(end).width for end in ends)
 
+    def pool_width(self, requests: int) -> int:
+        """The width at which a row for each request, and a spare one, hold the largest step."""
+        return max(self.tiers[-1].width, -(-self.max_nodes(requests) // (requests + 1)))
+
+    def extra_nodes(self, requests: int) -> int:
+        """The most that a step needs beyond the narrowest width, for up to `requests` requests."""
+        narrowest = self.tiers[-1].width
+        return max(min(t.max_batch or 0, requests) * (t.width - narrowest) for t in self.tiers)
+
     def __str__(self) -> str:
         """The flag's value that gives this schedule."""
         trees = [f"{t.max_batch or '*'}:{t.budget}" for t in self.tiers if not t.chain]

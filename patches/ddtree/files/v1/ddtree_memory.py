@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +23,7 @@ def sized_by_schedule(runner: Any, hybrid_pool: Callable[..., Any]) -> Callable[
     def sized(**options: Any) -> Any:
         schedule, requests = schedule_of(runner.server_args), options["mamba_spec_state_size"]
         # The pool has a row for each request and a spare one. Each tier views them in its shape.
-        width = math.ceil(schedule.max_nodes(requests) / (requests + 1))
-        options["speculative_num_draft_tokens"] = max(width, schedule.tiers[-1].width)
+        options["speculative_num_draft_tokens"] = schedule.pool_width(requests)
         return hybrid_pool(**options)
 
     return sized
@@ -35,8 +33,6 @@ def extra_node_state_gb(runner: Any) -> float:
     """What the wider tiers need beyond the narrowest width for every request."""
     if not is_tree_target(runner):
         return 0.0
-    *wider, narrowest = schedule_of(runner.server_args).tiers
-    requests = runner.server_args.max_running_requests
-    extras = [min(tier.max_batch, requests) * (tier.width - narrowest.width) for tier in wider]
+    extra = schedule_of(runner.server_args).extra_nodes(runner.server_args.max_running_requests)
     node_bytes = runner.mambaish_config.mamba2_cache_params.mamba_cache_per_req
-    return max(extras, default=0) * node_bytes / (1 << 30)
+    return extra * node_bytes / (1 << 30)

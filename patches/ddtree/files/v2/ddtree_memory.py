@@ -6,7 +6,8 @@ Each function leaves other algorithms as they are.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from sglang.srt.speculative.ddtree_runtime import (
@@ -16,7 +17,7 @@ from sglang.srt.speculative.ddtree_runtime import (
     speculating,
 )
 from sglang.srt.speculative.ddtree_schedule import schedule_of
-from sglang.srt.speculative.ddtree_tiers import TREE_TOPK, is_tree_target
+from sglang.srt.speculative.ddtree_tiers import TREE_TOPK, is_tree_target, overridden
 
 
 def at_mean_width(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,10 +25,8 @@ def at_mean_width(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def start_up(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_tree_target(runner):
-            with speculating(_mean_width(runner.req_to_token_pool.size)):
-                return method(runner, *args, **kwargs)
-        return method(runner, *args, **kwargs)
+        with _at_mean_width(runner) if is_tree_target(runner) else nullcontext():
+            return method(runner, *args, **kwargs)
 
     return start_up
 
@@ -43,12 +42,24 @@ def node_state_shape(requests: int, width: int, topk: int | None) -> tuple[int, 
 
     For a chain, the pool would overlap the convolution windows of neighbouring nodes.
     """
-    return (_mean_width(requests), TREE_TOPK) if _is_ddtree() else (width, topk)
+    if not _is_ddtree():
+        return width, topk
+    # A warm-up fills a row for each request at the mean width.
+    warm_up = -(-requests * _mean_width(requests) // (requests + 1))
+    return max(schedule_of(spec_config()).pool_width(requests), warm_up), TREE_TOPK
 
 
 def priced_width(width: int) -> int:
-    """The node states for each request that the memory budget must set aside."""
-    return _mean_width(schedule_config().max_running_requests) if _is_ddtree() else width
+    """The node states that the memory budget must set aside for every request."""
+    return int(schedule_of(spec_config()).tiers[-1].width) if _is_ddtree() else width
+
+
+def extra_state_gb(model_config: Any) -> float:
+    """What the wider tiers need on top of that, however few requests memory admits."""
+    if not _is_ddtree():
+        return 0.0
+    nodes = schedule_of(spec_config()).extra_nodes(schedule_config().max_running_requests)
+    return float(nodes * model_config.mamba2_cache_params.mamba_cache_per_req / (1 << 30))
 
 
 def row_headroom(extra: int) -> int:
@@ -60,6 +71,21 @@ def row_headroom(extra: int) -> int:
         return extra
     reserve = 2 * spec_config().speculative_num_draft_tokens
     return max(extra, int(reserve + schedule_config().page_size))
+
+
+@contextmanager
+def _at_mean_width(runner: Any) -> Iterator[None]:
+    requests = runner.req_to_token_pool.size
+    with ExitStack() as stack:
+        width = _mean_width(requests)
+        stack.enter_context(speculating(width))
+        if pool := getattr(runner.req_to_token_pool, "mamba_pool", None):
+            # Not at the top: a server without DDTree imports this module, and needs no kernel.
+            from sglang.srt.speculative.ddtree_state import node_state_view
+
+            states = node_state_view(pool.mamba_cache, requests, width)
+            stack.enter_context(overridden(pool, mamba_cache=states))
+        yield
 
 
 def _is_ddtree() -> bool:

@@ -42,7 +42,7 @@ class DDTreeWorker(DFlashWorkerV2):
             super().init_attention_backends()
 
     def init_cuda_graphs(self) -> None:
-        self.model_runner.ddtree_stages = build_stages(self.model_runner)
+        build_stages(self.model_runner)
         self._sampler = TreeSampler(self.model_runner, self._tree_group, self.block_size)
         self._node_indices = torch.arange(self._stage_for(1).tier.width, device=self.device)
         with speculating(self.block_size):
