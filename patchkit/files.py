@@ -11,7 +11,7 @@ import re
 import stat
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -36,6 +36,20 @@ class Files(Protocol):
     def paths(self) -> Collection[str]: ...
 
     def get(self, path: str) -> File | None: ...
+
+
+@dataclass(frozen=True)
+class Source:
+    """A package as a SOURCE holds it."""
+
+    files: Files
+    version: str
+    origin: str
+    """A SOURCE that names it again."""
+    metadata: dict[str, bytes] = field(default_factory=dict)
+    """Its dist-info files, by name."""
+    python: str | None = None
+    """For `pypi:`, the Python whose wheel it is."""
 
 
 class MemoryFiles:

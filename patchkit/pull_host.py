@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from patchkit import progress
 from patchkit.config import find_host
 from patchkit.errors import PatchkitError, Refused
-from patchkit.files import Files
+from patchkit.files import Files, Source
 from patchkit.hosts import memo
 from patchkit.hosts.agent import manifest
 from patchkit.hosts.agent.failure import indent, printable
@@ -16,7 +16,6 @@ from patchkit.hosts.connection import connect
 from patchkit.hosts.memo import Entries
 from patchkit.hosts.reading import Download, HashedFiles, Listing, read_description, read_listing
 from patchkit.snapshot import Lock
-from patchkit.source import Source
 from patchkit.workspace import Workspace
 
 

@@ -4,27 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from patchkit import progress, wheels
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, Files, FolderFiles
+from patchkit.files import PACKAGE, Files, FolderFiles, Source
 from patchkit.workspace import Workspace
 
 UNKNOWN_VERSION = "0.0.0.dev0"  # What SGLang itself reports when it has no version.
-
-
-@dataclass(frozen=True)
-class Source:
-    files: Files
-    version: str
-    origin: str
-    """A SOURCE that names it again."""
-    metadata: dict[str, bytes] = field(default_factory=dict)
-    """Its dist-info files, by name."""
-    python: str | None = None
-    """For `pypi:`, the Python whose wheel it is."""
 
 
 def open_source(

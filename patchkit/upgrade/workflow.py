@@ -16,11 +16,11 @@ from patchkit.apply import store
 from patchkit.codemods.source import parse
 from patchkit.diffs import make_diff
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError, Refused
-from patchkit.files import Changes, File, Files, Overlay, write_atomically, write_changes
+from patchkit.files import Changes, File, Files, Overlay, Source, write_atomically, write_changes
 from patchkit.series import Plan, plan, resolve
 from patchkit.series.edit import editing
 from patchkit.snapshot import Record, Snapshot, exclusive, parking, replace_snapshot
-from patchkit.source import Source, open_source
+from patchkit.source import open_source
 from patchkit.upgrade.carrying import Conflict
 from patchkit.upgrade.journal import Journal, end, parked
 from patchkit.upgrade.replaying import Replayed, replay
