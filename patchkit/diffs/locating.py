@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 
 from patchkit.diffs.model import Flaw, Part, bytes_of
 from patchkit.errors import BadInput
@@ -147,7 +147,8 @@ class _Layout:
             if not (part.old and part.new) or part.move:
                 continue
             names = {name: _words(name) for name in (part.new, part.old)}
-            shared = len(os.path.commonprefix([words[::-1] for words in names.values()]))
+            pairs = zip(names[part.old][::-1], names[part.new][::-1], strict=False)
+            shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
             if not shared or names[part.old] == names[part.new]:
                 continue
             tail = "/".join(names[part.new][-shared:])
