@@ -55,5 +55,5 @@ class Workspace:
 def cache_dir() -> Path:
     """Wheels, environments and models, shared by every workspace. Safe to delete."""
     if chosen := os.environ.get("PATCHKIT_CACHE"):
-        return Path(chosen).expanduser().resolve()
+        return Path(os.path.expanduser(chosen)).resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "patchkit"
