@@ -77,6 +77,9 @@ def watch_state_commit(module):
         call = inspect.signature(commit).bind(*args, **kwargs)
         last_node = list(call.arguments)[1]  # Its name differs between releases.
         faults = {"commit-by-count": last_node, "checkpoint-by-count": "mamba_steps_to_track"}
+        tracked = call.arguments.get("mamba_steps_to_track")
+        if tracked is not None and (by_count(tracked) != tracked).any():
+            (SWITCHES / "checkpoint-left-the-chain").touch()
         for probe, name in faults.items():
             if is_on(probe):
                 call.arguments[name] = by_count(call.arguments[name])

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from patches.ddtree.smoke.models import toy_prompt
 from patches.ddtree.smoke.replies import request
 from patchkit.launch.server import LaunchFailed, Rejected
 from tests.ddtree.server.rig import greedy, running
@@ -107,10 +108,28 @@ class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
             (problem,) = rig.problems([one], rig.send(one))
         assert "plain decoding" in problem
 
-    def test_the_cache_test_fails_when_the_checkpoint_goes_by_count(self, rig):
+    @pytest.fixture(scope="class")
+    def turns(self, running_rig):
+        """A turn whose checkpoint is at a node that a chain would hold elsewhere, and the next."""
+        seen = running_rig.switches / "checkpoint-left-the-chain"
+        seen.unlink(missing_ok=True)
+        for seed in range(12):
+            first = request(toy_prompt(seed, 29), 5)
+            said = running_rig.send(first)[0]["output_ids"]
+            running_rig.settle()
+            if seen.exists():
+                return first, request([*first["input_ids"], *said, 7], 3)
+        pytest.fail("every checkpoint fell on the chain")
+
+    def test_a_checkpoint_holds_the_state_of_its_own_node(self, rig, turns):
+        rig.send(turns[0])
+        (reply,) = rig.agree(turns[1])
+        assert reply["meta_info"]["cached_tokens"] == 32
+
+    def test_the_comparison_fails_when_the_checkpoint_goes_by_count(self, rig, turns):
         with rig.switched_on("checkpoint-by-count"):
-            second = memory.second_turn(rig)
-        (problem,) = rig.problems([second], rig.send(second))
+            rig.send(turns[0])
+        (problem,) = rig.problems(turns[1:], rig.send(turns[1]))
         assert "plain decoding" in problem
 
 
