@@ -33,6 +33,7 @@ class Models:
     draft: str
     prompts: list[list[int]]
     toy: bool
+    sliding: bool  # Some layers attend to a window.
 
     def flags(self, algorithm: str) -> list[str]:
         return ["--speculative-algorithm", algorithm, "--speculative-draft-model-path", self.draft]
@@ -47,10 +48,10 @@ def choose(launch: Launch, count: int, tokens: int, texts: list[str] | None = No
         folder = toy_pair(launch, name.removeprefix(TOY))
         target = str(folder / "target")
         prompts = _tokenize(target, texts) if texts else [toy_prompt(i) for i in range(count)]
-        return Models(target, str(folder / "draft"), prompts, toy=True)
+        return Models(target, str(folder / "draft"), prompts, True, name == f"{TOY}sliding")
     prompts = _tokenize(name, texts or list(TEXTS[:count]))
     draft = launch.draft or str(_fitted_drafter(launch, name, prompts, tokens))
-    return Models(name, draft, prompts, toy=False)
+    return Models(name, draft, prompts, False, _has_window(name))
 
 
 def toy_prompt(seed: int, length: int | None = None) -> list[int]:
@@ -85,6 +86,14 @@ def _make(launch: Launch, what: str, name: str, arguments: list[str], stdin: str
             raise SmokeFailed(f"could not make {what}:\n{done.stderr[-1500:]}")
 
     return launch.cached(f"ddtree-{name}-{device}-{folder_digest(RECIPE)}", build)
+
+
+def _has_window(model: str) -> bool:
+    from transformers import PretrainedConfig
+
+    # As plain JSON, since only SGLang knows some architectures.
+    config, _ = PretrainedConfig.get_config_dict(model)
+    return "sliding_attention" in (config.get("text_config", config).get("layer_types") or ())
 
 
 def _tokenize(model: str, texts: list[str]) -> list[list[int]]:

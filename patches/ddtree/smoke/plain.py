@@ -16,7 +16,7 @@ from patchkit.launch.server import Server
 from patchkit.launch.smoke import Launch
 
 from .digests import digest, folder_digest
-from .replies import Json
+from .replies import Json, request
 
 FORMAT = 1
 # One request at a time, computed from scratch. With overlap, 0.5.11 counts penalties a token late.
@@ -26,7 +26,7 @@ DDTREE_FILES = ("srt/speculative/ddtree",)
 
 
 class Plain(Protocol):
-    def __call__(self, request: Json) -> Json: ...
+    def __call__(self, asked: Json, /) -> Json: ...
 
 
 @contextmanager
@@ -52,14 +52,14 @@ def plain_decoding(
             launch.note("starting a server for plain decoding")
             return stack.enter_context(runtime.server(model, flags, tokenizer=tokenizer))
 
-        def reply(request: Json) -> Json:
+        def reply(asked: Json) -> Json:
             if store is None:
-                return server().post("/generate", request)
-            file = store / f"{digest(request)}.json"
+                return server().post("/generate", asked)
+            file = store / f"{digest(asked)}.json"
             try:
                 return json.loads(file.read_bytes())["reply"]
             except (OSError, ValueError):
-                answer = server().post("/generate", request)
+                answer = server().post("/generate", asked)
             store.mkdir(parents=True, exist_ok=True)
             partial = file.with_suffix(f".{os.getpid()}")
             partial.write_text(json.dumps({"format": FORMAT, "reply": answer}))
@@ -67,6 +67,28 @@ def plain_decoding(
             return answer
 
         yield reply
+
+
+def by_prefill(plain: Plain) -> Plain:
+    """Greedy decoding to the length limit, in which a prefill of its own gives each token.
+
+    With a sliding window, the decode kernel of SGLang's Triton backend sees one key too few. Its
+    prefill agrees with Hugging Face, and so must DDTree.
+    """
+
+    def reply(asked: Json) -> Json:
+        tokens: list[int] = []
+        info: Json = {"output_token_logprobs": [], "output_top_logprobs": []}
+        length = asked["sampling_params"]["max_new_tokens"]
+        while len(tokens) < length:
+            step = plain(request(asked["input_ids"] + tokens, 1))
+            tokens += step["output_ids"]
+            for key in info:
+                info[key] += step["meta_info"][key]
+        finish = {"type": "length", "length": length}
+        return {"output_ids": tokens, "meta_info": info | {"finish_reason": finish}}
+
+    return reply
 
 
 def _store(launch: Launch, model: str, flags: list[str], tokenizer: bool) -> Path:

@@ -6,7 +6,7 @@ from patchkit.launch.server import Server
 from patchkit.launch.smoke import Case, Launch, Setup, SmokeFailed
 
 from . import models
-from .plain import plain_decoding
+from .plain import by_prefill, plain_decoding
 from .replies import Json, Verdict, judge, request, send, tolerance_on, tree_counters
 
 BUDGET = "--speculative-ddtree-budget"
@@ -46,14 +46,14 @@ def prepare(launch: Launch) -> Setup:
 def smoke(launch: Launch, server: Server, setup: Setup) -> str:
     chosen: models.Models = setup.state
     device = launch.runtime.device
-    requests = [request(prompt, _size(launch)[1]) for prompt in chosen.prompts]
+    requests = [request(prompt, _size(launch)[1], ignore_eos=True) for prompt in chosen.prompts]
     passes = {"alone": [send(server, [one])[0] for one in requests[:2]]}
     passes["together"] = send(server, requests)
     counters = tree_counters(server)
     server.stop()  # A GPU may not hold the model twice.
     remember = chosen.toy and device == "cpu"
     with plain_decoding(launch, chosen.target, remember=remember) as plain:
-        wanted = [plain(one) for one in requests]
+        wanted = list(map(by_prefill(plain) if chosen.sliding else plain, requests))
     tolerance = tolerance_on(device, toy=chosen.toy)
     verdicts = {
         f"prompt {at + 1}, sent {how}": judge(reply, wanted[at], tolerance)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from patches.ddtree.smoke.models import toy_pair, toy_prompt
-from patches.ddtree.smoke.plain import Plain, plain_decoding
+from patches.ddtree.smoke.plain import Plain, by_prefill, plain_decoding
 from patches.ddtree.smoke.replies import FLOAT32, judge, request, send, tree_counters
 from patchkit.launch.server import Rejected, Server
 from patchkit.launch.smoke import Launch
@@ -85,28 +85,6 @@ class Rig:
             except Rejected:
                 time.sleep(0.1)
         pytest.fail("the server never fell idle")
-
-
-def by_prefill(plain):
-    """Plain decoding in which a prefill of its own gives each token.
-
-    With a sliding window, the decode kernel of SGLang's Triton backend sees one key too few. Its
-    prefill agrees with Hugging Face, and so must DDTree.
-    """
-
-    def reply(one):
-        tokens, scored, top = [], [], []
-        length = one["sampling_params"]["max_new_tokens"]
-        while len(tokens) < length:
-            step = plain(request(one["input_ids"] + tokens, 1))
-            tokens += step["output_ids"]
-            scored += step["meta_info"]["output_token_logprobs"]
-            top += step["meta_info"]["output_top_logprobs"]
-        info = {"output_token_logprobs": scored, "output_top_logprobs": top}
-        info["finish_reason"] = {"type": "length", "length": length}
-        return {"output_ids": tokens, "meta_info": info}
-
-    return reply
 
 
 @contextmanager

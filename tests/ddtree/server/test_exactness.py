@@ -109,7 +109,8 @@ class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
         assert "plain decoding" in problem
 
     @pytest.fixture(scope="class")
-    def turns(self, running_rig):
+    @classmethod
+    def turns(cls, running_rig):
         """A turn whose checkpoint is at a node that a chain would hold elsewhere, and the next."""
         seen = running_rig.switches / "checkpoint-left-the-chain"
         seen.unlink(missing_ok=True)
