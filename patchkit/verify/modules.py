@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -86,20 +87,30 @@ def _stored(node: ast.AST) -> Iterator[str]:
 class Modules:
     def __init__(self, files: Files) -> None:
         self.files = files
-        self._parsed: dict[str, ast.Module | None] = {}
-        self._bindings: dict[str, Bindings] = {}
+        self._last: tuple[str, ast.Module | None] = ("", None)
+        self._summaries: dict[str, tuple[list[Import], Bindings]] = {}
 
     def parse(self, path: str) -> ast.Module | None:
-        if path not in self._parsed:
-            file = self.files.get(path)
-            try:
-                self._parsed[path] = ast.parse(file.data) if file else None
-            except (SyntaxError, ValueError):
-                self._parsed[path] = None
-        return self._parsed[path]
+        """Only the last is kept: the tree of one of SGLang's long files takes tens of megabytes."""
+        if self._last[0] != path:
+            self._last, file = (path, None), self.files.get(path)
+            with suppress(SyntaxError, ValueError):
+                self._last = (path, ast.parse(file.data) if file else None)
+        return self._last[1]
 
     def imports(self, path: str) -> list[Import]:
         """The file's imports from the package itself, wherever in the file they stand."""
+        return self._summary(path)[0]
+
+    def bindings(self, path: str) -> Bindings:
+        return self._summary(path)[1]
+
+    def _summary(self, path: str) -> tuple[list[Import], Bindings]:
+        if path not in self._summaries:
+            self._summaries[path] = (self._read_imports(path), self._read_bindings(path))
+        return self._summaries[path]
+
+    def _read_imports(self, path: str) -> list[Import]:
         module, found = self.parse(path), []
         for node, *context in _statements(module.body if module else [], nested=True):
             wanted: list[tuple[str, str | None, int]] = []
@@ -122,11 +133,6 @@ class Modules:
 
     def provides(self, module: str, name: str, typing_only: bool = False) -> bool:
         return self._binds(module, name, typing_only, ()) or self.exists(f"{module}.{name}")
-
-    def bindings(self, path: str) -> Bindings:
-        if path not in self._bindings:
-            self._bindings[path] = self._read_bindings(path)
-        return self._bindings[path]
 
     def _binds(self, module: str, name: str, typing_only: bool, seen: tuple[str, ...]) -> bool:
         if not _is_ours(module):

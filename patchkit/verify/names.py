@@ -20,6 +20,9 @@ _UNDEFINED = (messages.UndefinedName, messages.UndefinedLocal, messages.Undefine
 
 def check(rung: Rung, base: Files, tree: Overlay, sources: dict[str, File]) -> None:
     before, after = Modules(base), Modules(tree)
+    for path in sources:
+        rung.problems += _new_undefined_names(before, after, path)
+        after.imports(path)  # While its syntax tree is at hand.
     lost = _lost_names(before, after, tree)
     for path in [*sources, *_importers(tree, lost)]:
         known = Counter(before.imports(path))
@@ -32,8 +35,6 @@ def check(rung: Rung, base: Files, tree: Overlay, sources: dict[str, File]) -> N
             if fault := _fault(after, wanted):
                 report = rung.notes if wanted.guarded else rung.problems
                 report.append(f"{path}:{wanted.line}: {fault}")
-    for path in sources:
-        rung.problems += _new_undefined_names(before, after, path)
     rung.detail = count(len(sources), "changed file")
 
 
@@ -54,7 +55,7 @@ def _lost_names(before: Modules, after: Modules, tree: Overlay) -> set[str]:
     """The names and modules that the series took away, which untouched files may import."""
     lost = set()
     for path, file in tree.changes.items():
-        if path.endswith(".py") and before.parse(path):
+        if path.endswith(".py") and before.files.get(path):
             old, new = before.bindings(path), after.bindings(path)
             if file is None or old.stars != new.stars:
                 lost.add(module_of(path).rpartition(".")[2])

@@ -13,7 +13,7 @@ from patchkit.errors import Refused
 from patchkit.files import Changes, Overlay, write_atomically
 from patchkit.launch.rungs import LAUNCH, Rung, not_reached
 from patchkit.series import Series, find
-from patchkit.snapshot import Snapshot
+from patchkit.snapshot import Snapshot, require_no_upgrade
 from patchkit.verify import receipts
 from patchkit.verify.options import LaunchOptions
 from patchkit.verify.receipts import Receipt
@@ -48,6 +48,7 @@ def verify(
     from patchkit.verify import static
 
     options = (options or LaunchOptions()).checked()
+    require_no_upgrade(workspace)
     snapshot = Snapshot.open(workspace)
     base, edits = snapshot.base(), snapshot.edits()
     tree = Overlay(base, snapshot.head().changes)
