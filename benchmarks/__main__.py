@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import shutil
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import click
 
+import patchkit
 from benchmarks import commands, growth
 from benchmarks.timing import Job, measure
 from tests.support.ssh import SSHD, Network
@@ -23,6 +25,8 @@ def main(releases: list[str], runs: int, with_growth: bool) -> None:
     """Time patchkit's commands in turn with their peers."""
     if not (SSHD and shutil.which("rsync")):
         raise click.ClickException("this needs sshd and rsync; install openssh-server and rsync")
+    # As an installer does, and as the peers' libraries have it. A checkout may hold no bytecode.
+    compileall.compile_dir(Path(patchkit.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as scratch, Network(Path(scratch, "network")) as network:
         os.environ["PATCHKIT_SSH"] = network.ssh_command
         host = network.add("ct200")

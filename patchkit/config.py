@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -42,7 +43,7 @@ class Config:
         return cls(
             hosts,
             {name: lists.strings(name) for name in lists.values},
-            workspace.root / Path(inventory).expanduser() if inventory else None,
+            workspace.root / os.path.expanduser(inventory) if inventory else None,
             timeout,
         )
 
@@ -68,7 +69,7 @@ class Config:
         if named := self._named(spec):
             return named
         if _is_local(spec):
-            folder = Path(spec).expanduser().absolute()
+            folder = Path(os.path.expanduser(spec)).absolute()
             if not folder.exists():
                 raise BadInput(f"{spec} does not exist", "give the path of a virtual environment.")
             return Host(spec, python=str(folder), timeout=self.timeout)

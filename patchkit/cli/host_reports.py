@@ -113,7 +113,7 @@ def _status_lines(status: HostStatus) -> Iterator[str]:
     yield f"drift:    {count(len(status.drift), 'file') if status.drift else 'none'}{scope}"
     yield from (f"  {kind}: {path}" for path, kind in status.drift.items())
     if status.unchecked_restart:
-        yield "restart:  due; the last one was cut short before the service was seen to come up"
+        yield "restart:  due; the last one failed or was cut short, so the service may be down"
     elif status.restart_due:
         yield f"restart:  due; older than the files: {_servers(status.old_servers)}"
     else:

@@ -13,7 +13,7 @@ from typing import Any
 from patchkit.errors import PatchkitError
 from patchkit.hosts.connection import Connection, connect
 from patchkit.hosts.host import Host
-from patchkit.hosts.parallel import PARALLEL, each
+from patchkit.hosts.parallel import each
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Options:
     dry_run: bool = False
     force: bool = False
     restart: bool = True
-    parallel: int = PARALLEL
+    parallel: int = 4
 
 
 @dataclass(frozen=True)

@@ -32,13 +32,9 @@ def examine(workspace: Workspace, specs: Sequence[str]) -> list[Examination]:
 
 
 def _examine(host: Host) -> Examination:
-    with connect(host) as connection:
-        reply = connection.call("facts.gather")
-        try:
-            facts = Facts.from_reply(reply)
-            return Examination(host.name, _summary(facts), findings(facts))
-        except (TypeError, KeyError, AttributeError) as error:
-            raise connection.nonsense("garbled facts") from error
+    with connect(host) as connection, connection.checking("list of facts"):
+        facts = Facts.from_reply(connection.call("facts.gather"))
+        return Examination(host.name, _summary(facts), findings(facts))
 
 
 def _summary(facts: Facts) -> dict[str, str]:

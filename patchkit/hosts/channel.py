@@ -85,8 +85,9 @@ class Channel:
             self._await_exit()
 
     def _await_exit(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
+        deadline = time.monotonic() + 1  # Popen.wait would sleep up to 50 ms at a time.
+        while self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.002)
 
     def _receive(self) -> None:
         self._wait(self._output, select.POLLIN)
@@ -102,7 +103,7 @@ class Channel:
             poll.register(descriptor, event)
             if self._stderr_open:
                 poll.register(self._stderr, select.POLLIN)
-            ready = dict(poll.poll(left * 1000))
+            ready = dict(poll.poll(min(left, 3600) * 1000))
             if self._stderr in ready:
                 self._read_errors()
             if descriptor in ready:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from patchkit import errors, progress
@@ -17,6 +17,18 @@ from patchkit.hosts.host import Host
 
 OLDEST_PYTHON = (3, 10)
 _ERRORS = {"failed": errors.CheckFailed, "input": errors.BadInput, "refused": errors.Refused}
+_NONCE = os.urandom(8).hex()  # Tells the handshake from what a login script prints.
+_dialled: dict[Host, Channel] = {}
+
+
+@contextmanager
+def dial_ahead(host: Host) -> Iterator[None]:
+    """Start to log in now, so that a `connect` inside need not wait for it."""
+    with closing(_dial(host)) as _dialled[host]:
+        try:
+            yield
+        finally:
+            _dialled.pop(host, None)
 
 
 @contextmanager
@@ -25,8 +37,16 @@ def connect(host: Host) -> Iterator[Connection]:
 
     A deployment that was cut short is completed or undone on the way.
     """
-    with closing(Channel(host)) as channel:
+    with closing(_dialled.pop(host, None) or _dial(host)) as channel:
         yield Connection(host, channel)
+
+
+def _dial(host: Host) -> Channel:
+    channel = Channel(host)
+    # A transport that has failed already says so again, with its reasons, at the first read.
+    with suppress(errors.Unreachable):
+        channel.write(bootstrap.shell_script(host.python, _NONCE))
+    return channel
 
 
 class Connection:
@@ -35,13 +55,12 @@ class Connection:
     def __init__(self, host: Host, channel: Channel) -> None:
         self.host = host
         self._channel = channel
-        nonce = os.urandom(8).hex()
-        channel.write(bootstrap.shell_script(host.python, nonce))
-        self._start_agent(nonce, OLDEST_PYTHON if host.python else ())
+        self._unsent = b""
+        self._start_agent(OLDEST_PYTHON if host.python else ())
         if not host.python:
             python = self.call("discover.choose", name=host.name, unit=host.service)
-            self._send("become", python=python, code=bootstrap.LOADER, nonce=nonce)
-            self._start_agent(nonce, OLDEST_PYTHON)
+            self._send("become", python=python, code=bootstrap.LOADER, nonce=_NONCE)
+            self._start_agent(OLDEST_PYTHON)
         self.python = str(self.call("serve.begin", name=host.name, timeout=host.timeout))
 
     def call(self, operation: str, /, **arguments: Any) -> Any:
@@ -56,6 +75,9 @@ class Connection:
             match self._receive():
                 case ["item", value]:
                     yield value
+                case ["result", value]:
+                    yield value
+                    return
                 case ["done", None]:
                     return
                 case ["alive", None]:
@@ -93,7 +115,8 @@ class Connection:
             message = wire.encode([operation, arguments], compress=True)
         except ValueError as error:
             raise errors.BadInput(f"cannot send {error}", "make the change smaller.") from error
-        self._channel.write(message)
+        self._channel.write(self._unsent + message)
+        self._unsent = b""
 
     def _receive(self) -> Any:
         try:
@@ -101,9 +124,9 @@ class Connection:
         except ValueError as error:
             raise self.nonsense(str(error)) from error
 
-    def _start_agent(self, nonce: str, oldest: tuple[int, ...]) -> None:
-        host = self.host
-        version = self._channel.line_after(f"patchkit-{nonce} ".encode())
+    def _start_agent(self, oldest: tuple[int, ...]) -> None:
+        host, agent = self.host, bootstrap.packed_agent()
+        version = self._channel.line_after(f"patchkit-{_NONCE} ".encode())
         hint = "name SGLang's environment, as HOST:/path/to/venv or `python` in patchkit.toml."
         if version == "none":
             place = f" at {host.python}" if host.python else ""
@@ -112,4 +135,4 @@ class Connection:
             raise self.nonsense("a garbled handshake")
         if tuple(map(int, version.split("."))) < oldest:
             raise errors.BadInput(f"{host.name} runs Python {version}; 3.10 is the oldest", hint)
-        self._channel.write(bootstrap.packed_agent())
+        self._unsent = agent  # It goes with the first request.

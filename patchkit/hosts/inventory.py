@@ -70,7 +70,11 @@ class Inventory:
                 f"{self.path}: {name} uses the connection {connection}",
                 "set patchkit_exec for it to a command that enters it.",
             )
-        options = shlex.split(f"{get('ssh_common_args') or ''} {get('ssh_extra_args') or ''}")
+        try:
+            options = shlex.split(f"{get('ssh_common_args') or ''} {get('ssh_extra_args') or ''}")
+        except ValueError as error:
+            problem = f"{self.path}: the ssh arguments of {name} do not parse: {error}"
+            raise BadInput(problem, "correct their quotes.") from error
         for flag, value in (
             ("-l", get("user", "ssh_user")),
             ("-p", get("port", "ssh_port")),

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import tempfile
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,9 +87,7 @@ class Download:
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - lives as long as we do.
         self._places: dict[str, tuple[int, int]] = {}
-
-    def __del__(self) -> None:
-        self._file.close()
+        weakref.finalize(self, self._file.close)
 
     def __contains__(self, digest: str) -> bool:
         return digest in self._places

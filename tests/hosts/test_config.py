@@ -2,6 +2,7 @@ import pytest
 
 from patchkit.config import find_host, find_hosts, host_names
 from patchkit.errors import BadInput
+from patchkit.hosts.inventory import Inventory
 from patchkit.workspace import Workspace
 
 CONFIG = """\
@@ -94,12 +95,20 @@ def test_a_password_in_a_destination_is_not_repeated(load):
         ("[groups]\na = []", "has no hosts"),
         ("[groups]\na = ['b']\nb = []", "has no hosts"),
         ("inventory = 'absent.ini'", "does not exist"),
+        ("inventory = '~no-such-user/hosts.ini'", "does not exist"),
+        ("[groups]\na = ['~no-such-user/venv']", "does not exist"),
         ("format = 2", "formats up to 1"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(load, text, says):
     with pytest.raises(BadInput, match=says):
         find_hosts(load(text), ["a"])
+
+
+def test_an_inventorys_unbalanced_quote_is_named():
+    inventory = Inventory(variables={"a": {"ansible_ssh_common_args": "-o 'x"}})
+    with pytest.raises(BadInput, match="ssh arguments of a"):
+        inventory.host("a", 30)
 
 
 @pytest.mark.slow

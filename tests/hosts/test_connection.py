@@ -12,11 +12,11 @@ from patchkit.errors import BadInput, Unreachable
 from patchkit.hosts import bootstrap, reading
 from patchkit.hosts.agent import wire
 from patchkit.hosts.agent.failure import printable
-from patchkit.hosts.connection import connect
+from patchkit.hosts.connection import connect, dial_ahead
 from patchkit.hosts.host import Host
 from patchkit.pull import pull
 from tests.support.deploying import Service, configure, mood
-from tests.support.ssh import make_venv
+from tests.support.ssh import make_venv, wait_until
 
 over_ssh = pytest.mark.ssh
 slow = pytest.mark.slow
@@ -69,6 +69,18 @@ def test_a_pull_that_fails_leaves_the_snapshot(toy, host):
 
 
 @over_ssh
+@slow
+def test_a_login_that_was_started_ahead_is_the_one_that_is_used(host, venv):
+    ct200 = Host("ct200", "ct200")
+    with dial_ahead(ct200):
+        wait_until(host.logins)
+        with connect(ct200) as connection:
+            assert connection.python == str(venv.python)
+    assert host.logins() == 1
+
+
+@over_ssh
+@slow
 def test_a_changed_host_key_is_refused(network, host):
     other = (network.folder / "user_key.pub").read_text()
     (network.folder / "known_hosts").write_text(f"loopback {other}")

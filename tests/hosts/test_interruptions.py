@@ -177,10 +177,28 @@ def test_a_killed_agents_lock_clears_and_the_next_push_finishes_its_restart(
     assert record_mistakes(venv.site) == []
     assert service.answer() == "stock"
 
+    service.set_flags("--unknown-flag")
+    assert "--unknown-flag" in toy("push", "ct200", status=3).stderr
     service.set_flags("")
     assert report(toy, "push", "ct200")["healthy"]
     assert service.answer() == "toyed"
     assert report(toy, "push", "ct200")["outcome"] == "unchanged"
+
+
+@pytest.mark.ssh
+def test_a_server_that_started_after_an_interrupted_push_still_has_to_be_healthy(
+    toy, venv, service
+):
+    use_series(toy, engine("sick"))
+    service.set_flags("", before="kill -9 $PPID; exit")
+    configure(toy, "ct200", **service.settings(health_timeout=4))
+    toy("push", "ct200", status=4)
+    toy("status", "ct200")
+    service.set_flags("")
+    service.host.run(f"{service.script} >/dev/null 2>&1")
+    wait_until(lambda: not report(toy, "status", "ct200")["unchecked_restart"])
+    assert "Rolled back." in toy("push", "ct200", status=1).stderr
+    assert service.answer() == "stock"
 
 
 def test_repeating_an_interrupted_rollback_does_not_go_back_twice(toy, local):
@@ -190,4 +208,10 @@ def test_repeating_an_interrupted_rollback_does_not_go_back_twice(toy, local):
     configure(toy, "box", exec=["env"], python=local.root, restart=["sh", "-c", "kill -9 $PPID"])
     toy("rollback", "box", status=4)
     assert "now complete" in toy("rollback", local.root, status=3).stderr
+    assert mood(local) == "toyed"
+
+    toy("push", local.root)
+    toy("rollback", "box", status=4)
+    configure(toy, "mended", exec=["env"], python=local.root, restart=["true"])
+    assert report(toy, "rollback", "mended")["restart"]
     assert mood(local) == "toyed"

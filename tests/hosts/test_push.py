@@ -159,6 +159,22 @@ def test_rollback_protects_a_hotfix_too(toy, local):
     assert mood(local) == "stock"
 
 
+def test_a_push_names_a_deployed_series_that_it_takes_off(toy, local):
+    pushed(toy, local)
+    toy("unapply")
+    assert "this tree takes off toy, which " in toy("push", local.root, "--dry-run").stderr
+
+
+def test_an_edit_to_a_checkouts_only_deployed_file_is_drift_and_no_wipe(toy, local):
+    next(local.site.glob("sglang-*.dist-info/RECORD")).unlink()
+    use_series(toy, engine("toyed"))
+    pushed(toy, local)
+    (local.package / "srt/engine.py").write_text("MOOD = 'hotfix'\n")
+    assert "+MOOD = 'hotfix'" in rolled_back(toy, local).error.message
+    (local.package / "srt/engine.py").write_text(FILES["srt/engine.py"])
+    assert host_status(toy.workspace, [str(local.root)])[0].wiped
+
+
 def test_a_damaged_original_is_never_put_back(toy, local):
     pushed(toy, local)
     for stored in local.site.glob(".patchkit/objects/*"):

@@ -30,13 +30,16 @@ def test_a_push_restarts_once_and_waits_for_health(toy, service):
 
 
 @pytest.mark.parametrize(
-    ("trouble", "says"), [("sick", "HTTP status 503"), ("crash", "out of memory while loading")]
+    ("trouble", "wait", "says"),
+    [("sick", 4, "HTTP status 503"), ("crash", 60, "ended before it was healthy")],
 )
-def test_a_failing_health_check_rolls_back_and_shows_the_log(toy, venv, service, trouble, says):
+def test_a_failing_health_check_rolls_back_and_shows_the_log(
+    toy, venv, service, trouble, wait, says
+):
     service.set_flags("--api-key hunter2")
     service.start()
     use_series(toy, {**TOY, **engine(trouble)})
-    configure(toy, "ct200", **service.settings(health_timeout=4))
+    configure(toy, "ct200", **service.settings(health_timeout=wait))
     before = contents(venv.site)
     error = toy("push", "ct200", status=1).stderr
     assert says in error
@@ -53,6 +56,19 @@ def test_an_old_server_that_survives_the_restart_does_not_pass_for_healthy(toy, 
     configure(toy, "ct200", **service.settings(restart=["true"], health_timeout=1))
     assert "the old server, process" in toy("push", "ct200", status=1).stderr
     assert mood(venv) == "stock"
+
+
+def test_a_rollback_claims_only_what_it_saw_of_the_service(toy, local):
+    when_stock = ["grep", "-q", "stock", local.package / "srt/engine.py"]
+    configure(toy, "box", exec=["env"], python=local.root, restart=when_stock)
+    assert "was restarted; no health check is set" in toy("push", "box", status=1).stderr
+
+    configure(toy, "down", exec=["env"], python=local.root, restart=["false"])
+    assert "MAY BE DOWN" in toy("push", "down", status=1).stderr
+    assert report(toy, "status", "down")["unchecked_restart"]
+    assert "No file was changed" in toy("rollback", "down", "--original", status=1).stderr
+    assert report(toy, "rollback", "box", "--original")["restart"]
+    assert not report(toy, "status", "box")["restart_due"]
 
 
 def test_without_a_service_push_names_the_servers_that_hold_the_old_code(toy, service):

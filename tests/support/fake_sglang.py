@@ -19,6 +19,7 @@ class ServerArgs:
 LAUNCH_SERVER = """\
 import argparse
 import http.server
+import time
 
 from sglang.srt import engine
 from sglang.srt.server_args import ServerArgs
@@ -40,6 +41,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     print(f"server_args={args}", flush=True)
     if engine.MOOD == "crash":
+        time.sleep(0.5)
         raise RuntimeError("out of memory while loading")
     http.server.HTTPServer(("127.0.0.1", args.port), Handler).serve_forever()
 """

@@ -69,6 +69,17 @@ def check_base(
         session.warn(f"these differ from the verified tree, and stay as they are\n{listed}")
 
 
+def check_series(session: Session, standing: Standing, release: Release) -> None:
+    """A fix that a colleague adopted and pushed is no drift, and would go without a word."""
+    if not (current := standing.current):
+        return
+    if lacking := [name for name in current["series"] if name not in release["series"]]:
+        session.warn(
+            f"this tree takes off {', '.join(lacking)}, which {current['by']} deployed at "
+            f"{current['when']}; `patchkit rollback {session.name}` brings that back"
+        )
+
+
 def check_receipt(session: Session, release: Release, required: bool) -> None:
     if not release["unproven"] or not release["files"]:
         return

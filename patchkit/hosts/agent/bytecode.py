@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 _CHECKED_HASH = (0b11).to_bytes(4, "little")  # PEP 552
+_CACHE_ENDING = re.compile(r"[^.]+(\.opt-\w+)?\.pyc")
 
 
 def cache_of(source: str) -> str:
@@ -21,12 +22,12 @@ def cache_of(source: str) -> str:
 
 def caches_of(source: Path) -> list[Path]:
     """The bytecode that any Python, at any optimisation level, may have left for `source`."""
-    pattern = re.compile(rf"{re.escape(source.stem)}\.[^.]+(\.opt-\w+)?\.pyc")
+    folder, stem = source.parent / "__pycache__", f"{source.stem}."
     try:
-        names = os.listdir(source.parent / "__pycache__")
+        names = [name for name in os.listdir(folder) if name.startswith(stem)]
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return [source.parent / "__pycache__" / name for name in names if pattern.fullmatch(name)]
+    return [folder / name for name in names if _CACHE_ENDING.fullmatch(name, len(stem))]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from . import base, lock, plan, preflight, recovery, report, transaction
+from . import base, disk, lock, plan, preflight, recovery, report, transaction
 from .base import Release
 from .disk import Rights
 from .failure import Failure, Refusal, indent
@@ -59,12 +59,13 @@ def push(
     with _standing(session, chosen) as standing:
         base.check_base(session, standing, release, manifest, chosen.force)
         base.check_receipt(session, release, chosen.require_gpu_receipt)
+        base.check_series(session, standing, release)
         history = standing.history
         if _sides(release["files"]) != _sides(standing.files):
             history = history.with_added(_deployment(standing, release, chosen.by))
         result = _deploy(session, standing, history, contents, chosen, is_rollback=False)
-        if result["outcome"] == "unchanged" and report.is_unchecked(standing):
-            result.update(_finish_restart(session, standing, chosen))
+        if result["outcome"] == "unchanged" and (service := _owed_restart(standing, chosen)):
+            result |= _finish_restart(session, standing, service, chosen, may_go_back=True)
         return result
 
 
@@ -73,14 +74,19 @@ def rollback(session: Session, original: bool, options: dict[str, Any]) -> dict[
     with _standing(session, chosen) as standing:
         if standing.wiped:
             session.warn("SGLang was reinstalled since the last deployment, which wiped it")
-        if session.completed_rollback and not original:
-            # Whoever repeats an interrupted command does not mean to go back twice.
+        owed = _owed_restart(standing, chosen)
+        if original or not session.completed_rollback:
+            history = History([]) if original else _one_back(standing)
+        elif owed:  # Whoever repeats an interrupted command does not mean to go back twice.
+            history = standing.history
+        else:
             raise Refusal(
                 "the last rollback is now complete, and nothing more was done",
                 f"see `patchkit status {session.name}`. Roll back again to go further.",
             )
-        history = History([]) if original else _one_back(standing)
         result = _deploy(session, standing, history, {}, chosen, is_rollback=True)
+        if result["outcome"] == "unchanged" and owed:
+            result |= _finish_restart(session, standing, owed, chosen, may_go_back=False)
         if original and not chosen.dry_run and (drift := Standing(session.install).drift()):
             listed = indent((f"{kind}: {path}" for path, kind in drift.items()), 10)
             session.warn(f"changes that patchkit did not make remain\n{listed}")
@@ -177,21 +183,40 @@ def _deploy(
     return result
 
 
-def _finish_restart(session: Session, standing: Standing, options: Options) -> dict[str, Any]:
-    """The last push of this tree was cut short before its service was seen to come up."""
-    if not options.service or not options.restart:
-        return {}
+def _owed_restart(standing: Standing, options: Options) -> Service | None:
+    """The service, if it was not seen to come up after its last restart, and is not up now."""
+    if not (options.service and options.restart and standing.store.unchecked.exists()):
+        return None
+    service = Service(**options.service)
+    # A server that has started since may be one more turn of a crash loop.
+    if report.is_unchecked(standing) or not service.is_healthy():
+        return service
+    if not options.dry_run:
+        disk.remove(standing.store.unchecked)
+    return None
+
+
+def _finish_restart(
+    session: Session, standing: Standing, service: Service, options: Options, *, may_go_back: bool
+) -> dict[str, Any]:
+    """Restart on files that are in place already."""
+    planned = Plan(standing, Contents(standing, {}), [], standing.history, service, False)
+    preflight.check(session, planned, preflight.flags_in_use(session, service, {}))
     if options.dry_run:
         return {"outcome": "planned", "restart": True}
-    service = Service(**options.service)
     try:
         transaction.restart(session, service)
     except Failure as failure:
-        try:
-            back = _deploy(session, standing, _one_back(standing), {}, options, is_rollback=True)
-            outcome = "Rolled back." if back["files"] else "There is nothing to go back to."
-        except Failure as again:
-            outcome = f"Not rolled back: {again.message}"
+        outcome = _go_back(session, standing, options) if may_go_back else "No file was changed."
         raise Failure(f"{failure.message}\n{outcome}", "the log shows why.") from failure
     healthy = True if service.health else None
-    return {"outcome": "done", "restart": True, "healthy": healthy, "old_servers": []}
+    old = report.old_servers(standing.install)
+    return {"outcome": "done", "restart": True, "healthy": healthy, "old_servers": old}
+
+
+def _go_back(session: Session, standing: Standing, options: Options) -> str:
+    try:
+        back = _deploy(session, standing, _one_back(standing), {}, options, is_rollback=True)
+    except Failure as failure:
+        return f"Not rolled back: {failure.message}"
+    return "Rolled back." if back["files"] else "There is nothing to go back to."

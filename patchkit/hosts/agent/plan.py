@@ -36,6 +36,13 @@ class Change(NamedTuple):
     def action(self) -> str:
         return "remove" if self.data is None else "replace" if self.now else "add"
 
+    def pyc(self, package: Path) -> bytes | None:
+        """The incoming file's bytecode, if it is a module that compiles."""
+        if self.data is None or not self.path.endswith(".py"):
+            return None
+        result = bytecode.compiled(self.data, str(package / self.path))
+        return result if isinstance(result, bytes) else None
+
 
 class Contents:
     """Files by hash: from those that were sent, from the store, or from the package itself."""

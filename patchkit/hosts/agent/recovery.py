@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from . import disk, lock
+from . import lock
 from .failure import Refusal
 from .journal import Journal
 from .session import Session
@@ -28,8 +28,7 @@ def recover(session: Session) -> None:
     if journal := Journal.find(session.install):
         complete = journal.reached_new()
         if journal.purpose.restarts and (complete or journal.undoing):
-            with suppress(OSError):
-                disk.write(store.unchecked, b"")
+            store.mark_unchecked()
         if complete:
             journal.complete()
         else:

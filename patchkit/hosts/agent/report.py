@@ -59,7 +59,7 @@ def old_servers(
 
 
 def is_unchecked(standing: Standing) -> bool:
-    """Whether a restart was cut short, and no server has started since."""
+    """Whether a restart failed or was cut short, and no server has started since."""
     try:
         since = standing.store.unchecked.stat().st_mtime
     except FileNotFoundError:

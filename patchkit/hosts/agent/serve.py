@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import signal
@@ -23,6 +24,7 @@ def serve() -> None:
     os.dup2(2, 1)
     # A handler, where SIG_IGN would be inherited by the service that we restart.
     signal.signal(signal.SIGHUP, lambda *_: None)
+    gc.set_threshold(100_000)  # Listings are many small objects, with no cycles.
     writing, busy = threading.Lock(), threading.Event()
 
     def send(kind: str, value: Any) -> None:
@@ -80,7 +82,12 @@ def _answer(session: Session, operation: str, arguments: dict[str, Any]) -> None
     try:
         run = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         result = run(session, **arguments)
-        for item in result if isinstance(result, GeneratorType) else [result]:
+        if not isinstance(result, GeneratorType):
+            # One message. Without a terminal, ssh holds a second back until the first is
+            # acknowledged, which takes 40 ms.
+            session.send("result", result)
+            return
+        for item in result:
             session.require_connection()
             session.send("item", item)
         session.send("done", None)

@@ -103,6 +103,14 @@ def running_from(install: Install) -> list[Server]:
     return [server for server in running() if server.launch.runs(install)]
 
 
+def is_alive(pid: int) -> bool:
+    """Under whatever title it has taken since. A zombie has none."""
+    try:
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
+    except OSError:
+        return False
+
+
 def _strings(path: str) -> list[str]:
     return [os.fsdecode(word) for word in Path(path).read_bytes().split(b"\0")[:-1]]
 

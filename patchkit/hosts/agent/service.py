@@ -59,11 +59,10 @@ class Service(NamedTuple):
     def restart_and_wait(self, install: Install) -> None:
         """Raise a Failure that shows the service's log, unless it comes up."""
         began = time.time()
-        deadline = time.monotonic() + self.timeout
         # A server that outlives the restart would answer the health check for the new one.
         old = {server.pid for server in self._on_port(servers.running())}
         output = install.state / "restart.log"
-        problem = self._restart(output) or self._wait(old, deadline)
+        problem = self._restart(output) or self._wait(old, began)
         if problem:
             log = _tail(output) + (_tail(Path(self.log)) if self.log else [])
             if self.unit:
@@ -73,6 +72,10 @@ class Service(NamedTuple):
                 or "  (empty; see `log` in docs/hosts.md)"
             )
             raise Failure(f"{problem}. The service's log:\n{shown}")
+
+    def is_healthy(self) -> bool:
+        """True too where there is no check to fail."""
+        return not self.health or _fetch(self.health, min(60, self.timeout)) is None
 
     def _on_port(self, among: list[servers.Server]) -> list[servers.Server]:
         """Those that the health check reaches."""
@@ -104,18 +107,24 @@ class Service(NamedTuple):
             return f"{command[0]} did not return within {self.timeout:g} seconds"
         return f"{command[0]} ended with status {status}" if status else None
 
-    def _wait(self, old: set[int], deadline: float) -> str | None:
+    def _wait(self, old: set[int], began: float) -> str | None:
+        deadline = time.monotonic() + self.timeout - (time.time() - began)
         restarts = systemd.show(self.unit).restarts if self.unit else 0
         settled = time.monotonic() + (_SETTLE if self.unit else 0)
         pause = 0.05
+        new: set[int] = set()
         while True:
             if self.unit:
                 unit = systemd.show(self.unit)
                 if unit.state in ("failed", "inactive") or unit.restarts > restarts:
                     return f"{self.unit} stopped after the restart"
+            running = servers.running()
+            new |= {server.pid for server in self._on_port(running) if server.started >= began}
+            if new and not any(map(servers.is_alive, new)):
+                return "the new server ended before it was healthy"
             if not self.health:
                 problem = None if time.monotonic() >= settled else "too early to tell"
-            elif survivors := old & {server.pid for server in servers.running()}:
+            elif survivors := old & {server.pid for server in running}:
                 problem = f"the old server, process {min(survivors)}, is still running"
             else:
                 problem = _fetch(self.health, min(60, max(1, deadline - time.monotonic())))

@@ -55,15 +55,16 @@ class Standing:
         return manifest.differences(manifest.portable(expected), self.found)
 
     def _is_wiped(self, deployment: Deployment) -> bool:
-        intact = [
-            manifest.file_hash(self.install.package / path) == hash_of(file["new"])
-            for path, file in deployment["files"].items()
-        ]
+        files = deployment["files"]
+        now = {path: manifest.file_hash(self.install.package / path) for path in files}
+        intact = [now[path] == hash_of(file["new"]) for path, file in files.items()]
+        moved_on = deployment["version"] != self.install.version
         if self._record is None:
-            return bool(intact) and not any(intact)
-        if deployment["version"] != self.install.version:
-            return True
-        return manifest.sha256(self._record) != deployment["record"] and not all(intact)
+            # A file that is neither ours nor the original was edited, which wipes nothing.
+            undone = any(now[path] == hash_of(file["original"]) for path, file in files.items())
+            return not any(intact) and (undone or moved_on)
+        reinstalled = manifest.sha256(self._record) != deployment["record"]
+        return moved_on or (reinstalled and not all(intact))
 
 
 def lost_content(path: str) -> Failure:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -93,7 +94,7 @@ class Store:
         self.folder = install.state
         self.history_file = self.folder / "state.json"
         self.work = self.folder / "work"
-        # Exists while the outcome of a restart is unknown.
+        # Exists until the service is seen to come up after a restart.
         self.unchecked = self.folder / "unchecked"
         self._objects = self.folder / "objects"
 
@@ -105,6 +106,10 @@ class Store:
         digest = manifest.sha256(data)
         if self.get(digest) is None:
             disk.write(self._objects / digest, data)
+
+    def mark_unchecked(self) -> None:
+        with suppress(OSError):
+            disk.write(self.unchecked, b"")
 
     def open_work(self) -> None:
         disk.make_folders(self.work)

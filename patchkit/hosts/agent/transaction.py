@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from . import bytecode, disk, manifest, record
+from . import disk, manifest, record
 from .failure import Failure, as_failure
 from .journal import Journal, Purpose, Replacement, changed_meanwhile
 from .plan import Change, Contents
@@ -73,9 +73,11 @@ def _restart(session: Session, plan: Plan, service: Service, journal: Journal) -
         _go_back(session, journal, failure)
         try:
             restart(session, service)
-            outcome = "Rolled back: the previous files are in place, and the service is up again."
+            state = "is up again" if service.health else "was restarted; no health check is set"
+            outcome = f"Rolled back: the previous files are in place, and the service {state}."
         except Failure as again:
-            outcome = f"Rolled back, but THE SERVICE IS STILL DOWN: {again.message}"
+            plan.standing.store.mark_unchecked()
+            outcome = f"Rolled back, but THE SERVICE MAY BE DOWN: {again.message}"
         _finish(plan, journal)
         raise Failure(
             f"{failure.message}\n{outcome}",
@@ -84,7 +86,10 @@ def _restart(session: Session, plan: Plan, service: Service, journal: Journal) -
 
 
 def restart(session: Session, service: Service) -> None:
-    service.restart_and_wait(session.install)
+    try:
+        service.restart_and_wait(session.install)
+    except Exception as error:  # Whatever it is, the caller must get to go back.
+        raise as_failure(error) from error
     with suppress(OSError):
         disk.remove(Store(session.install).unchecked)
 
@@ -132,9 +137,7 @@ def _stage(plan: Plan) -> list[Replacement]:
         target = install.package / change.path
         if manifest.file_hash(target) != change.now:
             raise changed_meanwhile(change.path)
-        is_module = change.data is not None and target.suffix == ".py"
-        pyc = bytecode.compiled(change.data, str(target)) if is_module else None
-        pyc = pyc if isinstance(pyc, bytes) else None
+        pyc = change.pyc(install.package)
         replacements.append(Replacement(target, change.data, change.rights, pyc))
     if install.record and standing.original_record is not None:
         store.put(standing.original_record)

@@ -58,7 +58,7 @@ def try_tree(
     session.note("importing the changed modules" if modules else "checking the service's flags")
     package = session.install.package
     with closing(Scratch(session)) as scratch:
-        _shadow(package, scratch.folder / "new" / PACKAGE, {c.path: c.data for c in changes})
+        _shadow(package, scratch.folder / "new" / PACKAGE, _with_bytecode(package, changes))
         after = _probe(scratch, "new", subjects, flags)
         if broken := [module for module in modules if after[module].problem]:
             _shadow(package, scratch.folder / "old" / PACKAGE, {})
@@ -112,6 +112,15 @@ def _modules(changes: Sequence[Change]) -> dict[str, str]:
     return modules
 
 
+def _with_bytecode(package: Path, changes: Sequence[Change]) -> dict[str, bytes | None]:
+    """The changed files with the very bytecode that the switch will put beside them."""
+    files = {change.path: change.data for change in changes}
+    for change in changes:
+        if change.path.endswith(".py"):
+            files[bytecode.cache_of(change.path)] = change.pyc(package)
+    return files
+
+
 def _shadow(folder: Path, shadow: Path, changes: Mapping[str, bytes | None]) -> None:
     """A tree of links to `folder`, with real folders only on the way to a change."""
     shadow.mkdir(parents=True)
@@ -126,7 +135,7 @@ def _shadow(folder: Path, shadow: Path, changes: Mapping[str, bytes | None]) -> 
         if changes.get(name) is None:
             _shadow(folder / name, shadow / name, inner)
     for name in os.listdir(folder) if folder.is_dir() else ():
-        if name not in changes and name not in below and manifest.is_source(name):
+        if name not in changes and name not in below:
             (shadow / name).symlink_to(folder / name)
 
 

@@ -35,6 +35,8 @@ def main() -> None:
         service.update(unit=given["service"], timeout=given["health_timeout"])
     elif given["health"]:
         module.fail_json(msg="patchkit_health needs patchkit_service or patchkit_restart")
+    if given["health"] and not given["health"].startswith(("http://", "https://")):
+        module.fail_json(msg="patchkit_health must be a URL: start it with http://")
     request = {key: given[key] for key in ("name", "by", "force", "require_gpu_receipt")}
     request.update(service=service, dry_run=module.check_mode)
     python = given["python"]
