@@ -5,6 +5,7 @@ A fault that the base has too is upstream's, and is passed over.
 
 from __future__ import annotations
 
+import ast
 import difflib
 from collections import Counter
 from collections.abc import Iterator
@@ -89,13 +90,23 @@ def _undefined_names(modules: Modules, path: str) -> Iterator[tuple[int, tuple[s
     module, file = modules.parse(path), modules.files.get(path)
     if module is None or file is None:
         return
-    lines = file.data.splitlines()
+    lines, texts = file.data.splitlines(), set[tuple[int, int]]()
     for message in sorted(checker.Checker(module, path).messages, key=lambda m: m.lineno):
         if isinstance(message, messages.ImportStarUsage):
             if modules.provides(module_of(path), message.message_args[0]):
                 continue
         elif not isinstance(message, _UNDEFINED):
             continue
+        texts = texts or _text_arguments(module)
+        if (message.lineno, message.col) in texts:
+            continue
         # Not pyflakes' own text, which may hold a line number.
         what = f"undefined name {message.message_args[0]!r}"
         yield message.lineno, (what, lines[message.lineno - 1].strip())
+
+
+def _text_arguments(module: ast.Module) -> set[tuple[int, int]]:
+    """Their places. pyflakes takes the one in `x: A[int, NS("spec")]` for the name of a type."""
+    calls = (node for node in ast.walk(module) if isinstance(node, ast.Call))
+    given = (arg for call in calls for arg in (*call.args, *(kw.value for kw in call.keywords)))
+    return {(arg.lineno, arg.col_offset) for arg in given if isinstance(arg, ast.Constant)}

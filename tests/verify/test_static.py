@@ -84,6 +84,7 @@ def test_a_name_that_does_not_resolve_fails_at_its_line(source, problem):
         "from sglang.srt.tools import LIMIT, helper",
         "from sglang.srt import tools, native",
         "from sglang import srt",
+        'import typing\nA = typing.Annotated\nx: A[int, str("spec")] = 1',
         "from sglang.srt.lazy import anything",
         "from sglang.srt.native import anything",
         "from sglang.srt.everything import helper",
