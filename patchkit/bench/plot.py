@@ -60,6 +60,8 @@ def _draw_tokens_per_step(
         value, budget = statistics.mean(p.tokens_per_step for p in points), points[0].budget
         if budget is None:
             axes.axhline(value, **styles[name])
+            place = {"transform": axes.get_yaxis_transform(), "ha": "right", "va": "bottom"}
+            axes.text(0.99, value, f"{name} {value:.2f}", **place)
         else:
             curve[budget] = value
             axes.plot(budget, value, "o", zorder=3, color=styles[name]["color"])

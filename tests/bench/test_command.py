@@ -36,7 +36,7 @@ def test_it_needs_exactly_one_sweep_and_a_place_for_the_results(pulled):
 def test_budget_64_takes_at_least_1_3_times_the_chains_tokens_a_step(patchkit, wheel):
     patchkit("pull", "--from", wheel("0.5.11"))
     patchkit("apply", "ddtree")
-    small = ["--budgets", "64", "--concurrency", "4", "--repeats", "1"]
+    small = ["--budgets", "64", "--concurrency", "4", "--repeats", "1", "--tokens", "24"]
     said = patchkit("bench", *small, "--out", "out").stdout
     assert "only tokens a step carry over to a GPU" in said
     assert "recommended: --speculative-ddtree-" in said

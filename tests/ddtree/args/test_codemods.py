@@ -197,3 +197,16 @@ def test_forward_pass_metrics_count_ddtree_as_speculation():
 def test_a_release_without_dflash_does_not_fit():
     with pytest.raises(DoesNotFit, match="is_dflash"):
         codemod("algorithm")(sample_tree("class SpeculativeAlgorithm(Enum):\n    NONE = auto()\n"))
+
+
+def test_min_p_is_still_refused_under_every_other_algorithm():
+    assert_change(
+        "min_p",
+        """
+          class Scheduler:
+              def _handle_generate_request(self, req):
+        -         if req.sampling_params.min_p > 0:
+        +         if (req.sampling_params.min_p > 0 and not self.spec_algorithm.is_ddtree()):
+                      refuse(req)
+        """,
+    )
