@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from patchkit import progress, wheels
+from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.files import PACKAGE, Files, FolderFiles, Source
 from patchkit.workspace import Workspace
@@ -23,27 +24,50 @@ def open_source(
     python: str | None = None,
 ) -> Source:
     """Open `spec`. Files equal to those in `known` need not travel from a host."""
+    if _is_host(spec):
+        from patchkit.pull_host import read_host
+
+        return read_host(workspace, spec, as_is=as_is, known=known)
+    from patchkit import wheels
+
     if spec.lower().startswith("pypi:"):
         wheel = wheels.Wheel(wheels.fetch(spec[len("pypi:") :], python))
         origin = f"pypi:{wheel.version}"
         return Source(wheel, wheel.version, origin, wheel.metadata, wheel.path.parent.name)
-    path = Path(os.path.expanduser(spec))  # Unlike Path's, it leaves an unknown ~user alone.
+    path = _path(spec)
     if spec.lower().endswith(".whl"):
         if not path.is_file():
             raise BadInput(f"there is no wheel file {spec}", "check the path.")
         wheel = wheels.Wheel(path)
         return Source(wheel, wheel.version, str(path.resolve()), wheel.metadata)
-    is_environment = (path / "bin" / "python").exists()
-    if spec and not is_environment and (package := _package_in(path)):
+    if package := _package_in(path):
         return _folder_source(package, str(path.resolve()))
-    if spec.startswith(("/", ".", "~")) and not is_environment:
-        raise BadInput(
-            f"{spec} {f'holds no {PACKAGE} package' if path.exists() else 'does not exist'}",
-            "name a host, pypi:VERSION, a wheel, a venv, site-packages or a source checkout.",
-        )
-    from patchkit.pull_host import read_host
+    raise BadInput(
+        f"{spec} {f'holds no {PACKAGE} package' if path.exists() else 'does not exist'}",
+        "name a host, pypi:VERSION, a wheel, a venv, site-packages or a source checkout.",
+    )
 
-    return read_host(workspace, spec, as_is=as_is, known=known)
+
+def reaching(workspace: Workspace, spec: str | None) -> AbstractContextManager[None]:
+    """Start to log in, if `spec` is a host, for an `open_source` that comes after slow work."""
+    if spec is None or not _is_host(spec):
+        return nullcontext()
+    from patchkit.config import find_host
+    from patchkit.hosts.connection import dial_ahead
+
+    return dial_ahead(find_host(workspace, spec))
+
+
+def _is_host(spec: str) -> bool:
+    if spec.lower().startswith("pypi:") or spec.lower().endswith(".whl"):
+        return False
+    if (_path(spec) / "bin" / "python").exists():
+        return True
+    return not spec or not (spec.startswith(("/", ".", "~")) or _package_in(_path(spec)))
+
+
+def _path(spec: str) -> Path:
+    return Path(os.path.expanduser(spec))  # Unlike Path's, it leaves an unknown ~user alone.
 
 
 def _package_in(folder: Path) -> Path | None:
@@ -55,12 +79,14 @@ def _package_in(folder: Path) -> Path | None:
 
 
 def _folder_source(package: Path, origin: str) -> Source:
+    from patchkit.wheels import version_in
+
     infos = [FolderFiles(info) for info in package.parent.glob(f"{PACKAGE}-*.dist-info")]
     metadata = {}
     if len(infos) == 1:
         metadata = {name: file.data for name in infos[0].paths() if (file := infos[0].get(name))}
     files = FolderFiles(package)
-    version = wheels.version_in(metadata) or _version_in_code(files)
+    version = version_in(metadata) or _version_in_code(files)
     if version is None:
         progress.warn(f"{origin} states no version; it is recorded as {UNKNOWN_VERSION}")
     return Source(files, version or UNKNOWN_VERSION, origin, metadata)

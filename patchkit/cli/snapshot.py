@@ -40,9 +40,12 @@ discard_option = click.option(
 @pass_workspace
 def pull(workspace: Workspace, source: str | None, as_is: bool, as_json: bool) -> None:
     """Snapshot the whole SGLang package."""
-    from patchkit.pull import pull
+    from patchkit.source import reaching
 
-    pulled = pull(workspace, source, as_is=as_is)
+    with reaching(workspace, source):  # ssh logs in while git loads.
+        from patchkit.pull import pull
+
+        pulled = pull(workspace, source, as_is=as_is)
     if as_json:
         return emit_json(pulled)
     what = f"sglang {pulled.version} from {pulled.origin} ({count(pulled.files, 'file')})"

@@ -38,6 +38,7 @@ def gpu_host(network, name, *, torch, cuda, archs, smi):
 
 
 @pytest.mark.ssh
+@pytest.mark.slow
 def test_hosts_stand_side_by_side_and_each_fault_has_a_fix(patchkit, tmp_path, monkeypatch):
     with Network(tmp_path / "network") as network:
         monkeypatch.setenv("PATCHKIT_SSH", network.ssh_command)

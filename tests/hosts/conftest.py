@@ -1,7 +1,14 @@
+import compileall
+import shutil
+from pathlib import Path
+
 import pytest
 
+import patchkit as package
 from patchkit.pull import pull
+from patchkit.verify import verify
 from tests.support import deploying, fake_sglang
+from tests.support.cli import Patchkit
 from tests.support.ssh import Network, make_venv
 
 
@@ -34,11 +41,21 @@ def local(tmp_path, tiny_wheel):
     return make_venv(tmp_path / "local" / "venv", tiny_wheel)
 
 
-@pytest.fixture
-def toy(patchkit, tiny_wheel):
-    """The command, in a workspace with the toy series applied."""
+@pytest.fixture(scope="session")
+def toy_workspace(tmp_path_factory, tiny_wheel):
+    # Under PYTHONDONTWRITEBYTECODE, each of some hundred commands would compile patchkit anew.
+    compileall.compile_dir(Path(package.__file__).parent, quiet=1)
+    patchkit = Patchkit(tmp_path_factory.mktemp("toy"))
     pull(patchkit.workspace, str(tiny_wheel))
     deploying.use_series(patchkit, fake_sglang.TOY)
+    verify(patchkit.workspace)
+    return patchkit.root
+
+
+@pytest.fixture
+def toy(patchkit, toy_workspace):
+    """The command, in a workspace with the toy series applied and verified."""
+    shutil.copytree(toy_workspace, patchkit.root, dirs_exist_ok=True)
     return patchkit
 
 

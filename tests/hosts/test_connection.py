@@ -112,12 +112,14 @@ def test_a_transport_that_gives_no_shell_is_reported(command, says):
         pass
 
 
+@slow
 def test_no_secret_of_the_transport_reaches_the_lock(patchkit, local):
     configure(patchkit, "box", exec=["env", "TOKEN=hunter2"], python=local.root)
     pull(patchkit.workspace, "box")
     assert 'origin = "box"' in (patchkit.root / "snapshot/lock.toml").read_text()
 
 
+@slow
 @pytest.mark.parametrize(
     ("lie", "says"),
     [

@@ -151,6 +151,7 @@ def test_a_chatty_bashrc_breaks_nothing(patchkit, host, venv):
     (venv.site / "chatty.pth").write_text("import sys; print('hello from site', end='')\n")
     assert "Welcome" in host.run("true")
     patchkit("pull", "--from", "ct200")
+    assert host.logins() == 2  # One was this test's own.
     assert (patchkit.package / "srt/long.py").read_text() == FILES["srt/long.py"]
     use_series(patchkit, engine("toyed"))
     patchkit("push", "ct200")

@@ -133,7 +133,6 @@ def hold_restart(service):
 def test_two_pushes_at_once_give_one_winner_and_one_refusal(toy, venv, service):
     go = hold_restart(service)
     configure(toy, "ct200", **service.settings())
-    toy("verify")
     with start_patchkit(toy, "push", "ct200") as one, start_patchkit(toy, "push", "ct200") as two:
         try:
             wait_until(lambda: one.poll() is not None or two.poll() is not None)

@@ -1,6 +1,7 @@
 """Set up workspaces for deployment, and look at what became of a host."""
 
 import csv
+import functools
 import json
 import os
 import shlex
@@ -71,12 +72,13 @@ def mood(venv):
     return venv.run("from sglang.srt.engine import MOOD; print(MOOD)")
 
 
+@functools.cache
 def find_python(version):
-    """Such as "3.10": from PATH or from pyenv."""
+    """Such as "3.10": from pyenv or from PATH."""
     root = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     for python in (
-        shutil.which(f"python{version}"),
         *root.glob(f"versions/{version}.*/bin/python"),
+        shutil.which(f"python{version}"),
     ):
         if python and subprocess.run([python, "-c", ""], capture_output=True).returncode == 0:
             return python

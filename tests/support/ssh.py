@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin")
 # With the death signal, a host does not outlive a test run that is killed.
@@ -60,7 +61,7 @@ class Venv:
         """Run `uv pip`, with a cache beside the environment that its files are linked to."""
         options = ["--quiet", "--offline", "--cache-dir", self.root.parent / "uv-cache"]
         subprocess.run(
-            [sys.executable, "-m", "uv", "pip", *arguments, "--python", self.python, *options],
+            [find_uv_bin(), "pip", *arguments, "--python", self.python, *options],
             env={**os.environ, "UV_LINK_MODE": "hardlink"},
             check=True,
         )
@@ -76,7 +77,7 @@ class Venv:
 def make_venv(root, wheel=None, *, python=sys.executable, installer="uv"):
     """An environment that holds `wheel` without its dependencies. pip also writes bytecode."""
     if installer == "uv":
-        uv = [sys.executable, "-m", "uv", "--quiet", "--no-cache"]
+        uv = [find_uv_bin(), "--quiet", "--no-cache"]
         subprocess.run([*uv, "venv", "--python", python, root], check=True)
     else:
         subprocess.run([python, "-m", "venv", "--without-pip", root], check=True)

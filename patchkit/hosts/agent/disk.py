@@ -6,9 +6,13 @@ import errno
 import os
 import shutil
 import stat
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+_FEW = 8
+_AT_ONCE = 16
 
 
 class Rights(NamedTuple):
@@ -56,12 +60,12 @@ def create(path: Path, data: bytes, rights: Rights | None = None, *, sync: bool 
             os.fsync(stream.fileno())
 
 
-def write(path: Path, data: bytes, rights: Rights | None = None) -> None:
+def write(path: Path, data: bytes, rights: Rights | None = None, *, sync: bool = True) -> None:
     """Make `path` appear whole."""
     make_folders(path.parent)
     partial = _partial(path)
     remove(partial)
-    create(partial, data, rights)
+    create(partial, data, rights, sync=sync)
     os.rename(partial, path)
 
 
@@ -117,19 +121,25 @@ def remove(path: Path) -> None:
         os.unlink(path)
 
 
-def remove_tree(folder: Path | str) -> None:
-    if not os.path.isdir(folder):
-        return
-    if not os.access(folder, os.W_OK):
-        os.chmod(folder, 0o700)
-    with os.scandir(folder) as listing:
-        entries = list(listing)
-    for entry in entries:
-        if entry.is_dir(follow_symlinks=False):
-            remove_tree(entry.path)
-        else:
-            os.unlink(entry.path)
-    os.rmdir(folder)
+def remove_tree(folder: Path) -> None:
+    _remove_folders([str(folder)] if folder.is_dir() else [])
+
+
+def _remove_folders(folders: list[str]) -> None:
+    below = []
+    for folder in folders:
+        if not os.access(folder, os.W_OK):
+            os.chmod(folder, 0o700)
+        with os.scandir(folder) as listing:
+            entries = list(listing)
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                below.append(entry.path)
+            else:
+                os.unlink(entry.path)
+    if below:
+        _remove_folders(below)
+    _together(os.rmdir, folders)
 
 
 def prune(folder: Path, root: Path) -> None:
@@ -143,10 +153,30 @@ def prune(folder: Path, root: Path) -> None:
             os.rmdir(candidate)
 
 
+def sync_files(paths: Iterable[Path]) -> None:
+    _together(_sync, list(paths))
+
+
 def sync_folder(folder: Path) -> None:
     with suppress(OSError):  # It is gone, or its filesystem cannot.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync(folder)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _together(step: Callable[[Any], None], paths: Sequence[Path | str]) -> None:
+    """For steps that each wait for the disk, some milliseconds at a time."""
+    if len(paths) < _FEW:
+        for path in paths:
+            step(path)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(step, paths))

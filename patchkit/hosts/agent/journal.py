@@ -71,6 +71,7 @@ class Journal:
             )
             for number, change in enumerate(changes)
         ]
+        disk.sync_files(work.glob("*.new*"))
         document = {"format": FORMAT, **purpose._asdict(), "steps": [s._asdict() for s in steps]}
         disk.write(work / "journal.json", json.dumps(document).encode())
         disk.sync_folder(work)
@@ -211,9 +212,9 @@ def _stage(change: Replacement, work: Path, number: int) -> tuple[str | None, st
     if change.data is None:
         return before, None
     rights = change.rights or disk.Rights.beside(change.target)
-    disk.create(new, change.data, rights)
+    disk.create(new, change.data, rights, sync=False)
     if manifest.read(new) != change.data:
         raise Failure(f"{change.target.name} did not read back as written", "check the disk.")
     if change.pyc:
-        disk.create(work / f"{new.name}.pyc", change.pyc, rights.with_execute(False))
+        disk.create(work / f"{new.name}.pyc", change.pyc, rights.with_execute(False), sync=False)
     return before, mark(new)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -102,10 +102,14 @@ class Store:
         data = manifest.read(self._objects / digest)
         return data if data is not None and manifest.sha256(data) == digest else None
 
-    def put(self, data: bytes) -> None:
-        digest = manifest.sha256(data)
-        if self.get(digest) is None:
-            disk.write(self._objects / digest, data)
+    def put(self, contents: Iterable[bytes]) -> None:
+        """A content that a power cut leaves short fails its hash, and is put again."""
+        by_hash = {manifest.sha256(data): data for data in contents}
+        for digest, data in by_hash.items():
+            if self.get(digest) is None:
+                disk.write(self._objects / digest, data, sync=False)
+        disk.sync_files(self._objects / digest for digest in by_hash)
+        disk.sync_folder(self._objects)
 
     def mark_unchecked(self) -> None:
         with suppress(OSError):

@@ -126,12 +126,11 @@ def _stage(plan: Plan) -> list[Replacement]:
     standing = plan.standing
     install, store = standing.install, standing.store
     deployment = plan.history.deployments[-1] if plan.history.deployments else None
-    deployed = {}
+    deployed, needed = {}, [standing.original_record]
     for path, file in deployment["files"].items() if deployment else ():
         deployed[path] = plan.contents.get(path, hash_of(file["new"]))
-        for data in (deployed[path], plan.contents.get(path, hash_of(file["original"]))):
-            if data is not None:
-                store.put(data)
+        needed += [deployed[path], plan.contents.get(path, hash_of(file["original"]))]
+    store.put(data for data in needed if data is not None)
     replacements = []
     for change in plan.changes:
         target = install.package / change.path
@@ -140,7 +139,6 @@ def _stage(plan: Plan) -> list[Replacement]:
         pyc = change.pyc(install.package)
         replacements.append(Replacement(target, change.data, change.rights, pyc))
     if install.record and standing.original_record is not None:
-        store.put(standing.original_record)
         rewritten = record.rewritten(standing.original_record, deployed)
         replacements.append(Replacement(install.record, rewritten, disk.Rights.of(install.record)))
         if deployment:
