@@ -1,6 +1,6 @@
 """Builds and caches the environments in which SGLang runs on a CPU.
 
-One folder holds torch and the packages that every release uses. A small virtual environment for
+One folder holds torch and the packages that every release uses. A virtual environment for
 each generation of SGLang adds its own packages in front of those. SGLang itself is in neither.
 """
 
@@ -100,7 +100,7 @@ def _install_torch(venv: Path, pythons: Sequence[Path], pins: Path) -> None:
     with progress.task("building the CPU environment, once; installing torch"):
         if any(attempt(python, torch) is None for python, torch in attempts):
             return
-        progress.warn("found no working CPU build of torch; installing the CUDA build, about 6 GB")
+        progress.warn("found no working CPU build of torch; installing the CUDA build, about 5 GB")
         # `==` would match a CPU build again.
         if error := attempt(pythons[0], [TORCH.replace("==", "===")]):
             raise error

@@ -129,7 +129,8 @@ def test_an_active_environment_with_a_gpu_is_used_with_no_cpu_adaptation(toy, la
     (site / "sglang-1.2.3.dist-info").mkdir()
     (site / "sglang-1.2.3.dist-info/METADATA").write_text("Name: sglang\nVersion: 1.2.3\n")
     cards = "0, GPU-a, 900, NVIDIA RTX A6000\n1, GPU-b, 40000, NVIDIA RTX PRO 6000"
-    tell = "import json; return json.dumps(server.generate([1]))"
+    told = tmp_path / "told.json"
+    tell = f"import json; json.dump(server.generate([1]), open({str(told)!r}, 'w')); return 'told'"
     smoke = SMOKE.replace('return "the answer is right"', tell)
     toy_series(toy, {"srt/extra.py": ""}, {"smoke/smoke.py": smoke})
     env = {
@@ -141,7 +142,7 @@ def test_an_active_environment_with_a_gpu_is_used_with_no_cpu_adaptation(toy, la
     report = launch(python=None, env=env)
     assert report["receipt"]["device"] == "cuda"
     assert report["device_name"] == "NVIDIA RTX PRO 6000"
-    seen = json.loads(report["smoke"]["detail"])
+    seen = json.loads(told.read_text())
     assert seen["environ"]["CUDA_VISIBLE_DEVICES"] == "1"
     assert "TRITON_INTERPRET" not in seen["environ"]
     assert not {"--device", "--dtype", "--attention-backend"} & set(seen["argv"])
