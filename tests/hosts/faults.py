@@ -5,6 +5,7 @@ Arguments: a file of instructions, in JSON. Prints how often each outcome was se
 
 import collections
 import errno
+import gc
 import json
 import os
 import shutil
@@ -12,12 +13,13 @@ import signal
 import sys
 from pathlib import Path
 
-from patchkit.hosts.agent import deploy, exchange, record, serve, trial
+from patchkit.hosts.agent import deploy, exchange, manifest, record, serve, servers, trial
 from patchkit.hosts.agent.failure import Failure
 from patchkit.hosts.agent.session import Session
 
 ORDER = json.loads(Path(sys.argv[1]).read_text())
 SITE = Path(ORDER["site"])
+[RECORD] = SITE.glob("sglang-*.dist-info/RECORD")
 EVENTS = {"os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir", "os.chmod", "os.chown"}
 EVENTS |= {"os.truncate", "os.utime", "os.symlink", "sync", "exchange"}
 # Those that a full disk can fail.
@@ -38,6 +40,7 @@ def no_exchange(*_):
 
 os.fsync = audited("sync", lambda descriptor: None)
 exchange.exchange = audited("exchange", exchange.exchange if ORDER["exchange"] else no_exchange)
+servers.running = list  # A look at every process of this machine, for each of the runs.
 trial.try_tree = lambda *_, **__: []  # It writes nothing on the host, and takes most of the time.
 
 
@@ -83,19 +86,19 @@ def interrupted(work, at, fault="kill"):
 
 
 def package():
-    files = (path for path in (SITE / "sglang").rglob("*") if path.is_file())
-    return {str(path): (path.read_bytes(), path.stat().st_mode) for path in files}
+    files = (f"{folder}/{name}" for folder, _, names in os.walk(SITE / "sglang") for name in names)
+    return {path: (manifest.read(path), os.stat(path).st_mode) for path in files}
 
 
 def host():
     """The package with its bytecode, its folders, RECORD and the history."""
     history = SITE / ".patchkit/state.json"
     deployments = json.loads(history.read_text())["deployments"] if history.exists() else []
-    [listed] = SITE.glob("sglang-*.dist-info/RECORD")
     return (
         package(),
-        sorted(str(path) for path in SITE.glob("sglang*/**/*") if path.name != "__pycache__"),
-        record.hashes(listed.read_bytes()),
+        sorted(f for f, _, _ in os.walk(SITE / "sglang") if not f.endswith("__pycache__")),
+        sorted(os.listdir(RECORD.parent)),
+        record.hashes(RECORD.read_bytes()),
         [deployment["tree"] for deployment in deployments],
     )
 
@@ -118,6 +121,7 @@ def main():
     switch = act(ORDER["action"])["switch"]
     new = host()
     assert old != new
+    gc.freeze()  # Or each child copies every page that the collector visits.
     outcomes = collections.Counter()
     for at in range(1, 10_000):
         restore()

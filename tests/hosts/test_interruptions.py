@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,15 @@ from tests.support.ssh import has_namespaces, make_venv, wait_until
 
 pytestmark = pytest.mark.slow
 needs_mounts = pytest.mark.skipif(not has_namespaces(), reason="mounting needs root")
+
+
+@pytest.fixture
+def in_memory():
+    """A sweep makes and removes thousands of folders, and a disk makes it wait for each."""
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    ) as folder:
+        yield Path(folder)
 
 
 def push_action(toy):
@@ -61,8 +71,10 @@ def sweep(toy, venv, operation, switch, fault):
         ("rollback --original", "journal", "3.10"),
     ],
 )
-def test_killed_at_every_filesystem_operation(toy, tmp_path, tiny_wheel, operation, python, switch):
-    venv = make_venv(tmp_path / "venv", tiny_wheel, python=find_python(python))
+def test_killed_at_every_filesystem_operation(
+    toy, in_memory, tiny_wheel, operation, python, switch
+):
+    venv = make_venv(in_memory / "venv", tiny_wheel, python=find_python(python))
     subprocess.run([venv.python, "-m", "compileall", "-q", venv.package], check=True)
     outcomes = sweep(toy, venv, operation, switch, "kill")
     assert outcomes["new"] > 10
@@ -72,8 +84,8 @@ def test_killed_at_every_filesystem_operation(toy, tmp_path, tiny_wheel, operati
 @pytest.mark.parametrize(
     ("fault", "switch"), [("stays full", "exchange"), ("full once", "journal")]
 )
-def test_a_disk_that_fills_at_any_operation(toy, local, fault, switch):
-    outcomes = sweep(toy, local, "push", switch, fault)
+def test_a_disk_that_fills_at_any_operation(toy, in_memory, tiny_wheel, fault, switch):
+    outcomes = sweep(toy, make_venv(in_memory / "venv", tiny_wheel), "push", switch, fault)
     assert "mixed until the next command" not in outcomes
 
 
