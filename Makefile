@@ -15,6 +15,7 @@ help:  ## List the targets.
 	  { echo 'error: patchkit needs Python 3.11 or later; try make PYTHON=python3.12' >&2; exit 2; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable .
+	@$(BIN)/python -m compileall -q patchkit
 	@touch $@
 
 .venv/dev: .venv/base

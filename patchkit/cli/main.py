@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import importlib
 import io
@@ -93,6 +94,7 @@ def main(ctx: click.Context, folder: str | None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Syntax trees are millions of objects with no cycles; scanning them doubles the parse time.
     gc.set_threshold(500_000)
+    atexit.register(gc.freeze)  # The last collection would only free what exiting frees anyway.
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Unwind, so that servers stop and half-made files go. Under nohup, stay deaf.
         if signal.getsignal(number) == signal.SIG_DFL:
