@@ -41,6 +41,7 @@ _FLAGS = "--max-running-requests 4 --max-mamba-cache-size 32 --sleep-on-idle --s
 _GPU_FLAGS = "--max-total-tokens 8192"
 _CPU_FLAGS = """--device cpu --dtype float32 --attention-backend triton --sampling-backend pytorch
     --triton-attention-num-kv-splits 1 --grammar-backend none --max-total-tokens 2048"""
+_RANK_FLAGS = ("--tp", "--tp-size", "--tensor-parallel-size")
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,8 @@ class Runtime:
         words += ["--host", LOOPBACK, "--port", str(port), "--nccl-port", str(free_port())]
         with tempfile.TemporaryDirectory(prefix="patchkit-", ignore_cleanup_errors=True) as scratch:
             environ = self.environ(env, plugins) | offline_for(words) | {"TMPDIR": scratch}
+            if self.device == "cpu":
+                environ = _cores_for_ranks(words) | environ
             # The default rendezvous is a TCP store, which listens on every interface.
             environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
             command = [str(self.python), "-m", "patchkit.launch.shim.serve", *words]
@@ -183,6 +186,12 @@ def offline_for(words: Sequence[str]) -> dict[str, str]:
     """Keep SGLang from asking the model hub about models that are all on disk."""
     local = all(os.path.exists(words[at]) for at in _paths_in(words))
     return {"HF_HUB_OFFLINE": "1"} if local else {}
+
+
+def _cores_for_ranks(words: Sequence[str]) -> dict[str, str]:
+    """Unless it is told each rank's cores, SGLang wants a NUMA node for each."""
+    sizes = [value for flag, value in pairwise(words) if flag in _RANK_FLAGS and value.isdigit()]
+    return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * int(sizes[-1]))} if sizes else {}
 
 
 def _paths_in(words: Sequence[str]) -> list[int]:

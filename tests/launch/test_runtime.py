@@ -92,3 +92,9 @@ def test_a_spare_process_gets_what_a_spawned_one_would_and_no_more(runtime, tmp_
         "        print(*seen, parent == os.getpid())\n"
     )
     assert run_inside(runtime, script) == "True True late True\nFalse True late True\n"
+
+
+def test_each_rank_of_a_cpu_server_is_given_a_core(runtime):
+    small.source(runtime.tree, toy_server.FILES)
+    with runtime.server("toy", ["--tp-size", "2"]) as server:
+        assert server.generate([1])["environ"]["SGLANG_CPU_OMP_THREADS_BIND"] == "0|0"
