@@ -104,8 +104,6 @@ def running(version, kind, flags, switches, *, algorithm="DDTREE", shared=(), pl
         "DDTREE_PROBE_SWITCHES": str(switches),
         "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
     }
-    if "--tp-size" in flags:  # Left to itself, SGLang wants a NUMA node for each rank on a CPU.
-        environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"
     with (
         plain_decoding(stock, target, shared, tokenizer=tokenizer, remember=True) as plain,
         runtime(version).server(
