@@ -24,7 +24,8 @@ _dialled: dict[Host, Channel] = {}
 @contextmanager
 def dial_ahead(host: Host) -> Iterator[None]:
     """Start to log in now, so that a `connect` inside need not wait for it."""
-    with closing(_dial(host)) as _dialled[host]:
+    with closing(_dial(host)) as channel:
+        _dialled[host] = channel
         try:
             yield
         finally:
@@ -37,7 +38,7 @@ def connect(host: Host) -> Iterator[Connection]:
 
     A deployment that was cut short is completed or undone on the way.
     """
-    with closing(_dialled.pop(host, None) or _dial(host)) as channel:
+    with closing(_dialled.pop(host) if host in _dialled else _dial(host)) as channel:
         yield Connection(host, channel)
 
 
