@@ -28,6 +28,7 @@ class Rig:
     server: Server
     plain: Plain
     switches: Path  # A folder that probes.py watches.
+    boundary: int  # The first length at which decoding leaves a hybrid's state in the cache.
 
     def send(self, *requests):
         return send(self.server, list(requests))
@@ -111,6 +112,9 @@ def running(version, kind, flags, switches, *, algorithm="DDTREE", shared=(), pl
         ) as server,
     ):
         try:
-            yield Rig(version, server, by_prefill(plain) if kind == "sliding" else plain, switches)
+            reference = by_prefill(plain) if kind == "sliding" else plain
+            # 1.0.1 rounds --mamba-track-interval up to a whole chunk of its prefill kernel.
+            boundary = 64 if (kind, version) == ("hybrid", "1.0.1") else 32
+            yield Rig(version, server, reference, switches, boundary)
         finally:
             (switches / "server.log").write_text(server.log())

@@ -115,7 +115,7 @@ class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
         seen = running_rig.switches / "checkpoint-left-the-chain"
         seen.unlink(missing_ok=True)
         for seed in range(12):
-            first = request(toy_prompt(seed, 29), 5)
+            first = request(toy_prompt(seed, running_rig.boundary - 3), 5)
             said = running_rig.send(first)[0]["output_ids"]
             running_rig.settle()
             if seen.exists():
@@ -125,7 +125,7 @@ class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
     def test_a_checkpoint_holds_the_state_of_its_own_node(self, rig, turns):
         rig.send(turns[0])
         (reply,) = rig.agree(turns[1])
-        assert reply["meta_info"]["cached_tokens"] == 32
+        assert reply["meta_info"]["cached_tokens"] == rig.boundary
 
     def test_the_comparison_fails_when_the_checkpoint_goes_by_count(self, rig, turns):
         with rig.switched_on("checkpoint-by-count"):

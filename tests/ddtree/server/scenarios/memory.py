@@ -16,8 +16,8 @@ FLAGS = [
 
 
 def second_turn(rig, tokens=5):
-    """Send a first turn that decodes across position 32, and return the request that follows."""
-    first = request(toy_prompt(50, 20), 18)
+    """Send a first turn that decodes across the boundary, and return the request that follows."""
+    first = request(toy_prompt(50, rig.boundary - 12), 18)
     with rig.leaving_the_chain():
         said = rig.send(first)[0]["output_ids"]
     assert said == rig.plain(first)["output_ids"]
@@ -32,14 +32,14 @@ def draft_key_error(rig):
             cached.append(rig.send(second)[0]["meta_info"]["cached_tokens"])
         keys.append(json.loads((rig.switches / "draft-keys.json").read_text()))
         rig.settle()
-    assert cached[0] >= 32 and cached[1] == 0
+    assert cached[0] >= rig.boundary and cached[1] == 0
     return max(abs(decoded - prefilled) for decoded, prefilled in zip(*keys, strict=True))
 
 
 class Caches:
     def test_a_second_turn_reuses_what_accepted_paths_left_in_the_radix_cache(self, rig):
         (reply,) = rig.agree(second_turn(rig))
-        assert reply["meta_info"]["cached_tokens"] >= 32
+        assert reply["meta_info"]["cached_tokens"] >= rig.boundary
 
     def test_the_drafter_gets_the_hidden_states_of_the_accepted_path(self, rig):
         assert draft_key_error(rig) < 1e-3
