@@ -44,7 +44,8 @@ class Rig:
         assert self.problems(requests, replies) == []
         for one, reply in zip(requests, replies, strict=True):
             wanted = self.plain(one)
-            assert reply["meta_info"]["finish_reason"] == wanted["meta_info"]["finish_reason"]
+            reason = reply["meta_info"]["finish_reason"]
+            assert reason == reason | wanted["meta_info"]["finish_reason"]  # 1.0.1 has more keys.
             assert reply.get("text") == wanted.get("text")
         return replies
 

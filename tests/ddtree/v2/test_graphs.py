@@ -68,6 +68,17 @@ class TestFlashInfer(Masks):
 
 
 @pytest.mark.releases
+class TestFlashInferPlannedOnTheHost(Replays):
+    flags = "--attention-backend flashinfer"
+    plugins = ("host_plan.py",)
+
+    def test_trees_of_each_width_take_the_plan_that_never_waits_for_the_device(self, rig):
+        agree_in_graphs(rig, greedy(1), greedy(2, 9))
+        planned = {file.name for file in rig.switches.glob("host-plan-*")}
+        assert planned == {"host-plan-17", "host-plan-10"}
+
+
+@pytest.mark.releases
 class TestFlashAttentionWithPages(Masks):
     flags = "--attention-backend fa3 --page-size 4"
 
@@ -88,12 +99,6 @@ class TestSlidingWindowOnFlashAttention(Replays):
 class TestHybrid(Replays):
     kind = "hybrid"
     flags = "--attention-backend flashinfer"
-    plugins = ("host_plan.py",)
-
-    def test_trees_of_each_width_take_the_plan_that_never_waits_for_the_device(self, rig):
-        agree_in_graphs(rig, greedy(1), greedy(2, 9))
-        planned = {file.name for file in rig.switches.glob("host-plan-*")}
-        assert planned == {"host-plan-17", "host-plan-10"}
 
     def test_node_states_are_sized_by_the_schedule_not_by_ceiling_times_batch(self, rig):
         stages = json.loads((rig.switches / "stages.json").read_text())
