@@ -93,7 +93,7 @@ class _Loader(SourceFileLoader):
         file = self._bytecode / key[:2] / key[2:34]
         with suppress(OSError, EOFError, ValueError, TypeError):
             code: CodeType = marshal.loads(file.read_bytes())
-            _imp._fix_co_filename(code, self.path)
+            _imp._fix_co_filename(code, self.path)  # type: ignore[attr-defined]
             return code
         code = compile(source, self.path, "exec", dont_inherit=True, optimize=0)
         with suppress(OSError):
