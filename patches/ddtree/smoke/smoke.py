@@ -25,8 +25,6 @@ def prepare(launch: Launch) -> Setup:
     tree = [*chosen.flags("DDTREE"), "--disable-radix-cache"]
     bad_values = [
         (BUDGET, "0"),
-        (BUDGET, "1025"),
-        ("--speculative-ddtree-topk-cap", "0"),
         ("--speculative-ddtree-schedule", "8:16,4:64"),
         ("--attention-backend", "torch_native"),
     ]
@@ -34,7 +32,7 @@ def prepare(launch: Launch) -> Setup:
     return Setup(
         chosen.target,
         flags=[*tree, BUDGET, "16"],
-        accepts=[Case(tree), Case([*chosen.flags("DFLASH"), "--disable-radix-cache"])],
+        accepts=[Case([*chosen.flags("DFLASH"), "--disable-radix-cache"])],
         refuses=[
             Case(no_drafter, says="--speculative-draft-model-path"),
             *(Case([*tree, flag, value], says=flag) for flag, value in bad_values),

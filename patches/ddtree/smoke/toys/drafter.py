@@ -99,7 +99,6 @@ def take_lessons(
     target: hf.PreTrainedModel, prompts: Tensor, new_tokens: int, decoy_share: float
 ) -> Lessons:
     """Run the target greedily. Decoys keep a drafter that learns by heart from being perfect."""
-    prompts = prompts.to(target.device)
     ids = target.generate(
         prompts,
         attention_mask=torch.ones_like(prompts),
@@ -110,16 +109,15 @@ def take_lessons(
         pad_token_id=0,
     )
     states = target(ids, output_hidden_states=True).hidden_states
-    features = torch.cat([states[i + 1] for i in FEATURE_LAYERS], -1).float().cpu()
-    ids = ids.cpu()
+    features = torch.cat([states[i + 1] for i in FEATURE_LAYERS], -1).float()
     others = ids.flatten()[torch.randint(ids.numel(), ids.shape)]
     decoys = torch.where(torch.rand(ids.shape) < decoy_share, others, ids)
     return Lessons(ids, features, decoys, prompts.shape[1])
 
 
 def fit(drafter: Drafter, target: hf.PreTrainedModel, lessons: Lessons, steps: int) -> None:
-    embed = target.get_input_embeddings().weight.cpu()
-    head = target.get_output_embeddings().weight.cpu()
+    embed = target.get_input_embeddings().weight
+    head = target.get_output_embeddings().weight
     sequences, length = lessons.ids.shape
     said = lessons.ids.unique()
     per_step = min(sequences, 12)

@@ -35,6 +35,7 @@ def drafter_for(
     dtype = torch.float32 if device == "cpu" else "auto"
     target = getattr(hf, architecture).from_pretrained(model, dtype=dtype)
     target.to(device).eval().requires_grad_(False)
+    torch.set_default_device(device)  # A large model's drafter would take long on a CPU.
     # Rows must be of one length, so each prompt is continued as far as the longest.
     length = max(map(len, prompts)) + tokens + BLOCK
     lessons = [
@@ -42,7 +43,7 @@ def drafter_for(
         for ids in prompts
     ]
     drafter = Drafter(target, targets.shape(device))
-    fit(drafter, target, Lessons.joined(lessons), steps=8 * tokens)
+    fit(drafter, target, Lessons.joined(lessons), steps=24 * tokens)
     drafter.save(folder / "draft", target.dtype)
 
 
