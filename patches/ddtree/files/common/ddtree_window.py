@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+
 from .ddtree_utils import Tree, write_layout
 
 # Where `extend_attention_fwd` takes the mask and its offsets.
