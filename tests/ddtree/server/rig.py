@@ -90,14 +90,14 @@ class Rig:
 
 
 @contextmanager
-def running(version, kind, flags, switches, *, algorithm="DDTREE", shared=(), plugins=()):
-    """A patched server for the toy model `kind`. Plain decoding gets the `shared` flags too."""
+def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=()):
+    """A patched server for the toy model `kind`."""
     stock = Launch(runtime(version, series=()))
     pair = toy_pair(stock, kind)
     target = str(pair / "target")
     # The hybrid is a vision-language model, whose processor needs torchvision.
     tokenizer = kind == "dense"
-    shared = ["--context-length", str(CONTEXT), *shared]
+    shared = ["--context-length", str(CONTEXT)]
     words = [*shared, "--random-seed", "0", *flags]
     if algorithm:
         words += ["--speculative-algorithm", algorithm]

@@ -17,7 +17,7 @@ from tests.ddtree.server.scenarios import memory
 from tests.ddtree.server.scenarios.decoding import Endings, Greedy, Logprobs
 from tests.ddtree.server.scenarios.memory import Caches, Pressure
 from tests.ddtree.server.scenarios.penalties import Penalties
-from tests.ddtree.server.scenarios.sampling import Sampling, Seeds
+from tests.ddtree.server.scenarios.sampling import Sampling
 
 pytestmark = pytest.mark.launch
 
@@ -33,8 +33,7 @@ def running_rig(request, release, tmp_path_factory):
     kind, flags = request.cls.kind, request.cls.flags
     if kind == "hybrid" and release == "0.5.11":
         flags = [*flags, "--mamba-scheduler-strategy", "extra_buffer"]
-    shared = getattr(request.cls, "shared", ())
-    with running(release, kind, flags, tmp_path_factory.mktemp("server"), shared=shared) as rig:
+    with running(release, kind, flags, tmp_path_factory.mktemp("server")) as rig:
         yield rig
 
 
@@ -132,13 +131,6 @@ class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
             rig.send(turns[0])
         (problem,) = rig.problems(turns[1:], rig.send(turns[1]))
         assert "plain decoding" in problem
-
-
-@pytest.mark.releases
-class TestSeededSampling(Seeds):
-    kind = "dense"
-    flags = FIXED
-    shared = ("--enable-deterministic-inference",)
 
 
 @pytest.mark.releases

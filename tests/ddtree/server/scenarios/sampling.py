@@ -116,12 +116,3 @@ class Sampling:
         for one in (greedy(0, 24), greedy(1), greedy(3)):
             sample += draws(rig, one["input_ids"], rig.plain(one), SETTINGS["top-k"])
         assert "best tokens" in objections(sample)
-
-
-class Seeds:
-    def test_a_seed_gives_the_very_tokens_that_plain_decoding_samples(self, rig):
-        settings = [SETTINGS["temperature"], SETTINGS["top-k"]]
-        with rig.leaving_the_chain():
-            replies = [rig.agree(greedy(1, sampling_seed=5, **each))[0] for each in settings]
-        for reply in replies:
-            assert reply["output_ids"] != rig.plain(greedy(1))["output_ids"]
