@@ -1,6 +1,8 @@
-"""A launch plugin: let SGLang's FlashInfer plan for masks take float32, and note who took it."""
+"""A launch plugin: opt in to SGLang's FlashInfer plan for masks, and note who took it."""
 
-from patchkit_plugin_probes import SWITCHES
+import os
+
+from patchkit_plugin_probes.probes import SWITCHES
 
 from patchkit.launch.shim.hooks import after_import, edit
 
@@ -16,6 +18,7 @@ def watch_plan(module):
     module.fast_prefill_plan = watched
 
 
+os.environ["SGLANG_OPT_FLASHINFER_VERIFY_HOST_PLAN"] = "1"
 BACKEND = "sglang.srt.layers.attention.flashinfer_backend"
 edit(BACKEND, "in (torch.bfloat16, torch.float16,", "in (torch.float32, torch.float16,")
 after_import(BACKEND, watch_plan)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from sglang.srt.environ import envs
 from sglang.srt.speculative.ddtree_backends import stage_without_graphs
 from sglang.srt.speculative.ddtree_runtime import decode_graph_config, spec_config, speculating
 from sglang.srt.speculative.ddtree_schedule import Tier, schedule_of
@@ -36,13 +34,7 @@ def _build_stage(runner: Any, tier: Tier, smallest: int, largest: int) -> Stage:
     with speculating(tier.width, tree=not causal), overridden(graphs, bs=sizes or graphs.bs):
         # Overlap scheduling runs one more step for a request that has just reached the limit.
         stage = stage_without_graphs(runner, tier, causal=causal, overshoot=block)
-        with stage.installed(runner), _planning_on_the_host():
+        with stage.installed(runner):
             if sizes:
                 runner.init_decode_cuda_graph()
             return replace(stage, graph_runner=runner.decode_cuda_graph_runner)
-
-
-def _planning_on_the_host() -> AbstractContextManager[Any]:
-    """Opt in to SGLang's FlashInfer plan for masks, unless the user has chosen."""
-    switch = getattr(envs, "SGLANG_OPT_FLASHINFER_VERIFY_HOST_PLAN", None)
-    return nullcontext() if switch is None or switch.is_set() else switch.override(True)
