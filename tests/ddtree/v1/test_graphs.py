@@ -131,7 +131,9 @@ class TestFlashInfer(Masks, Costs):
 
 @pytest.mark.releases
 class TestFlashAttentionWithPages(Masks):
-    flags = "--attention-backend fa3 --page-size 4"
+    """On FlashAttention, stock's page table for the drafter is too short at the context limit."""
+
+    flags = "--attention-backend fa3 --page-size 4 --speculative-draft-attention-backend triton"
 
 
 @pytest.mark.releases
