@@ -54,7 +54,7 @@ def test_each_feature_is_refused_by_its_flag(field):
             {"speculative_attention_mode": "decode", "decode_attention_backend": "trtllm_mha"},
             "--decode-attention-backend with one of",
         ),
-        ({"window": True, "attention_backend": "fa3", "page_size": 16}, "--page-size 1"),
+        ({"window": True, "attention_backend": "fa3"}, "--attention-backend triton"),
         ({"window": True, "enable_deterministic_inference": True}, "Drop the flag"),
         (
             {"recurrence": "GATED_DELTA_NET", "linear_attn_backend": "flashinfer"},

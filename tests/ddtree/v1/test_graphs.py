@@ -148,12 +148,6 @@ class TestSlidingWindowOnTritonWithPages(Replays):
 
 
 @pytest.mark.releases
-class TestSlidingWindowOnFlashAttention(Replays):
-    kind = "sliding"
-    flags = "--attention-backend fa3"
-
-
-@pytest.mark.releases
 class TestHybrid(Replays):
     kind = "hybrid"
     flags = "--attention-backend flashinfer --mamba-scheduler-strategy extra_buffer"

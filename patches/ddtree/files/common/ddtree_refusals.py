@@ -184,10 +184,8 @@ def _refuse_attention(args: Arguments) -> None:
     if not args.target_has_window():
         return
     window = "a sliding-window model with"
-    if backend == "flashinfer":
-        raise _unserved(f"{window} {_flag(field)} flashinfer", f"Pass {_flag(field)} triton")
-    if backend == "fa3" and args.page_size > 1:
-        raise _unserved(f"{window} fa3 and --page-size {args.page_size}", "Pass --page-size 1")
+    if backend != "triton":
+        raise _unserved(f"{window} {_flag(field)} {backend}", f"Pass {_flag(field)} triton")
     if args.enable_deterministic_inference:
         raise _unserved(f"{window} --enable-deterministic-inference", "Drop the flag")
 
