@@ -23,11 +23,7 @@ def prepare(launch: Launch) -> Setup:
     chosen = models.choose(launch, *_size(launch))
     # Without the radix cache the second pass repeats all the work, and hybrids need no other flag.
     tree = [*chosen.flags("DDTREE"), "--disable-radix-cache"]
-    bad_values = [
-        (BUDGET, "0"),
-        ("--speculative-ddtree-schedule", "8:16,4:64"),
-        ("--attention-backend", "torch_native"),
-    ]
+    bad_values = [(BUDGET, "0"), ("--speculative-ddtree-schedule", "8:16,4:64")]
     no_drafter = ["--speculative-algorithm", "DDTREE", "--disable-radix-cache"]
     return Setup(
         chosen.target,
@@ -36,6 +32,8 @@ def prepare(launch: Launch) -> Setup:
         refuses=[
             Case(no_drafter, says="--speculative-draft-model-path"),
             *(Case([*tree, flag, value], says=flag) for flag, value in bad_values),
+            # For some models SGLang refuses this backend first, in words of its own.
+            Case([*tree, "--attention-backend", "torch_native"], says="attention backend"),
         ],
         state=chosen,
     )

@@ -48,6 +48,8 @@ EDITS = (
     (SRT + "arg_groups.mamba_hook", r"(assert \(\s+)get_platform\(\)\.is_cuda", r"\1True"),
     # Hybrid: the states of the draft tokens are always put on CUDA.
     (SRT + "mem_cache.memory_pool", r'device="cuda"', 'device="cpu"'),
+    # Hybrid: checkpoint indices are put in pinned memory, which needs an accelerator.
+    (SRT + "managers.schedule_batch", r"pin_memory=True", "pin_memory=False"),
     # Hybrid: the state commit refuses CPU tensors, though its kernel is plain Triton.
     ("sglang.*.mamba_state_scatter_triton", r"\.is_cuda\b", ".is_cpu"),
     # Hybrid: prefill refuses float32, which an exact comparison needs.
