@@ -11,12 +11,10 @@ PROGRAM, WORDS = os.path.basename(sys.argv[0]), sys.argv[1:]
 
 def is_running():
     try:
-        return (
-            b"sglang"
-            in Path(f"/proc/{int((HOME / 'server.pid').read_text())}/cmdline").read_bytes()
-        )
+        stat = Path(f"/proc/{int((HOME / 'server.pid').read_text())}/stat").read_text()
     except OSError:
         return False
+    return stat.rpartition(")")[2].split()[0] not in "ZX"
 
 
 def restart():
@@ -40,7 +38,7 @@ def show():
         "EnvironmentFiles": f"{HOME}/unit.env (ignore_errors=no)",
         "WorkingDirectory": "",
         "LoadState": "loaded" if WORDS[-1] == "sglang" else "not-found",
-        "ActiveState": "active" if is_running() else "failed",
+        "ActiveState": "active" if is_running() or (HOME / "remain").exists() else "failed",
     }
     for name in WORDS[1].removeprefix("--property=").split(","):
         print(f"{name}={properties[name]}")

@@ -164,7 +164,7 @@ def test_the_host_rolls_back_by_itself_after_the_connection_drops(toy, venv, ser
     service.start()
     use_series(toy, engine("crash"))
     go = hold_restart(service)
-    configure(toy, "ct200", **service.settings(health_timeout=2))
+    configure(toy, "ct200", **service.settings(health_timeout=60))
     with start_patchkit(toy, "push", "ct200") as push:
         wait_until(lambda: service.restarts() == 2)
         os.killpg(push.pid, signal.SIGKILL)

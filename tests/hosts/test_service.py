@@ -145,6 +145,14 @@ def test_a_unit_is_found_checked_restarted_and_rolled_back(toy, host, service, u
             assert word.partition("=")[0] in documented(program), (program, word)
 
 
+def test_a_server_that_ends_while_its_unit_stays_active_counts_as_stopped(toy, host, service, unit):
+    (host.home / "remain").touch()  # As with RemainAfterExit=yes.
+    configure(toy, "ct200", **unit)
+    use_series(toy, engine("crash"))
+    assert "sglang stopped after the restart" in toy("push", "ct200", status=1).stderr
+    assert service.answer() == "stock"
+
+
 def documented(program):
     """The words of its manual page or, where those are not installed, of its help."""
     page = Path(f"/usr/share/man/man1/{program}.1.gz")

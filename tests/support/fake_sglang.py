@@ -41,7 +41,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     print(f"server_args={args}", flush=True)
     if engine.MOOD == "crash":
-        time.sleep(0.5)
+        time.sleep(2.5)  # Longer than the longest pause between two looks at the process table.
         raise RuntimeError("out of memory while loading")
     http.server.HTTPServer(("127.0.0.1", args.port), Handler).serve_forever()
 """

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import getpass
 import os
+import secrets
 import shlex
 import shutil
 import socket
@@ -195,9 +196,11 @@ def has_namespaces():
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Below the range from which the kernel numbers connections, so that it stays free."""
+    while True:
+        with socket.socket() as listener, contextlib.suppress(OSError):
+            listener.bind(("127.0.0.1", 20000 + secrets.randbelow(10000)))
+            return listener.getsockname()[1]
 
 
 def wait_until(condition, seconds=120):

@@ -92,7 +92,7 @@ def running() -> list[Server]:
             if words and os.path.basename(words[0]).startswith("python"):
                 launch = read_launch(words, *_surroundings(pid))
                 if launch:
-                    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+                    fields = _status(int(pid))
                     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
                     started = booted + (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK")
                     servers[int(pid)] = (int(fields[1]), Server(int(pid), started, launch))
@@ -104,11 +104,16 @@ def running_from(install: Install) -> list[Server]:
 
 
 def is_alive(pid: int) -> bool:
-    """Under whatever title it has taken since. A zombie has none."""
+    """By its state, since its command line is empty for a moment when it calls exec."""
     try:
-        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
+        return _status(pid)[0] not in (b"Z", b"X")
     except OSError:
         return False
+
+
+def _status(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the program's name."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _strings(path: str) -> list[str]:

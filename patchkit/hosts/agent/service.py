@@ -113,15 +113,21 @@ class Service(NamedTuple):
         settled = time.monotonic() + (_SETTLE if self.unit else 0)
         pause = 0.05
         new: set[int] = set()
+        # The unit's state or the process table may show the end first; it is the same event.
+        ended = (
+            f"{self.unit} stopped after the restart"
+            if self.unit
+            else "the new server ended before it was healthy"
+        )
         while True:
             if self.unit:
                 unit = systemd.show(self.unit)
                 if unit.state in ("failed", "inactive") or unit.restarts > restarts:
-                    return f"{self.unit} stopped after the restart"
+                    return ended
             running = servers.running()
             new |= {server.pid for server in self._on_port(running) if server.started >= began}
             if new and not any(map(servers.is_alive, new)):
-                return "the new server ended before it was healthy"
+                return ended
             if not self.health:
                 problem = None if time.monotonic() >= settled else "too early to tell"
             elif survivors := old & {server.pid for server in running}:
