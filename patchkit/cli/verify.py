@@ -52,6 +52,7 @@ _MOST_PROBLEMS = 30
 @pass_workspace
 def verify(workspace: Workspace, launch: bool, as_json: bool, **chosen: Any) -> None:
     """Check the tree, rung by rung, and write a receipt if it passes."""
+    import os
     from pathlib import Path
 
     from patchkit.errors import BadInput
@@ -64,7 +65,7 @@ def verify(workspace: Workspace, launch: bool, as_json: bool, **chosen: Any) -> 
     if chosen and not launch:
         raise BadInput(f"--{next(iter(chosen))} applies only to a launch", "add --launch.")
     if "python" in chosen:
-        chosen["python"] = Path(chosen["python"]).expanduser()
+        chosen["python"] = Path(os.path.expanduser(chosen["python"]))
     report = workflow.verify(workspace, launch, LaunchOptions(**chosen), None if as_json else show)
     if as_json:
         emit_json(report)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from patchkit.errors import BadInput
@@ -11,7 +12,7 @@ def locate_model(flag: str, model: str | None) -> str | None:
     """A folder made absolute, or a name left for the hub."""
     if model is None:
         return None
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # Unlike Path's, it leaves an unknown ~user alone.
     if (path / "config.json").is_file() or (path.is_file() and path.suffix == ".gguf"):
         return str(path.absolute())
     if path.exists() or model.startswith(("/", ".", "~", "-")) or model.count("/") > 1:

@@ -94,6 +94,8 @@ def test_the_gate_wants_a_smoke_test_to_have_passed(toy):
         (["--launch", "--on", ""], "--on is empty"),
         (["--launch", "--draft", "x"], "--draft needs --model"),
         (["--launch", "--model", "./nowhere"], "no config.json in ./nowhere"),
+        (["--launch", "--model", "~nosuchuser/x"], "no config.json in ~nosuchuser/x"),
+        (["--launch", "--python", "~nosuchuser/x"], "there is no snapshot"),
     ],
 )
 def test_options_that_cannot_work_are_refused_first(patchkit, arguments, cause):
