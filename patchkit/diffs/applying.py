@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 
 from patchkit.diffs import binary, limits
@@ -23,7 +24,8 @@ def apply_diff(data: bytes, tree: Overlay) -> None:
 
     if data.strip() == NO_CHANGE:
         raise AlreadyApplied("there is nothing to change")
-    parts, outside = locate([part for patch in decode(data) for part in patch.parts], tree)
+    commits = enumerate(decode(data))
+    parts, outside = locate([replace(p, commit=n) for n, c in commits for p in c.parts], tree)
     if outside or not parts:
         raise BadInput(
             f"{outside[0]} is outside the package" if outside else "the diff holds no change",
@@ -63,8 +65,21 @@ class _Run:
     def __init__(self, parts: list[Part], tree: Files) -> None:
         self.tree = tree
         self.changes: Changes = {}
-        self.leaving = {part.old for part in parts if part.move == "rename"}
+        self.renamed: dict[int, set[str | None]] = defaultdict(set)
+        for part in parts:
+            if part.move == "rename":
+                self.renamed[part.commit].add(part.old)
+        self.begin(0)
+
+    def begin(self, commit: int) -> None:
+        """Each commit starts from what the one before it left."""
+        self.commit, self.leaving = commit, self.renamed[commit]
         self.moved_onto: set[str] = set()
+        self.replaced: Changes = {}
+
+    def put(self, path: str, file: File | None) -> None:
+        self.replaced.setdefault(path, self.get(path))
+        self.changes[path] = file
 
     def get(self, path: str | None) -> File | None:
         if path is None:
@@ -77,11 +92,13 @@ class _Run:
         if not (part.move and part.old) or (current and has_id(current.data, part.old_id)):
             return current
         if part.move == "copy" or part.old in self.moved_onto:
-            return self.tree.get(part.old) or current
+            return self.replaced.get(part.old) or current
         return current
 
     def apply(self, part: Part) -> int:
         """Returns the size of the file that it made."""
+        if part.commit != self.commit:
+            self.begin(part.commit)
         source, target = self.source(part), self.get(part.new)
         from_nothing = [(hunk.old, hunk.old_at) for hunk in part.hunks] == [([], 0)]
         if from_nothing and not part.from_git and part.new and not (source and not source.data):
@@ -90,7 +107,7 @@ class _Run:
             self.explain_missing(part, target)
         if part.old and part.new is None:
             _check_deletion(part, source or _EMPTY)
-            self.changes[part.old] = None
+            self.put(part.old, None)
             return 0
         source = source or _EMPTY
         executable = source.executable if part.executable is None else part.executable
@@ -107,10 +124,10 @@ class _Run:
         if part.move == "rename" and part.old:
             self.leaving.discard(part.old)
             if part.old not in self.moved_onto:
-                self.changes[part.old] = None
+                self.put(part.old, None)
         if target and part.new != part.old:
             self.moved_onto.add(part.name)
-        self.changes[part.name] = result
+        self.put(part.name, result)
         return len(result.data)
 
     def explain_missing(self, part: Part, target: File | None) -> None:

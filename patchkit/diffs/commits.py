@@ -16,6 +16,7 @@ from patchkit.errors import BadInput
 _ENVELOPE = re.compile(r"From \S+ +[A-Z][a-z]{2},? .{0,40}\d{4}")
 _FIELD = re.compile(r"[A-Za-z][\w-]*: ")
 _COMMIT = re.compile(r"commit [0-9a-f]{7,64}\b")
+_ONE_LINE = re.compile(r"[0-9a-f]{7,64} (?:\((?:HEAD|tag: |origin/)[^)]{0,999}\) )?(.*)")
 _DIFFSTAT = re.compile(r" (\d{1,9}) files? changed")
 _DIFF = ("diff -", "--- ", "Index: ")
 _TAG = re.compile(
@@ -37,9 +38,10 @@ class Commit:
 
 
 def split_commits(lines: list[str]) -> list[Commit]:
-    starts = [at for at in range(len(lines)) if _starts_commit(lines, at)]
+    if lines and _ONE_LINE.match(lines[0]) and (logged := _one_line_log(lines)):
+        return logged
     commits = []
-    for start, end in pairwise([0, *starts, len(lines)]):
+    for start, end in pairwise([0, *_starts(lines), len(lines)]):
         chunk = lines[start:end]
         if not chunk:
             continue
@@ -54,6 +56,33 @@ def split_commits(lines: list[str]) -> list[Commit]:
     if len(set(numbers)) == len(commits) and len({total for _, total in numbers}) == 1:
         commits.sort(key=lambda commit: commit.number or (0, 0))
     return commits
+
+
+def _one_line_log(lines: list[str]) -> list[Commit]:
+    """The commits of `git log -p --oneline`, or none if this is something else."""
+    heads = [(at, found[1]) for at, line in enumerate(lines) if (found := _ONE_LINE.match(line))]
+    commits = [
+        Commit(lines[start + 1 : end], readable(subject).strip(), "", date="unknown")
+        for (start, subject), (end, _) in pairwise([*heads, (len(lines), "")])
+    ]
+    bodies = [commit.lines for commit in commits if commit.lines]
+    return commits if all(body[0].startswith(("diff --git ", " ")) for body in bodies) else []
+
+
+def _starts(lines: list[str]) -> list[int]:
+    """A mail's message may list commits above its diffstat, as that of a squash merge does."""
+    starts: list[int] = []
+    in_message, kept = _is_mail(lines), 0
+    for at, line in enumerate(lines):
+        if _starts_commit(lines, at):
+            starts.append(at)
+            if line.startswith("From "):
+                in_message, kept = True, len(starts)
+        elif in_message and line.startswith(_DIFF):
+            in_message = False
+        elif in_message and line.rstrip() == "---":
+            del starts[kept:]
+    return starts
 
 
 def _starts_commit(lines: list[str], at: int) -> bool:

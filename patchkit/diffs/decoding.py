@@ -98,14 +98,14 @@ def _forbid_indented(lines: list[str], parts: list[Part]) -> None:
 
 
 def _newest_first(patches: list[Patch], dates: list[str]) -> bool:
-    """`git log -p` runs backwards unless told otherwise. Blob ids show that best, then dates."""
-    last: dict[str, Part] = {}
+    """`git log -p` runs backwards unless told otherwise. The files show that best, then dates."""
+    last: dict[str, tuple[str | None, str | None]] = {}
     votes = 0
-    for part in (part for patch in patches for part in patch.parts if part.old_id):
-        name = part.name.partition("/")[2]
-        if before := last.get(name):
-            votes += (before.old_id == part.new_id) - (before.new_id == part.old_id)
-        last[name] = part
+    for patch in patches:
+        for name, (old, new) in _states(patch).items():
+            if name in last:
+                votes += _may_be_same(last[name][0], new) - _may_be_same(last[name][1], old)
+            last[name] = old, new
     if votes:
         return votes > 0
     try:
@@ -113,3 +113,26 @@ def _newest_first(patches: list[Patch], dates: list[str]) -> bool:
     except ValueError:
         return False
     return all(a >= b for a, b in pairwise(times)) and len(set(times)) > 1
+
+
+def _states(patch: Patch) -> dict[str, tuple[str | None, str | None]]:
+    """Each file's blob id before and after: None if it is absent, and empty if it is not told."""
+    before: dict[str, str] = {}
+    after: dict[str, str] = {}
+    for part in patch.parts:
+        # Only the names of a move come without git's prefix.
+        old, new = (
+            name if part.move or not name else re.sub(r"^\w/", "", name)
+            for name in (part.old, part.new)
+        )
+        if old:
+            before[old] = part.old_id
+        if old and part.move == "copy":
+            after.setdefault(old, part.old_id)
+        if new:
+            after[new] = part.new_id
+    return {name: (before.get(name), after.get(name)) for name in before | after}
+
+
+def _may_be_same(a: str | None, b: str | None) -> bool:
+    return a is b if a is None or b is None else a.startswith(b) or b.startswith(a)

@@ -61,6 +61,7 @@ class Part:
     flaw: Flaw | None = None
     # Damage that the patch may have taken on its way. If so, the `index` line gets the last word.
     doubt: str | None = None
+    commit: int = 0  # Which one it is from, where the parts of several are applied as one.
 
     @property
     def name(self) -> str:

@@ -5,11 +5,11 @@ import zlib
 
 import pytest
 
-from patchkit.diffs import binary, limits
+from patchkit.diffs import apply_diff, binary, limits
 from patchkit.diffs.decoding import decode
 from patchkit.diffs.model import Blob
 from patchkit.errors import BadInput
-from patchkit.files import File
+from patchkit.files import File, MemoryFiles, Overlay
 from tests.support.patches import BASE, assert_outcome, case, commit, git, patched, write_package
 
 EDIT = case("spare-blank-line").removesuffix(b" \n")
@@ -92,6 +92,8 @@ def test_a_message_is_decoded_for_reading():
         "log -p -3",
         "log -p -3 --reverse --stat",
         "log -p -3 --format=fuller --color=always",
+        "log -p -3 --oneline --decorate",
+        "log -p -3 --oneline --reverse --stat",
         "format-patch -3 --stdout --no-stat",
         "format-patch -3 --stdout --attach",
         "format-patch -3 --stdout --cover-letter --base=HEAD~3",
@@ -122,3 +124,29 @@ def test_a_binary_part_cannot_unpack_past_the_limit_or_its_stated_size():
 def test_too_many_lines_are_refused():
     with pytest.raises(BadInput, match="10,000,000 lines"):
         decode(b"\n" * (limits.MAX_LINES + 1))
+
+
+@pytest.mark.parametrize("order", [[], ["--reverse"]])
+def test_a_rename_shows_the_order_of_a_log_without_dates(tmp_path, order):
+    commit(write_package(tmp_path, BASE))
+    commit(write_package(tmp_path, {"version.py": "x = 1\n"}), "Edit")
+    commit(write_package(tmp_path, {"version.py": None, "v.py": "x = 1\n"}), "Move")
+    data = git(tmp_path, "log", "-p", "-2", "--date=short", *order).stdout
+    assert patched(data) == {"version.py": None, "v.py": File(b"x = 1\n")}
+
+
+def test_a_steps_second_commit_copies_what_its_first_one_made(tmp_path):
+    commit(write_package(tmp_path, BASE))
+    commit(write_package(tmp_path, {"version.py": "x = 1\n"}), "Edit")
+    commit(write_package(tmp_path, {"v.py": "x = 1\n"}), "Copy")
+    tree = Overlay(MemoryFiles(BASE))
+    apply_diff(git(tmp_path, "format-patch", "-2", "--stdout", "-C", "-C").stdout, tree)
+    assert tree.changes == {"version.py": File(b"x = 1\n"), "v.py": File(b"x = 1\n")}
+
+
+def test_the_commits_that_a_squash_merge_lists_stay_in_its_message(tmp_path):
+    commit(write_package(tmp_path, BASE))
+    body = "commit 1a2b3c4d\nAuthor: A <a@example.com>\n\n    Part one"
+    commit(write_package(tmp_path, {"version.py": "x = 1\n"}), f"Squashed\n\n{body}")
+    (patch,) = decode(git(tmp_path, "format-patch", "-1", "--stdout").stdout)
+    assert (patch.subject, patch.body, len(patch.parts)) == ("Squashed", body, 1)
