@@ -11,7 +11,8 @@ from functools import cached_property
 
 from patchkit.files import PACKAGE, Files
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_COMPOUND = tuple(kind for kind in ast.stmt.__subclasses__() if {"body", "cases"} & {*kind._fields})
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 
 
@@ -55,7 +56,7 @@ def _statements(
     """Each statement, whether it is under TYPE_CHECKING, and whether ImportError is caught."""
     for node in body:
         yield node, typing_only, guarded
-        if isinstance(node, (*_FUNCTIONS, ast.ClassDef)) and not nested:
+        if not isinstance(node, _COMPOUND) or (isinstance(node, _DEFINITIONS) and not nested):
             continue
         checking = isinstance(node, ast.If) and _is_named(node.test, {"TYPE_CHECKING"})
         handlers = getattr(node, "handlers", [])
@@ -112,14 +113,15 @@ class Modules:
 
     def _read_imports(self, path: str) -> list[Import]:
         module, found = self.parse(path), []
-        for node, *context in _statements(module.body if module else [], nested=True):
-            wanted: list[tuple[str, str | None, int]] = []
+        for node, typing_only, guarded in _statements(module.body if module else [], nested=True):
+            wanted: list[tuple[str, str | None, int]]
             if isinstance(node, ast.Import):
                 wanted = [(alias.name, None, alias.lineno) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 source = _source_of(node, path)
                 wanted = [(source, alias.name, alias.lineno) for alias in node.names]
-            typing_only, guarded = context
+            else:
+                continue
             found += [Import(m, n, typing_only, guarded, at) for m, n, at in wanted if _is_ours(m)]
         return found
 
@@ -152,7 +154,7 @@ class Modules:
         bound = Bindings({"__file__", "__name__", "__doc__", "__path__"})
         for node, typing_only, _ in _statements(module.body, nested=False):
             names = bound.typing_only if typing_only else bound.names
-            if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+            if isinstance(node, _DEFINITIONS):
                 names.add(node.name)
             elif isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
                 bound.stars.append(_source_of(node, path))
@@ -160,7 +162,7 @@ class Modules:
                 names.update((alias.asname or alias.name).partition(".")[0] for alias in node.names)
             elif not (isinstance(node, ast.AnnAssign) and node.value is None):
                 names.update(_stored(node))
-        for node, _, _ in _statements(module.body, nested=True):
+        for node, _, _ in _statements(module.body if b"global" in file.data else [], nested=True):
             if isinstance(node, ast.Global):
                 bound.names.update(node.names)
         makers = (b"globals()[", b"globals().update", b"sys.modules[__name__]")
