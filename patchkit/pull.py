@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from patchkit.errors import BadInput, Refused
-from patchkit.files import Files
+from patchkit.files import Files, Source
 from patchkit.snapshot import Lock, Snapshot, exclusive, replace_snapshot, require_no_upgrade
-from patchkit.source import open_source
+from patchkit.source import streaming_source
 from patchkit.workspace import Workspace
 
 
@@ -37,28 +37,34 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
             raise Refused("snapshot/tree holds files that patchkit did not pull", "move it away.")
         if old and wanted and old.lock.content_hash == wanted.content_hash:
             return _result(wanted, old.base(), changed=False)
-        source = open_source(
+        with streaming_source(  # git stores each file while the next ones travel.
             workspace,
             wanted.origin if wanted else spec or "",
             as_is=as_is,
             known=old.base() if old else None,
             python=wanted.python if wanted else None,
-        )
-        if old and not wanted and old.lock.version == source.version and old.holds(source.files):
-            old.relock(source.origin, source.python, source.metadata)
-            return _result(old.lock, source.files, changed=False)
-        if old:
-            old.require_saved()
-        lock = replace_snapshot(
-            workspace,
-            source.files,
-            version=source.version,
-            origin=source.origin,
-            metadata=source.metadata,
-            python=source.python,
-            expected_hash=wanted.content_hash if wanted else None,
-        )
-        return _result(lock, source.files, changed=True, removed=old.record.series if old else ())
+        ) as source:
+            return _take(workspace, source, old, wanted)
+
+
+def _take(
+    workspace: Workspace, source: Source, old: Snapshot | None, wanted: Lock | None
+) -> Pulled:
+    if old and not wanted and old.lock.version == source.version and old.holds(source.files):
+        old.relock(source.origin, source.python, source.metadata)
+        return _result(old.lock, source.files, changed=False)
+    if old:
+        old.require_saved()
+    lock = replace_snapshot(
+        workspace,
+        source.files,
+        version=source.version,
+        origin=source.origin,
+        metadata=source.metadata,
+        python=source.python,
+        expected_hash=wanted.content_hash if wanted else None,
+    )
+    return _result(lock, source.files, changed=True, removed=old.record.series if old else ())
 
 
 def _result(lock: Lock, files: Files, *, changed: bool, removed: tuple[str, ...] = ()) -> Pulled:

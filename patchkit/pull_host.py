@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from patchkit import progress
 from patchkit.config import find_host
@@ -19,9 +20,10 @@ from patchkit.snapshot import Lock
 from patchkit.workspace import Workspace
 
 
-def read_host(
+@contextmanager
+def reading_host(
     workspace: Workspace, spec: str, *, as_is: bool = False, known: Files | None = None
-) -> Source:
+) -> Iterator[Source]:
     """Read `spec`, fetching only what `known`, the snapshot's base, lacks.
 
     Where the host has just that, `known` is the result's `files`, and RECORD may be left out.
@@ -32,32 +34,34 @@ def read_host(
     have = memo.hash_base(workspace, known, lock.content_hash) if known and lock else {}
     with connect(host) as connection:
         version, python, metadata = read_description(connection)
-        fingerprint = connection.call("survey.fingerprint")
+        fingerprint = connection.call("glance.fingerprint")
         # A host whose files have not been touched gives what it gave last time.
         name, key = f"pull-{manifest.sha256(origin.encode())[:16]}", f"{fingerprint} {as_is}"
         last = memo.recall(workspace, name, key) if fingerprint else None
         if known and last and last["gave"] == _digest(have):
             _warn(last["warning"])
-            return Source(known, version, origin, metadata)
+            yield Source(known, version, origin, metadata)
+            return
         listing = read_listing(connection)
         entries = _entries(listing, as_is)
         local = {digest: path for path, (digest, _) in have.items()}
-        download = Download(workspace.state)
-        download.fetch(connection, listing, (d for d, _ in entries.values() if d not in local))
-    lost = {p: d for p, (d, _) in entries.items() if d not in local and d not in download}
-    from_wheel = _from_wheel(spec, version, python, lost, entries) if lost else {}
-    warning = _differences(spec, listing, as_is)
-    _warn(warning)
-    memo.keep(workspace, name, key, {"gave": _digest(entries), "warning": warning})
+        lacking = {path: digest for path, (digest, _) in entries.items() if digest not in local}
+        download = Download(connection, listing, lacking.values(), workspace.state)
+        lost = {path: digest for path, digest in lacking.items() if digest not in download}
+        from_wheel = _from_wheel(spec, version, python, lost, entries) if lost else {}
+        warning = _differences(spec, listing, as_is)
+        _warn(warning)
+        memo.keep(workspace, name, key, {"gave": _digest(entries), "warning": warning})
 
-    def read(digest: str) -> bytes:
-        if known and digest in local and (file := known.get(local[digest])):
-            return file.data
-        return from_wheel[digest] if digest in from_wheel else download.read(digest)
+        def read(digest: str) -> bytes:
+            if known and digest in local and (file := known.get(local[digest])):
+                return file.data
+            return from_wheel[digest] if digest in from_wheel else download.read(digest)
 
-    metadata |= {"RECORD": listing.record} if listing.record else {}
-    files = known if known and entries == have else HashedFiles(entries, read)
-    return Source(files, version, origin, metadata)
+        metadata |= {"RECORD": listing.record} if listing.record else {}
+        files = known if known and entries == have else HashedFiles(entries, read)
+        yield Source(files, version, origin, metadata)
+        download.finish()
 
 
 def _entries(listing: Listing, as_is: bool) -> Entries:

@@ -16,18 +16,30 @@ UNKNOWN_VERSION = "0.0.0.dev0"  # What SGLang itself reports when it has no vers
 
 
 def open_source(
+    workspace: Workspace, spec: str, *, as_is: bool = False, known: Files | None = None
+) -> Source:
+    """Open `spec`. Files equal to those in `known` need not travel from a host."""
+    with streaming_source(workspace, spec, as_is=as_is, known=known) as source:
+        return source
+
+
+def streaming_source(
     workspace: Workspace,
     spec: str,
     *,
-    as_is: bool = False,
-    known: Files | None = None,
+    as_is: bool,
+    known: Files | None,
     python: str | None = None,
-) -> Source:
-    """Open `spec`. Files equal to those in `known` need not travel from a host."""
-    if _is_host(spec):
-        from patchkit.pull_host import read_host
+) -> AbstractContextManager[Source]:
+    """The same, but a host's files arrive while the block reads them, and so a read can fail."""
+    if not _is_host(spec):
+        return nullcontext(_local_source(spec, python))
+    from patchkit.pull_host import reading_host
 
-        return read_host(workspace, spec, as_is=as_is, known=known)
+    return reading_host(workspace, spec, as_is=as_is, known=known)
+
+
+def _local_source(spec: str, python: str | None) -> Source:
     from patchkit import wheels
 
     if spec.lower().startswith("pypi:"):
@@ -49,7 +61,7 @@ def open_source(
 
 
 def reaching(workspace: Workspace, spec: str | None) -> AbstractContextManager[None]:
-    """Start to log in, if `spec` is a host, for an `open_source` that comes after slow work."""
+    """Start to log in, if `spec` is a host, for a source that is opened after slow work."""
     if spec is None or not _is_host(spec):
         return nullcontext()
     from patchkit.config import find_host

@@ -71,7 +71,6 @@ def _read_edits(snapshot: Snapshot, spec: str, only: Sequence[str]) -> dict[str,
     workspace, base = snapshot.workspace, snapshot.base()
     entries = hash_base(workspace, base, snapshot.lock.content_hash)
     ours = {path: digest for path, (digest, _) in entries.items()}
-    download = Download(workspace.state)
     with connect(find_host(workspace, spec)) as connection:
         version, _, _ = read_description(connection)
         if version != snapshot.lock.version:
@@ -90,7 +89,8 @@ def _read_edits(snapshot: Snapshot, spec: str, only: Sequence[str]) -> dict[str,
             )
         paths = only or [path for path in edited if not _LEFTOVER.search(path)]
         sides = (side.get(path) for path in paths for side in (expected, listing.files))
-        download.fetch(connection, listing, filter(None, sides))
+        download = Download(connection, listing, filter(None, sides), workspace.state)
+        download.finish()
 
     def edit(path: str) -> _Edit:
         was, now = expected.get(path), listing.files.get(path)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import re
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
@@ -34,7 +34,6 @@ class Listing:
     series: list[str]
     # The contents in the host's store, by hash, and whether each is executable.
     stored: dict[str, bool]
-    sizes: dict[str, int]
 
 
 def read_listing(connection: Connection) -> Listing:
@@ -49,7 +48,6 @@ def read_listing(connection: Connection) -> Listing:
             record=None if reply["record"] is None else b"" + reply["record"],
             series=[str(name) for name in reply["series"]],
             stored={digest: bool(flag) for digest, flag in reply["stored"].items()},
-            sizes={str(entry[0]): int(entry[2]) for entry in entries.values()},
         )
         size = sum(abs(int(entry[2])) for entry in entries.values())
     paths = {*listing.files, *listing.pristine, *listing.deployed}
@@ -70,7 +68,7 @@ def read_listing(connection: Connection) -> Listing:
 
 def read_description(connection: Connection) -> tuple[str, str, dict[str, bytes]]:
     """SGLang's version, Python's version, and the dist-info files."""
-    reply = connection.call("survey.describe")
+    reply = connection.call("glance.describe")
     with connection.checking("description"):
         version, python, metadata = reply["version"], reply["python"], reply["metadata"]
         if not re.fullmatch(r"[\w.+!-]{1,100} \d+\.\d+", f"{version} {python}", re.ASCII):
@@ -82,56 +80,65 @@ def read_description(connection: Connection) -> tuple[str, str, dict[str, bytes]
 
 
 class Download:
-    """Contents from a host, by hash. They wait in a nameless file, to keep memory flat."""
+    """Those of `hashes` that a host has, in its package or in its store.
 
-    def __init__(self, folder: Path) -> None:
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - lives as long as we do.
-        self._places: dict[str, tuple[int, int]] = {}
-        weakref.finalize(self, self._file.close)
+    They arrive in order while they are read, so keep the connection open until `finish`. They
+    wait in a nameless file, to keep memory flat.
+    """
 
-    def __contains__(self, digest: str) -> bool:
-        return digest in self._places
-
-    def read(self, digest: str) -> bytes:
-        start, end = self._places[digest]
-        return os.pread(self._file.fileno(), end - start, start)
-
-    def fetch(self, connection: Connection, listing: Listing, hashes: Iterable[str]) -> None:
-        """Get those of `hashes` that the host has, in its package or in its store."""
+    def __init__(
+        self, connection: Connection, listing: Listing, hashes: Iterable[str], folder: Path
+    ) -> None:
         have: dict[str, str | None] = dict.fromkeys(listing.stored)
         have.update((digest, path) for path, digest in listing.files.items())
-        wanted = [(have[digest], digest) for digest in dict.fromkeys(hashes) if digest in have]
-        if not wanted:
-            return
-        total = sum(listing.sizes.get(digest, 0) for _, digest in wanted)
-        batches = connection.stream("survey.contents", wanted=wanted)
-        label = f"reading {connection.host.name}"
-        with progress.task(label, total) as advance, connection.checking("file"):
-            self._receive((piece for batch in batches for piece in batch), wanted, advance)
-        self._file.flush()
-        if changed := [path or digest for path, digest in wanted if digest not in self]:
-            raise Refused(
-                f"{changed[0]!r} changed on {connection.host.name} while it was being read",
-                "try again.",
-            )
+        self._wanted = {digest: have[digest] for digest in hashes if digest in have}
+        self._connection = connection
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - lives as long as we do.
+        weakref.finalize(self, self._file.close)
+        self._places: dict[str, tuple[int, int]] = {}
+        self._arrivals = self._receive()
 
-    def _receive(
-        self,
-        pieces: Iterable[Any],
-        wanted: list[tuple[str | None, str]],
-        advance: Callable[[int], None],
-    ) -> None:
-        start = end = self._file.tell()
-        hasher, count = hashlib.sha256(), 0
-        for data, is_last in pieces:
-            hasher.update(data)
-            end += self._file.write(data)
-            advance(len(data))
-            if end > MAX_BYTES or count >= len(wanted) or not (data or is_last):
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._wanted
+
+    def read(self, digest: str) -> bytes:
+        for _ in () if digest in self._places else self._arrivals:
+            if digest in self._places:
+                break
+        start, end = self._places[digest]
+        self._file.flush()
+        return os.pread(self._file.fileno(), end - start, start)
+
+    def finish(self) -> None:
+        if left := len(self._wanted) - len(self._places):
+            with progress.task(f"reading {self._connection.host.name}", left) as advance:
+                for _ in self._arrivals:
+                    advance(1)
+                advance(1)
+
+    def _receive(self) -> Iterator[None]:
+        """Pause after each content but the last, so that nothing can fail once all are here."""
+        wanted = [(path, digest) for digest, path in self._wanted.items()]
+        batches = self._connection.stream("survey.contents", wanted=wanted)
+        start, end, hasher = 0, 0, hashlib.sha256()
+        with self._connection.checking("file"):
+            for data, is_last in itertools.chain.from_iterable(batches):
+                path, digest = wanted[len(self._places)]
+                hasher.update(data)
+                end += self._file.write(data)
+                if end > MAX_BYTES or not (data or is_last):
+                    raise ValueError
+                if not is_last:
+                    continue
+                if hasher.hexdigest() != digest:
+                    where = f"{(path or digest)!r} changed on {self._connection.host.name}"
+                    raise Refused(f"{where} while it was being read", "try again.")
+                self._places[digest] = (start, end)
+                start, hasher = end, hashlib.sha256()
+                if len(self._places) < len(wanted):
+                    yield
+            if len(self._places) < len(wanted):
                 raise ValueError
-            if is_last:
-                self._places[hasher.hexdigest()] = (start, end)
-                start, hasher, count = end, hashlib.sha256(), count + 1
 
 
 class HashedFiles:

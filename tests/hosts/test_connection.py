@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from patchkit.errors import BadInput, Unreachable
+from patchkit.errors import BadInput, Refused, Unreachable
 from patchkit.hosts import bootstrap, reading
 from patchkit.hosts.agent import wire
 from patchkit.hosts.agent.failure import printable
 from patchkit.hosts.connection import connect, dial_ahead
 from patchkit.hosts.host import Host
 from patchkit.pull import pull
-from tests.support.deploying import Service, configure, mood
+from tests.support.deploying import Service, configure, contents, mood
 from tests.support.ssh import make_venv, wait_until
 
 over_ssh = pytest.mark.ssh
@@ -140,18 +140,50 @@ def test_no_secret_of_the_transport_reaches_the_lock(patchkit, local):
     ],
 )
 def test_a_hosts_reply_is_only_data(patchkit, local, monkeypatch, lie, says):
-    files = bootstrap.agent_files()
-    files["survey.py"] += (
-        "\nhonest = listing\ndef listing(session):\n    global contents\n"
-        f"    reply = honest(session)\n    {lie}\n    return reply\n"
-    )
-    monkeypatch.setattr(bootstrap, "agent_files", lambda: files)
-    monkeypatch.setattr(bootstrap, "packed_agent", bootstrap.packed_agent.__wrapped__)
+    after_listing(monkeypatch, lie)
     monkeypatch.setattr(reading, "MAX_BYTES", 1 << 20)
     with pytest.raises((Unreachable, BadInput), match=says):
         pull(patchkit.workspace, str(local.root))
     assert not patchkit.package.exists()
     assert not list(patchkit.root.parent.rglob("escaped"))
+
+
+THREE_FILES = "lambda session, wanted, honest=contents: (yield from honest(session, wanted[:3]))"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("event", "error", "says"),
+    [
+        ("(session.install.package / 'srt/old.py').write_text('x')", Refused, "old.py' changed"),
+        (f"contents = {THREE_FILES}", Unreachable, "malformed file"),
+        (
+            f"contents = {THREE_FILES} or __import__('os')._exit(1)",
+            Unreachable,
+            "connection closed",
+        ),
+    ],
+    ids=["edited", "short", "dropped"],
+)
+def test_a_pull_that_breaks_off_while_git_stores_it_leaves_the_snapshot(
+    pulled, local, monkeypatch, event, error, says
+):
+    before = contents(pulled.root / "snapshot", skip=(".git",))
+    after_listing(monkeypatch, event)
+    with pytest.raises(error, match=says):
+        pull(pulled.workspace, str(local.root))
+    assert contents(pulled.root / "snapshot", skip=(".git",)) == before
+
+
+def after_listing(monkeypatch, line):
+    """Make the agent run `line` between listing the files and sending them."""
+    files = bootstrap.agent_files()
+    files["survey.py"] += (
+        "\nhonest = listing\ndef listing(session):\n    global contents\n"
+        f"    reply = honest(session)\n    {line}\n    return reply\n"
+    )
+    monkeypatch.setattr(bootstrap, "agent_files", lambda: files)
+    monkeypatch.setattr(bootstrap, "packed_agent", bootstrap.packed_agent.__wrapped__)
 
 
 VALUES = st.recursive(

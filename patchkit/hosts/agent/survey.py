@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,36 +10,7 @@ from .failure import Failure
 from .session import Session
 from .standing import Standing
 
-METADATA = ("METADATA", "WHEEL", "entry_points.txt", "top_level.txt")
 _PIECE = 4 << 20
-_CLOCK_GRAIN_NS = 10**9
-
-
-def fingerprint(session: Session) -> str | None:
-    """Changes whenever a file does, and reads none.
-
-    None while a file is so new that another write could fall in the same tick of the clock.
-    """
-    install = session.install
-    recovery.require_settled(session)
-    files = manifest.walk(install.package)
-    for book in (install.record, install.state / "state.json"):
-        if book and book.exists():
-            files[str(book)] = book.stat()
-    if max(info.st_ctime_ns for info in files.values()) > time.time_ns() - _CLOCK_GRAIN_NS:
-        return None
-    facts = [(path, manifest.stamp(info)) for path, info in files.items()]
-    return manifest.sha256(os.fsencode(repr((str(install.package), sorted(facts)))))
-
-
-def describe(session: Session) -> dict[str, Any]:
-    install = session.install
-    files = {name: install.dist_info / name for name in METADATA} if install.dist_info else {}
-    return {
-        "version": install.version,
-        "python": "{}.{}".format(*sys.version_info),
-        "metadata": {name: path.read_bytes() for name, path in files.items() if path.is_file()},
-    }
 
 
 def listing(session: Session) -> dict[str, Any]:
