@@ -173,8 +173,11 @@ class Scope:
     def _insert(self, line: int, code: str, indent: str, gap: int = 0) -> None:
         from patchkit.codemods.render import render_statements
 
-        newline = self._source.newline
-        self._splice((line, 0), (line, 0), newline * gap + render_statements(code, indent, newline))
+        source = self._source
+        text = render_statements(code, indent, source.newline)
+        if source.has_beside(line, text):  # Upstream has taken the change: never repeat it.
+            raise DoesNotFit(f"{self} already has `{text.strip().splitlines()[0]}` at that place")
+        self._splice((line, 0), (line, 0), source.newline * gap + text)
 
     def _insert_below(self, node: ast.stmt, code: str) -> None:
         self._require_own_lines(node)

@@ -7,7 +7,7 @@ import codecs
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from patchkit.errors import DoesNotFit
 
@@ -48,6 +48,15 @@ class Source:
         data = self._data[self._offset(start) : self._offset(end)]
         return data.decode(errors="surrogateescape")
 
+    def has_beside(self, line: int, text: str) -> bool:
+        """Whether `text` stands just above or below the start of `line`, blank lines aside."""
+        new = list(_filled(text.encode(errors="surrogateescape").splitlines()))
+        above, below = (
+            list(itertools.islice(_filled(lines), len(new)))
+            for lines in (reversed(self.lines[: line - 1]), self.lines[line - 1 :])
+        )
+        return bool(new) and new in (above[::-1], below)
+
     def spliced(self, start: Place, end: Place, text: str) -> bytes:
         """The file with `text` in place of the bytes from `start` to `end`."""
         data = self._data
@@ -59,6 +68,10 @@ class Source:
     def _offset(self, place: Place) -> int:
         line, column = place
         return self._starts[line - 1] + column
+
+
+def _filled(lines: Iterable[bytes]) -> Iterator[bytes]:
+    return filter(None, map(bytes.rstrip, lines))
 
 
 @functools.lru_cache(maxsize=4)  # The tree of one of SGLang's long files takes tens of megabytes.

@@ -145,3 +145,19 @@ def test_a_replaced_expression_leaves_its_neighbours_whole(before, pattern, afte
 def test_code_that_is_only_a_comment_is_refused():
     with pytest.raises(BadInput, match="only a comment"):
         sample_tree(BEFORE).find_function("A.f").prepend("# A note.")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda f: f.prepend("a()"),
+        lambda f: f.append("# Why.\na()"),
+        lambda f: f.insert_before("return ...", "a()\n\nb()"),
+        lambda f: f.insert_after("y = ...", "if y:\n    a()"),
+    ],
+)
+def test_code_that_already_stands_at_its_place_is_not_repeated(edit):
+    function = sample_tree(BEFORE).find_function("A.f")
+    edit(function)
+    with pytest.raises(DoesNotFit, match="already has"):
+        edit(function)
