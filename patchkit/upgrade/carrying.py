@@ -10,6 +10,7 @@ from patchkit.codemods.source import parse
 from patchkit.diffs.model import bytes_of, lines_of
 from patchkit.errors import DoesNotFit
 from patchkit.files import Changes, File, Files, Overlay
+from patchkit.upgrade.crowding import crowded
 from patchkit.upgrade.following import Follower
 from patchkit.upgrade.merging import Merged, merge
 from patchkit.upgrade.regions import Change, Region, owned_changes, regions_of
@@ -30,9 +31,14 @@ class Carried:
     moves: list[str] = field(default_factory=list)
 
 
-def carry(changes: Changes, old: Files, new: Files, labels: tuple[str, str]) -> Carried:
-    """`changes` were made to `old`. The labels name upstream's side and the step's."""
-    carrier = _Carrier(old, new, labels)
+def carry(
+    changes: Changes, old: Files, new: Files, labels: tuple[str, str], *, doubt: str = ""
+) -> Carried:
+    """`changes` were made to `old`. The labels name upstream's side and the step's.
+
+    With a `doubt`, every edit is a conflict for that cause.
+    """
+    carrier = _Carrier(old, new, labels, doubt)
     # A file that the step renames is merged under its old name, and renamed afterwards.
     within = Follower(old, Overlay(old, changes))
     deleted = (path for path, file in changes.items() if file is None)
@@ -58,12 +64,22 @@ def carry(changes: Changes, old: Files, new: Files, labels: tuple[str, str]) -> 
             result.changes[to] = changes[path]
             result.conflicts.append(Conflict(to, 1, f"it was {path}, which is gone upstream"))
     result.changes = {path: file for path, file in result.changes.items() if file != new.get(path)}
-    return result
+    return with_room(result, new, within.new)
+
+
+def with_room(carried: Carried, new: Files, was: Files) -> Carried:
+    """Set aside, as conflicts, the files that have no room in `new`."""
+    changes, conflicts = dict(carried.changes), carried.conflicts
+    for file in crowded(carried.changes, new, was):
+        changes[file.aside] = changes.pop(file.path)
+        conflicts = [replace(c, path=file.aside) if c.path == file.path else c for c in conflicts]
+        conflicts.append(Conflict(file.aside, 1, file.cause))
+    return Carried(changes, conflicts, carried.moves)
 
 
 class _Carrier:
-    def __init__(self, old: Files, new: Files, labels: tuple[str, str]) -> None:
-        self.new, self.labels = new, labels
+    def __init__(self, old: Files, new: Files, labels: tuple[str, str], doubt: str) -> None:
+        self.new, self.labels, self.doubt = new, labels, doubt
         self.follower = Follower(old, new)
         self.result = Carried()
         self.merged: dict[str, list[tuple[Merged, str]]] = defaultdict(list)
@@ -122,7 +138,8 @@ class _Carrier:
         if new.path != self.follower.file(old.path) and (file := self.new.get(new.path)):
             unbound = _globals(old.path, after.data) - _globals(new.path, file.data)
         cause = f"upstream changed {new.name or 'the file'} here too" if old is owner else gone
-        for merged in merge(old, new, changes, unbound=unbound, sure=old is owner):
+        cause, sure = self.doubt or cause, old is owner and not self.doubt
+        for merged in merge(old, new, changes, unbound=unbound, sure=sure):
             lacks = f"the step uses {', '.join(sorted(merged.unbound))}, not defined there"
             self.merged[new.path].append((merged, lacks if merged.unbound else cause))
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from patchkit.diffs import AlreadyApplied, apply_diff
 from patchkit.errors import BadInput, DoesNotFit
 from patchkit.files import Changes, Files, Overlay
 from patchkit.series import Outcome, Plan, StepResult, run_step
-from patchkit.upgrade.carrying import Carried, carry
+from patchkit.upgrade.carrying import Carried, carry, with_room
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Replayed:
     carried: Carried = field(default_factory=Carried)
     variant: str | None = None
     needs_variant: bool = False
+    is_assumed: bool = False
+    """It counts as upstream only because it had nothing to do in the old release."""
 
     @property
     def key(self) -> str:
@@ -62,7 +64,7 @@ def _replay_step(
         return Replayed(old, old_tree, new_tree, outcome, carried, variant, not stored)
 
     if resolution is not None and (resolved := _resolved(resolution, new_tree)) is not None:
-        return as_variant("resolved", Carried(resolved))
+        return as_variant("resolved", Carried(_without_husks(resolved, old, old_tree, new_tree)))
     if direct.error and (isinstance(direct.error, BadInput) or old.outcome is Outcome.NOT_NEEDED):
         raise type(direct.error)(
             f"{old} does not fit sglang {version}\n  {direct.error.message}",
@@ -74,15 +76,33 @@ def _replay_step(
     if old.outcome is Outcome.UPSTREAM and direct.changes and _may_stray(direct, version):
         # Unless upstream has taken the change out again, this is not the place that had it.
         back = carry(direct.changes, new_tree, old_tree, labels)
-        return as_variant(str(Outcome.UPSTREAM), Carried()) if back.changes else as_it_is
-    if not direct.error and not (old.changes and _may_stray(direct, version)):
-        return as_it_is
-    carried = carry(old.changes, old_tree, new_tree, labels)
+        if not back.conflicts:
+            return as_variant(str(Outcome.UPSTREAM), Carried()) if back.changes else as_it_is
+        doubt = "the step had nothing to do in the old release, and fits here: is it needed again?"
+        carried = carry(direct.changes, new_tree, new_tree, labels, doubt=doubt)
+    elif not direct.error and not (old.changes and _may_stray(direct, version)):
+        carried = with_room(as_it_is.carried, new_tree, Overlay(old_tree, old.changes))
+    else:
+        carried = carry(old.changes, old_tree, new_tree, labels)
     if not direct.error and _agrees(direct.changes, carried):
         return as_it_is
     if carried.conflicts:
         return as_variant("conflict", carried)
-    return as_variant("merged" if carried.changes else str(Outcome.UPSTREAM), carried)
+    merged = as_variant("merged" if carried.changes else str(Outcome.UPSTREAM), carried)
+    return replace(merged, is_assumed=not old.changes)
+
+
+def _without_husks(resolved: Changes, old: StepResult, old_tree: Files, new_tree: Files) -> Changes:
+    """Whoever keeps the side of a conflict that has no file leaves an empty one."""
+    changes = dict(resolved)
+    for path, file in resolved.items():
+        was = old_tree.get(path)
+        if file and not file.data.strip() and was and was.data.strip() and path in old.changes:
+            if new_tree.get(path) is None:
+                del changes[path]
+            elif old.changes[path] is None:
+                changes[path] = None
+    return changes
 
 
 def _agrees(fitted: Changes, carried: Carried) -> bool:

@@ -22,8 +22,9 @@ from patchkit.series.edit import editing
 from patchkit.snapshot import Record, Snapshot, exclusive, parking, replace_snapshot
 from patchkit.source import open_source
 from patchkit.upgrade.carrying import Conflict
+from patchkit.upgrade.crowding import ASIDE
 from patchkit.upgrade.journal import Journal, end, parked
-from patchkit.upgrade.replaying import Replayed, replay
+from patchkit.upgrade.replaying import Replayed, key_of, replay
 from patchkit.upgrade.upstream import UpstreamChange, upstream_changes
 from patchkit.upgrade.variants import add_variant
 from patchkit.workspace import Workspace
@@ -97,6 +98,7 @@ def resume(workspace: Workspace) -> Upgraded:
         new = Snapshot.open(workspace)
         before = _plan(workspace, old, journal.series)
         steps = replay(before, new.base(), new.lock.version, journal.resolutions)
+        _keep_unused(workspace, journal, steps, before)
         report = _report(workspace, old, new.lock.version, steps, before, new.base())
         _settle(workspace, journal, old, steps, before.tree.changes)
     return report
@@ -174,6 +176,11 @@ def _resolution(snapshot: Snapshot) -> str:
     for path, file in edits.items():
         if file is None:
             continue
+        if ASIDE in path:
+            raise DoesNotFit(
+                f"{path} is still set aside",
+                "rename or delete it, then run `patchkit upgrade --continue` again.",
+            )
         before = (head.get(path) or File(b"")).data
         marks = list(_MARKER.finditer(file.data))
         if len(marks) > len(_MARKER.findall(before)):
@@ -190,6 +197,22 @@ def _fault(path: str, data: bytes) -> str | None:
     except DoesNotFit as error:
         return error.message
     return None
+
+
+def _keep_unused(
+    workspace: Workspace, journal: Journal, steps: list[Replayed], before: Plan
+) -> None:
+    """A series that is edited during an upgrade can leave a resolution without its place."""
+    used = {step.key for step in steps if step.outcome == "resolved"}
+    used |= {key_of(result) for result in before.results[len(steps) :]}
+    if unused := [key for key in journal.resolutions if key not in used]:
+        diff = "".join(journal.resolutions[key] for key in unused).encode("latin-1")
+        if diff:
+            write_atomically(path := workspace.state / "unused-resolutions.diff", diff)
+            progress.warn(
+                f"the series have changed, so the resolution of {', '.join(unused)} no longer "
+                f"fits; it is kept in {path}"
+            )
 
 
 def _keep_edits(workspace: Workspace, earlier: bytes = b"") -> None:
@@ -211,6 +234,12 @@ def _report(
     before: Plan,
     new: Files,
 ) -> Upgraded:
+    for step in steps:
+        if step.is_assumed:
+            progress.warn(
+                f"{step.old} had nothing to do in sglang {old.lock.version} and does not fit "
+                f"{version}, so it stays left out; check that {version} does not need it"
+            )
     with progress.task("comparing the releases"):
         upstream = upstream_changes(before.tree, new)
     path = workspace.state / "upstream-changes.diff"

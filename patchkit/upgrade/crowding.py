@@ -1,0 +1,51 @@
+"""Files of a step whose name upstream has since given to a folder, or the reverse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from patchkit.files import Changes, Files, Overlay
+
+ASIDE = ".patchkit-conflict"
+
+
+@dataclass(frozen=True)
+class Crowded:
+    path: str
+    aside: str
+    """Where the file can stand instead."""
+    cause: str
+
+
+def crowded(changes: Changes, new: Files, was: Files) -> Iterator[Crowded]:
+    """The files that `changes` add to `new` without room. `was` is the old, patched release."""
+    if not (added := [path for path, file in changes.items() if file and not new.get(path)]):
+        return
+    kept = set(Overlay(new, changes).paths()).difference(added)
+    folders = {folder for path in kept for folder in _folders_of(path)}
+    for path in sorted(added):
+        rival = _namesake(path)
+        if path in folders:
+            name, cause = path, f"{path} is a folder upstream"
+        elif blocked := kept.intersection(_folders_of(path)):
+            name = blocked.pop()
+            cause = f"{name} is a file upstream, not a folder"
+        elif rival in kept and not (was.get(rival) and was.get(path)):
+            name, cause = path, f"Python would import only one of {path} and upstream's {rival}"
+        else:
+            continue
+        advice = f"the step's is set aside: rename or delete {name}{ASIDE}"
+        yield Crowded(path, name + ASIDE + path.removeprefix(name), f"{cause}; {advice}")
+
+
+def _folders_of(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _namesake(path: str) -> str:
+    """The package with a module's name, or the module with a package's."""
+    if path.endswith("/__init__.py"):
+        return path.removesuffix("/__init__.py") + ".py"
+    return path.removesuffix(".py") + "/__init__.py" if path.endswith(".py") else ""
