@@ -31,6 +31,9 @@ class Arm:
     name: str
     flags: Sequence[str]
     budget: int | None = None
+    # More flags, which size the server for a concurrency. With them, an arm with a budget that
+    # lacks the memory for one concurrency is still measured at the lower ones.
+    sized_for: Callable[[int], Sequence[str]] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,6 @@ class Sweep:
     # The first arm's reply to a prompt, with whatever `compare` needs. It is not timed.
     reference: Callable[[Server, list[int]], Json]
     compare: Callable[[list[int], Json], Comparison]
-    # Flags, from the tokens a second of each arm at each concurrency.
+    # Flags, from the tokens a second of each arm at each concurrency that it had room for.
     recommend: Callable[[Mapping[int, Mapping[str, float]]], list[str]]
     caveat: str = ""

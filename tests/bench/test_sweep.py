@@ -14,25 +14,30 @@ from patchkit.launch.server import LaunchFailed
 SERIES = """
 from patchkit.launch.sweep import Arm, Comparison, Sweep
 
+def sized(load):
+    return [str(load)]
+
 def prepare(launch, request):
     return Sweep(
         "model",
         [[1], [2], [3]],
-        [Arm("plain", ["1"]), *(Arm(f"wide {n}", [str(n)], n) for n in request.budgets)],
+        [Arm("plain", ["1"]), *(Arm(f"wide {n}", [str(n)], n, sized) for n in request.budgets)],
         reference=lambda server, prompt: server.generate(prompt, {"max_new_tokens": 9}),
         compare=lambda got, plain: Comparison(None if got == plain["output_ids"] else "differs"),
         recommend=lambda speeds: [f"{load}:{sorted(speeds[load])}" for load in speeds],
     )
 """
-LIAR, TOO_LARGE = 8, 99
+LIAR, TOO_LARGE, LARGE, BUGGY = 8, 99, 30, 3
 
 
 @contextmanager
 def server(model, flags, timeout):
-    """Its first flag is the number of tokens that it emits in a step."""
-    width = int(flags[0])
-    if width == TOO_LARGE:
-        raise LaunchFailed("out of memory")
+    """Its flags are the requests that it takes at once, if given, and its tokens a step."""
+    width, requests = int(flags[-1]), int(flags[0])
+    if width * requests > 50:
+        raise LaunchFailed("out of memory", "RuntimeError: Not enough memory.")
+    if (width, requests) == (BUGGY, 2):
+        raise LaunchFailed("it crashed", "IndexError: 2")
 
     def generate(prompt, sampling):
         tokens = sampling["max_new_tokens"]
@@ -83,11 +88,23 @@ def test_output_that_differs_is_named_and_nothing_is_recommended(sweep):
 
 def test_a_server_that_does_not_start_costs_only_its_own_figures(sweep, tmp_path):
     results = sweep(TOO_LARGE, 4)
-    assert results.problems() == ["wide 99: out of memory"]
+    assert list(results.failures) == ["wide 99"]
+    assert "Not enough memory" in results.problems()[0]
     assert {point.arm for point in results.points} == {"plain", "wide 4"}
     assert results.recommended is None
     draw(results, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_arm_is_measured_at_the_loads_that_it_has_memory_for(sweep, tmp_path):
+    results = sweep(LARGE)
+    assert results.caveats == ["wide 30 had no memory for more than 1 at once."]
+    assert results.recommended == ["1:['plain', 'wide 30']", "2:['plain']"]
+    draw(results, tmp_path / "plot.png")
+
+
+def test_only_a_lack_of_memory_lowers_the_load(sweep):
+    assert "it crashed" in sweep(BUGGY).failures["wide 3"]
 
 
 def test_a_round_has_as_many_requests_in_flight_as_clients():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -30,16 +31,21 @@ def prepare(launch: Launch, asked: Request) -> Sweep:
     chosen = models.choose(launch, PROMPTS, asked.tokens, list(asked.texts))
     # Under overlap scheduling a request holds two steps' slots, of a tree or of a draft block.
     slots = max(map(len, chosen.prompts)) + asked.tokens + 2 * max(budgets[-1] + 1, 32)
-    running = max(asked.concurrency)
-    shared = [
-        "--disable-radix-cache",  # Or repeats would skip their prefill.
-        f"--max-running-requests={running}",
-        f"--max-mamba-cache-size={running}",
-        f"--max-total-tokens={(running + 1) * slots}",
-    ]
-    tree = [*shared, *chosen.flags("DDTREE"), SCHEDULE, "fixed", BUDGET]
-    arms = [Arm(PLAIN, shared), Arm(CHAIN, [*shared, *chosen.flags(CHAIN)])]
-    arms += [Arm(_tree_arm(budget), [*tree, str(budget)], budget) for budget in budgets]
+
+    def sized_for(running: int) -> list[str]:
+        return [
+            f"--max-running-requests={running}",
+            f"--max-mamba-cache-size={running}",
+            f"--max-total-tokens={(running + 1) * slots}",
+        ]
+
+    def arm(name: str, flags: list[str], budget: int | None = None) -> Arm:
+        # With the radix cache, repeats would skip their prefill.
+        return Arm(name, ["--disable-radix-cache", *flags], budget, sized_for)
+
+    tree = [*chosen.flags("DDTREE"), SCHEDULE, "fixed", BUDGET]
+    arms = [arm(PLAIN, []), arm(CHAIN, chosen.flags(CHAIN))]
+    arms += [arm(_tree_arm(budget), [*tree, str(budget)], budget) for budget in budgets]
 
     def compare(tokens: list[int], plain: Json) -> Comparison:
         verdict = judge_tokens(tokens, plain, tolerance_on(launch.runtime.device, toy=chosen.toy))
@@ -62,7 +68,7 @@ def recommend(budgets: list[int], speeds: Mapping[int, Mapping[str, float]]) -> 
     # The last budget -> the best total of relative speeds so far, and the budgets that give it.
     best: dict[int, tuple[float, list[int]]] = {max(names): (0.0, [])}
     for load in sorted(speeds):
-        measured = {budget: speeds[load][name] for budget, name in names.items()}
+        measured = {budget: speeds[load].get(name, -math.inf) for budget, name in names.items()}
         fastest, following = max(measured.values()), {}
         for rank, (budget, speed) in enumerate(measured.items()):
             total, chosen = max(way for last, way in best.items() if last >= budget)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from patchkit.errors import CheckFailed
 from patchkit.launch.loading import load_by_location
 from patchkit.launch.model_paths import locate_model
-from patchkit.launch.server import Server
+from patchkit.launch.server import LaunchFailed, Server
 from patchkit.launch.smoke import Launch
 from patchkit.launch.sweep import Arm, Json, Request, Sweep
 
@@ -17,6 +20,7 @@ from .load import run_round, summarise
 TOKENS = {"cpu": 32, "cuda": 256}
 WARM_UP_TOKENS = 4  # Enough to compile each kernel and to reach every buffer.
 PATIENCE = 1800  # Seconds for a start or a request; large models load slowly.
+_NO_ROOM = re.compile(r"not enough (gpu )?memory|out of memory", re.IGNORECASE)
 
 
 def main(job: Any) -> Json:
@@ -30,13 +34,18 @@ def main(job: Any) -> Json:
     points: list[Json] = []
     failures: dict[str, str] = {}
     references: list[Json] = []
+    caveats = [sweep.caveat] if sweep.caveat else []
     for arm in sweep.arms:
-        job.note(f"{arm.name}: starting the server")
-        flags = [*arm.flags, *asked["flags"]]
         try:
-            with runtime.server(sweep.model, flags, timeout=PATIENCE) as server:
+            with ExitStack() as stack:
+                server, most = _start(job, stack, sweep.model, arm)
+                if most < max(request.concurrency):
+                    caveats.append(f"{arm.name} had no memory for more than {most} at once.")
+                fitting = replace(
+                    request, concurrency=[n for n in request.concurrency if n <= most]
+                )
                 references = references or [sweep.reference(server, p) for p in sweep.prompts]
-                for point in _measure(server, sweep, arm, request, references, asked["repeats"]):
+                for point in _measure(server, sweep, arm, fitting, references, asked["repeats"]):
                     job.note(f"{arm.name}: measured concurrency {point['concurrency']}")
                     points.append(point)
         except CheckFailed as error:
@@ -57,8 +66,24 @@ def main(job: Any) -> Json:
         "points": points,
         "failures": failures,
         "recommended": sweep.recommend(speeds) if sound else None,
-        "caveats": [sweep.caveat] if sweep.caveat else [],
+        "caveats": caveats,
     }
+
+
+def _start(job: Any, stack: ExitStack, model: str, arm: Arm) -> tuple[Server, int]:
+    """The arm's server, and the highest concurrency that it has the memory for."""
+    loads = sorted(job.request["concurrency"])
+    while True:
+        most = loads.pop()
+        job.note(f"{arm.name}: starting the server for {most} at once")
+        sizes = arm.sized_for(most) if arm.sized_for else ()
+        flags = [*sizes, *arm.flags, *job.request["flags"]]
+        try:
+            return stack.enter_context(job.runtime.server(model, flags, timeout=PATIENCE)), most
+        except LaunchFailed as error:
+            may_shrink = loads and arm.sized_for and arm.budget is not None
+            if not (may_shrink and _NO_ROOM.search(error.log)):
+                raise
 
 
 def _measure(

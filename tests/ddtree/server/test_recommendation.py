@@ -11,9 +11,9 @@ BUDGETS = [16, 32, 64]
 
 
 def recommend(rows):
-    """Each row is the tokens a second of the chain, then of each budget."""
+    """Each row is the tokens a second of the chain, then of each budget that fitted."""
     names = ["DFLASH", *(f"DDTREE {budget}" for budget in BUDGETS)]
-    speeds = {load: dict(zip(names, row, strict=True)) for load, row in rows.items()}
+    speeds = {load: dict(zip(names, row, strict=False)) for load, row in rows.items()}
     return " ".join(bench.recommend(BUDGETS, speeds)).replace("--speculative-ddtree-", "")
 
 
@@ -24,6 +24,7 @@ def recommend(rows):
         ({1: [100, 120, 110, 90], 4: [9, 11, 8, 7], 8: [9, 8, 7, 6]}, "budget 16 schedule 4:16"),
         ({1: [100, 90, 80, 70]}, "schedule chain"),
         ({1: [100, 120, 121, 122]}, "budget 16 schedule 1:16"),
+        ({1: [10, 12, 13, 14], 4: [10, 12], 16: [10]}, "budget 64 schedule 1:64,4:16"),
     ],
 )
 def test_each_load_gets_the_smallest_budget_that_is_clearly_fastest(rows, flags):
