@@ -112,6 +112,11 @@ def test_only_the_unsafe_flag_warns_of_different_output(outcomes):
     assert warned == [f"mamba2 {NO_CACHE} --speculative-ddtree-allow-hybrid-unsafe"]
 
 
+def test_only_a_wide_tree_on_a_hybrid_model_warns_of_a_slow_compile(outcomes):
+    warned = [name for name, found in outcomes.items() if "to compile" in str(found["warnings"])]
+    assert warned == [f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed"]
+
+
 def test_other_servers_are_resolved_as_in_stock_sglang(outcomes):
     assert settings(outcomes["chain"]) == (8, None, "auto", 1, "DFLASH")
     assert settings(outcomes["plain"]) == (None, None, "auto", None, None)

@@ -16,6 +16,9 @@ from .ddtree_schedule import AUTO, BudgetSchedule, parse_schedule
 
 logger = logging.getLogger(__name__)
 
+# SGLang's convolution over a tree is unrolled by width; above this it compiles for a minute.
+SLOW_HYBRID_BUDGET = 32
+
 
 def prepare_ddtree_args(server_args: Any) -> None:
     """Runs before DFlash's handling, whose refusals differ by release and name no fix."""
@@ -49,6 +52,13 @@ def resolve_ddtree_args(server_args: Any) -> None:
         speculative_num_draft_tokens=_reserve(schedule, block_size),
         speculative_ddtree_schedule=str(schedule),
     )
+    if schedule.tiers[0].budget > SLOW_HYBRID_BUDGET and args.recurrence() is not Recurrence.NONE:
+        logger.warning(
+            "On a hybrid model, a DDTREE budget above %d makes SGLang's convolution kernel slow "
+            "to compile, which can stall start-up or a step for minutes. Lower "
+            "--speculative-ddtree-budget if it does.",
+            SLOW_HYBRID_BUDGET,
+        )
     if args.enable_mixed_chunk:
         args.declare(enable_mixed_chunk=False)
         logger.warning("--enable-mixed-chunk is switched off: DDTREE verifies whole batches.")
