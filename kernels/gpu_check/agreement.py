@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.testing import assert_close
 
-from .. import layout, move_kv, penalties, sample, top_k, tree, walk
+from .. import layout, move_kv, pack_mask, penalties, sample, top_k, tree, walk
 from .inputs import Inputs
 
 
@@ -59,6 +59,17 @@ def check_mask_buffer(inputs: Inputs, size: Size) -> None:
         expected = layout.layout_reference(trees, prefix_lens).mask
         padding = expected.new_ones(capacity - len(expected))
         assert_same(buffer.tensor, torch.cat([expected, padding]))
+
+
+def check_pack_mask(inputs: Inputs, size: Size) -> None:
+    width = size.budget + 1
+    keys = inputs.integers(150, size.batch) + width
+    key_starts = torch.cat([keys.new_zeros(1), keys.cumsum(0)]).int()
+    mask = inputs.integers(2, int(key_starts[-1]) * width).bool()
+    expected = pack_mask.pack_mask_reference(mask, key_starts, width)
+    packed, byte_starts = (torch.full_like(part, 85) for part in expected)
+    pack_mask.pack_mask(mask, key_starts, width, packed, byte_starts)
+    assert_same((packed, byte_starts), expected)
 
 
 def check_walk(inputs: Inputs, size: Size) -> None:
@@ -137,6 +148,7 @@ CHECKS: dict[str, Callable[[Inputs, Size], None]] = {
     "tree": check_tree,
     "layout": check_layout,
     "mask buffer": check_mask_buffer,
+    "packed mask": check_pack_mask,
     "walk": check_walk,
     "move KV": check_move_kv,
     "penalties": check_penalties,

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernels import layout, move_kv, penalties, sample, top_k, tree, walk
+from kernels import layout, move_kv, pack_mask, penalties, sample, top_k, tree, walk
 
 ARCHITECTURES = (86, 90, 120)
 BATCH, DEPTH, VOCAB = 8, 15, 248_320
@@ -55,6 +55,8 @@ def launch_everything(budget):
         buffer.write(trees, empty(BATCH), **outputs)
     layout.write_layout(trees, empty(BATCH), mask=mask, window=4095, **outputs)
     layout.write_layout(trees, empty(BATCH), positions=outputs["positions"])  # As the chain does.
+    starts = empty(BATCH + 1, dtype=torch.int32)
+    pack_mask.pack_mask(mask, starts, width, empty(1 << 30, dtype=torch.uint8), starts)
 
     logits = empty(BATCH * width, VOCAB, dtype=torch.float32)
     tables = penalties.Penalties(
