@@ -199,6 +199,18 @@ def test_a_release_without_dflash_does_not_fit():
         codemod("algorithm")(sample_tree("class SpeculativeAlgorithm(Enum):\n    NONE = auto()\n"))
 
 
+def test_seeds_are_still_ignored_under_every_other_algorithm():
+    assert_change(
+        "seeds",
+        """
+          def _any_row_with_seed(has_seed):
+        -     if get_spec().speculative_algorithm is not None:
+        +     if get_spec().speculative_algorithm not in (None, "DDTREE"):
+                  return False
+        """,
+    )
+
+
 def test_min_p_is_still_refused_under_every_other_algorithm():
     assert_change(
         "min_p",

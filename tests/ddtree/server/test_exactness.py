@@ -17,7 +17,7 @@ from tests.ddtree.server.scenarios import memory
 from tests.ddtree.server.scenarios.decoding import Endings, Greedy, Logprobs
 from tests.ddtree.server.scenarios.memory import Caches, Pressure
 from tests.ddtree.server.scenarios.penalties import Penalties
-from tests.ddtree.server.scenarios.sampling import Sampling
+from tests.ddtree.server.scenarios.sampling import Sampling, Seeds
 
 pytestmark = pytest.mark.launch
 
@@ -131,6 +131,15 @@ class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
             rig.send(turns[0])
         (problem,) = rig.problems(turns[1:], rig.send(turns[1]))
         assert "plain decoding" in problem
+
+
+@pytest.mark.releases
+@pytest.mark.parametrize("release", ["1.0.1"], scope="class")
+class TestSeededSampling(Seeds):
+    """Earlier releases honour a seed only in deterministic mode, which needs a GPU."""
+
+    kind = "dense"
+    flags = FALLING
 
 
 @pytest.mark.releases

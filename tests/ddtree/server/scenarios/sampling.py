@@ -116,3 +116,15 @@ class Sampling:
         for one in (greedy(0, 24), greedy(1), greedy(3)):
             sample += draws(rig, one["input_ids"], rig.plain(one), SETTINGS["top-k"])
         assert "best tokens" in objections(sample)
+
+
+class Seeds:
+    def test_a_seed_gives_the_very_tokens_that_plain_decoding_samples(self, rig):
+        seeded = [greedy(1, sampling_seed=5, **each) for each in SETTINGS.values()]
+        with rig.leaving_the_chain():
+            replies = [rig.agree(one)[0] for one in seeded]
+        assert len({tuple(reply["output_ids"]) for reply in replies}) > 1
+
+    def test_a_seeded_reply_does_not_depend_on_its_batch_or_the_budget(self, rig):
+        top_k = SETTINGS["top-k"]
+        rig.agree(*(greedy(n, 14 - 3 * n, sampling_seed=n, **top_k) for n in range(3)), greedy(3))
