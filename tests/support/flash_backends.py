@@ -6,7 +6,9 @@ its arguments as it would a real launch's.
 """
 
 import os
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,52 +42,75 @@ def flashinfer_prefill(
     kv_indptr: Tensor,
     kv_indices: Tensor,
     mask: Tensor | None,
+    mask_indptr: Tensor | None,
     causal: bool,
     window: int,
     scale: float,
 ) -> Tensor:
-    out, mask_start = torch.zeros_like(q), 0
+    out = torch.zeros_like(q)
     for request in range(len(qo_indptr) - 1):
         rows = slice(*qo_indptr[request : request + 2].tolist())
         slots = kv_indices[slice(*kv_indptr[request : request + 2].tolist())].long()
         shape = (rows.stop - rows.start, len(slots))
         allowed = _by_index(*shape, causal and mask is None, window)
         if mask is not None:
-            allowed &= mask[mask_start : mask_start + allowed.numel()].view(shape).bool()
-            mask_start += allowed.numel()
+            cell = torch.arange(allowed.numel()).view(shape)
+            allowed &= (mask[mask_indptr[request] + cell // 8] >> cell % 8 & 1).bool()
         out[rows] = _attend(q[rows], k[slots], v[slots], allowed, scale)[0]
     return out
 
 
+def _packed(mask, query_starts, key_starts):
+    """As FlashInfer's segment_packbits, in little bit order."""
+    sizes = (query_starts.diff() * key_starts.diff()).tolist()
+    assert mask.dtype == torch.bool and mask.numel() >= sum(sizes)
+    blocks = mask[: sum(sizes)].split(sizes)
+    parts = [torch.from_numpy(np.packbits(block.numpy(), bitorder="little")) for block in blocks]
+    return torch.cat(parts), torch.tensor([0, *map(len, parts)]).cumsum(0)
+
+
 class PagedPrefill:
-    """As FlashInfer's wrapper: under graphs, a mask is used iff a buffer for it was given."""
+    """As FlashInfer's wrapper: under graphs, a mask is used iff a buffer for it was given.
 
-    def __init__(self, *_args, use_cuda_graph=False, custom_mask_buf=None, **buffers):
-        self.graphed, self.mask = use_cuda_graph, custom_mask_buf
-        self.is_cuda_graph_enabled, self._custom_mask_buf = use_cuda_graph, custom_mask_buf
-        names = ("qo_indptr_buf", "paged_kv_indptr_buf", "paged_kv_indices_buf")
-        self.tables = [buffers.get(name) for name in names]
+    It has the private attributes that SGLang's own plan, `fast_prefill_plan`, reads and writes.
+    """
 
-    def begin_forward(self, qo_indptr, kv_indptr, kv_indices, *_args, custom_mask=None, **_options):
-        tables = [qo_indptr, kv_indptr, kv_indices]
-        if custom_mask is not None:
-            size = int((qo_indptr.diff() * kv_indptr.diff()).sum())
-            assert custom_mask.dtype == torch.bool and custom_mask.numel() >= size
-            custom_mask = custom_mask[:size].clone()
-        if not self.graphed:
-            self.tables, self.mask = tables, custom_mask
-            return
-        for buffer, table in zip(self.tables, tables, strict=True):
-            buffer[: len(table)] = table
-        if custom_mask is not None:
-            assert self.mask is not None, "the graph was captured without a mask buffer"
-            self.mask[: len(custom_mask)] = custom_mask
+    TABLES = ("qo_indptr_buf", "paged_kv_indptr_buf", "paged_kv_indices_buf")
+    MASK = ("custom_mask_buf", "mask_indptr_buf")
+    device, _backend, _max_total_num_rows = torch.device("cpu"), "fa2", None
+    _float_workspace_buffer = _int_workspace_buffer = _pin_memory_int_workspace_buffer = None
 
-    plan = begin_forward
+    def __init__(self, *_args, use_cuda_graph=False, **buffers):
+        self.is_cuda_graph_enabled = use_cuda_graph
+        self._cached_module = SimpleNamespace(plan=self._schedule)
+        for name in (*self.TABLES, *self.MASK, "paged_kv_last_page_len_buf"):
+            setattr(self, f"_{name}", buffers.get(name))
+
+    def plan(self, qo_indptr, kv_indptr, kv_indices, *_args, custom_mask=None, **_options):
+        mask = (None, None) if custom_mask is None else _packed(custom_mask, qo_indptr, kv_indptr)
+        values = (qo_indptr, kv_indptr, kv_indices, *mask)
+        for name, value in zip((*self.TABLES, *self.MASK), values, strict=True):
+            if not self.is_cuda_graph_enabled:
+                setattr(self, f"_{name}", value)
+            elif value is not None:
+                buffer = getattr(self, f"_{name}")
+                assert buffer is not None, "the graph was captured without a mask buffer"
+                buffer[: len(value)] = value
+
+    begin_forward = plan
+
+    def _schedule(self, _floats, _ints, _pinned, query_starts, key_starts, key_lens, *_args):
+        """The real one splits the work by the host's lengths, so they must be the device's."""
+        # The chain's are not, in the rows that pad a graph.
+        rows = 1 if self._custom_mask_buf is None else len(key_lens)
+        assert query_starts.equal(self._qo_indptr_buf)
+        assert key_starts.diff().equal(key_lens)
+        assert key_starts[: rows + 1].equal(self._paged_kv_indptr_buf[: rows + 1])
 
     def forward(self, q, kv, causal=False, sm_scale=None, window_left=-1, **_options):
         window = -1 if window_left is None else window_left
-        return flashinfer_prefill(q, *kv, *self.tables, self.mask, causal, window, sm_scale)
+        buffers = (getattr(self, f"_{name}") for name in (*self.TABLES, *self.MASK))
+        return flashinfer_prefill(q, *kv, *buffers, causal, window, sm_scale)
 
 
 @torch.library.custom_op("standin::flash_attention", mutates_args=())
@@ -123,14 +148,7 @@ def merge_states(out_a, lse_a, out_b, lse_b):
     return out_a * (lse_a - lse).exp()[..., None] + out_b * (lse_b - lse).exp()[..., None], lse
 
 
-def plan_on_the_host(wrapper, qo_indptr, kv_indptr, *args, kv_lens_host, **options):
-    """SGLang's plan for a chain trusts the host's lengths. Only later rows can be padding."""
-    assert kv_lens_host[0] == kv_indptr[1]
-    PagedPrefill.plan(wrapper, qo_indptr, kv_indptr, *args, **options)
-
-
 def _use_plain_flashinfer(module):
-    module.fast_prefill_plan = plan_on_the_host
     module.BatchPrefillWithPagedKVCacheWrapper = PagedPrefill
     # Built at start-up and never run: prefill is paged here, and there is no plain decoding.
     module.BatchPrefillWithRaggedKVCacheWrapper = PagedPrefill

@@ -25,6 +25,9 @@ class StandInGraph:
             for launch in self.launches:
                 launch()
 
+    def reset(self):
+        self.launches = None
+
 
 def _frozen(value):
     """The same memory under shapes that later in-place reshapes do not touch."""

@@ -84,6 +84,13 @@ def describe(stage):
     }
 
 
+def recapture(runner):
+    """As after an update of the weights. Notes which of the old graphs were freed."""
+    old = [g for stage in runner.ddtree_stages for g in stage.graph_runner.backend._graphs.values()]
+    runner.recapture_decode_cuda_graph()
+    (SWITCHES / "freed.json").write_text(json.dumps([graph.launches is None for graph in old]))
+
+
 def watch_worker(module):
     worker = module.DDTreeWorker
     last_start_up_step = "init_cuda_graphs" if "init_cuda_graphs" in vars(worker) else "__init__"
@@ -95,6 +102,8 @@ def watch_worker(module):
         Path(SWITCHES, "stages.json").write_text(json.dumps(stages))
 
     def stepped(self, batch, **options):
+        if batch.forward_mode.is_extend() and is_on("recapture"):
+            recapture(self.model_runner)
         if batch.forward_mode.is_extend() or not is_on("count-costs"):
             return step(self, batch, **options)
         # On a GPU the log polls an asynchronous copy, but on a CPU it reads the counters.
@@ -103,6 +112,19 @@ def watch_worker(module):
 
     setattr(worker, last_start_up_step, started)
     worker.forward_batch_generation = stepped
+
+
+def count_flashinfers_waits(module):
+    wrapper = module.BatchPrefillWithPagedKVCacheWrapper
+    plan = wrapper.plan
+
+    def counted(self, *args, custom_mask=None, **options):
+        # The real plan reads three tables back, and with a mask its packed size too.
+        waits["flashinfer"] += 3 + (custom_mask is not None)
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            plan(self, *args, custom_mask=custom_mask, **options)
+
+    wrapper.begin_forward = counted
 
 
 def plant_graph_faults(module):
@@ -130,8 +152,8 @@ def plant_graph_faults(module):
 def plant_mask_fault(module):
     write = module.TreeLayout.write
 
-    def faulty_write(self, tree, prefix_lens, prefix_sum):
-        layout = write(self, tree, prefix_lens, prefix_sum)
+    def faulty_write(self, tree, prefix_lens, *args):
+        layout = write(self, tree, prefix_lens, *args)
         if is_on("causal-mask"):
             blocks = [torch.ones(tree.width, n + tree.width).tril(n) for n in prefix_lens.tolist()]
             return dataclasses.replace(layout, mask=torch.cat([b.flatten() for b in blocks]).bool())
@@ -141,6 +163,7 @@ def plant_mask_fault(module):
 
 
 after_import("sglang.srt.speculative.ddtree_worker", watch_worker)
+after_import("sglang.srt.layers.attention.flashinfer_backend", count_flashinfers_waits)
 after_import("sglang.srt.model_executor.cuda_graph_runner", plant_graph_faults)
 after_import("sglang.srt.model_executor.runner.decode_cuda_graph_runner", plant_graph_faults)
 after_import("sglang.srt.speculative.ddtree_layout", plant_mask_fault)

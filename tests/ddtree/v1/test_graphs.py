@@ -81,20 +81,24 @@ class Masks(Replays):
         assert fails_with(rig, "causal-mask")
 
 
-def step_costs(rig, *requests):
-    """What DDTree's own files add to each step, and the waits in the rest of it."""
+def counted_steps(rig, *requests):
+    """Each step's waits and launches, by the file that caused them."""
     file = rig.switches / "costs.jsonl"
     file.unlink(missing_ok=True)
     with rig.switched_on("count-costs"):
         rig.send(*requests)
-    steps = [json.loads(line) for line in file.read_text().splitlines()]
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def step_costs(rig, *requests):
+    """What DDTree's own files add to each step, and the waits in the rest of it."""
 
     def total(counts, ours):
         return sum(count for path, count in counts.items() if ("/ddtree_" in path) == ours)
 
     return [
         (total(step["waits"], True), total(step["launches"], True), total(step["waits"], False))
-        for step in steps
+        for step in counted_steps(rig, *requests)
     ]
 
 
@@ -120,10 +124,23 @@ class Costs:
             rig.send(*batch)  # A tier's first step also sets its mask up.
             ((_, launches, _),) = step_costs(rig, *batch)
             counts.add(launches)
-        assert counts == {20, 21}  # One request needs no copy of its draft hidden states.
+        assert counts == {21, 22}  # One request needs no copy of its draft hidden states.
 
 
-class TestFlashInfer(Masks, Costs):
+class FlashInferPlans:
+    def test_a_trees_plan_waits_for_the_device_no_more_than_the_chains(self, rig):
+        def waits(size):
+            step = counted_steps(rig, *map(Costs.silent, range(size)))[0]
+            rig.settle()
+            return step["waits"].get("flashinfer", 0)
+
+        chain = waits(4)
+        assert waits(1) == waits(2) == chain
+        with rig.switched_on("no-graphs"):
+            assert waits(1) / 4 == waits(4) / 3 > 0  # One more in each plan.
+
+
+class TestFlashInfer(Masks, Costs, FlashInferPlans):
     """SGLang's default on the cards that DDTree is made for."""
 
     flags = "--attention-backend flashinfer"

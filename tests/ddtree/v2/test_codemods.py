@@ -193,19 +193,13 @@ def test_the_budget_prices_whole_states_at_the_schedules_width():
     )
 
 
-def test_a_trees_mask_takes_eagles_flashinfer_plan():
+def test_the_backend_hands_out_the_plan_that_reads_host_lengths():
     check(
         "flashinfer_plan",
         """
          class FlashInferAttnBackend:
-             def init_forward_metadata_out_graph(self):
-        -        fast = EAGLE
-        +        fast = (EAGLE) or getattr(self, "ddtree_needs_mask", False)
-
-         class FlashInferIndicesUpdaterPrefill:
-             def call_begin_forward(self):
-        -        eagle_verify = EAGLE
-        +        eagle_verify = (EAGLE) or use_custom_mask is not None
-        """.replace("EAGLE", "spec_info.spec_input_type == SpecInputType.EAGLE_VERIFY"),
+             needs_cpu_seq_lens = True
+        +    ddtree_host_plan = staticmethod(fast_prefill_plan)
+        """,
         path="srt/flashinfer_backend.py",
     )

@@ -13,6 +13,7 @@ from tests.ddtree.server.rig import greedy, running
 from tests.ddtree.v1.test_graphs import (
     PLUGINS,
     Costs,
+    FlashInferPlans,
     Masks,
     Replays,
     agree_in_graphs,
@@ -31,8 +32,7 @@ FLAGS = """--speculative-ddtree-schedule 1:16,3:9 --cuda-graph-bs-decode 1 4
 def rig(request, tmp_path_factory):
     flags, folder = f"{FLAGS} {request.cls.flags}".split(), tmp_path_factory.mktemp("server")
     release = getattr(request.cls, "release", "1.0.1")
-    names = ("gpu_paths.py", *getattr(request.cls, "plugins", ()))
-    plugins = (*PLUGINS, *map(Path(__file__).with_name, names))
+    plugins = (*PLUGINS, Path(__file__).with_name("gpu_paths.py"))
     with running(release, request.cls.kind, flags, folder, plugins=plugins) as rig:
         yield rig
 
@@ -58,24 +58,32 @@ class OverlapCosts:
         assert {first_step(rig, size)[1] for size in (1, 2, 3)} == {22}
 
 
+class Recapture:
+    def test_a_recapture_frees_each_tiers_graphs_and_the_new_ones_are_exact(self, rig):
+        with rig.switched_on("recapture"):
+            rig.send(greedy(1, 2))
+        assert json.loads((rig.switches / "freed.json").read_text()) == [True] * 3
+        with rig.leaving_the_chain():
+            assert agree_in_graphs(rig, greedy(1), greedy(2, 9)) == {"True"}
+
+
 class TestTriton(Masks, OverlapCosts):
     flags = ""
 
 
 @pytest.mark.releases
-class TestFlashInfer(Masks):
+class TestFlashInfer(Masks, FlashInferPlans, Recapture):
     flags = "--attention-backend flashinfer"
 
 
 @pytest.mark.releases
-class TestFlashInferPlannedOnTheHost(Replays):
-    flags = "--attention-backend flashinfer"
-    plugins = ("host_plan.py",)
+class TestFlashInferFirstPlannedOnTheHost(Replays, FlashInferPlans):
+    release, flags = "0.5.19", TestFlashInfer.flags
 
-    def test_trees_of_each_width_take_the_plan_that_never_waits_for_the_device(self, rig):
-        agree_in_graphs(rig, greedy(1), greedy(2, 9))
-        planned = {file.name for file in rig.switches.glob("host-plan-*")}
-        assert planned == {"host-plan-17", "host-plan-10"}
+
+@pytest.mark.releases
+class TestFlashInferLastPlannedOnTheDevice(Replays, FlashInferPlans):
+    release, flags = "0.5.18", TestFlashInfer.flags
 
 
 @pytest.mark.releases

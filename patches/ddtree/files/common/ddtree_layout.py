@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .ddtree_flashinfer import ReplayPlans
 from .ddtree_utils import MaskBuffer, Tree, write_layout
 from .ddtree_window import DepthWindow
 
@@ -53,11 +54,24 @@ class TreeLayout:
             for leaf in self._leaves
             if DepthWindow.is_needed(leaf)
         ]
-        self._device = device
+        self._width, self._device = width, device
         self._masks: dict[str, MaskBuffer] = {}
+        self._plans: list[ReplayPlans] = []
 
-    def write(self, tree: Tree, prefix_lens: torch.Tensor, prefix_sum: int) -> Layout:
+    def after_capture(self) -> None:
+        flashinfer = filter(ReplayPlans.serves, self._leaves)
+        self._plans = [ReplayPlans(leaf, self._width) for leaf in flashinfer]
+
+    def write(
+        self,
+        tree: Tree,
+        prefix_lens: torch.Tensor,
+        prefix_sum: int,
+        host_prefix_lens: torch.Tensor | None = None,
+    ) -> Layout:
         """`prefix_sum` is the sum of `prefix_lens`, or more, known without asking the device."""
+        for plans in self._plans:
+            plans.host_prefix_lens = host_prefix_lens
         batch, width = tree.depths.shape
         positions, next_token, next_sibling = tree.depths.new_empty((3, batch, width))
         positions = positions.view(-1)
@@ -85,7 +99,7 @@ class TreeLayout:
     def _captured_mask(self) -> torch.Tensor | None:
         """The buffer that Triton's graphs read. Writing there saves a copy of the whole mask.
 
-        FlashInfer has a buffer of the same name, which holds packed bits and is not ours to write.
+        FlashInfer has a buffer of the same name, which holds packed bits.
         """
         for leaf in self._leaves:
             if hasattr(leaf, "extend_attention_fwd"):

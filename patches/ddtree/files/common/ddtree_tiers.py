@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.speculative.ddtree_schedule import Tier
@@ -29,6 +29,12 @@ class Stage:
     graph_runner: Any
     layout: TreeLayout | None  # None for the chain.
     mamba_cache: Any  # None for a dense model.
+
+    def with_graphs(self, graph_runner: Any) -> Stage:
+        """This stage, once its graphs are captured."""
+        if self.layout is not None:
+            self.layout.after_capture()
+        return replace(self, graph_runner=graph_runner)
 
     @contextmanager
     def installed(self, runner: Any, *, graphs: bool = True) -> Iterator[None]:

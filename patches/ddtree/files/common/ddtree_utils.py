@@ -7,6 +7,7 @@ import triton
 
 from .ddtree_kernels.layout import MaskBuffer, write_layout
 from .ddtree_kernels.move_kv import KVMover
+from .ddtree_kernels.pack_mask import pack_mask
 from .ddtree_kernels.tree import MAX_BUDGET, Tree, build_tree, build_tree_reference
 from .ddtree_kernels.walk import Accepted, walk
 
@@ -17,6 +18,7 @@ __all__ = [
     "MaskBuffer",
     "Tree",
     "build_ddtree_tree_from_topk",
+    "pack_mask",
     "walk",
     "write_layout",
 ]

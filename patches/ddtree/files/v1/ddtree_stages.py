@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from sglang.srt.speculative.ddtree_backends import stage_without_graphs
@@ -70,4 +69,4 @@ def _build_stage(runner: Any, tier: Tier, smallest: int, capture: Callable[[Any]
         with stage.installed(runner):
             if sizes:
                 capture(runner)
-            return replace(stage, graph_runner=runner.graph_runner)
+            return stage.with_graphs(runner.graph_runner)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from sglang.srt.speculative.ddtree_backends import stage_without_graphs
@@ -13,11 +12,12 @@ from sglang.srt.speculative.ddtree_tiers import Stage, graph_sizes, largest_batc
 
 def build_stages(runner: Any) -> None:
     """Fill `runner.ddtree_stages`: one for each tier that the server's batch sizes can reach."""
+    replaced = {stage.tier: stage.graph_runner for stage in getattr(runner, "ddtree_stages", ())}
     stages, smallest = [], 1
     for tier in schedule_of(spec_config()).tiers:
         largest = largest_batch(runner, tier)
         if smallest <= largest:
-            stages.append(_build_stage(runner, tier, smallest, largest))
+            stages.append(_build_stage(runner, tier, smallest, largest, replaced.get(tier)))
         smallest = largest + 1
     captured = [stage.graph_runner for stage in stages if stage.graph_runner is not None]
     # The drafter's own graphs for appending hidden states follow this list.
@@ -25,7 +25,7 @@ def build_stages(runner: Any) -> None:
     runner.ddtree_stages = stages
 
 
-def _build_stage(runner: Any, tier: Tier, smallest: int, largest: int) -> Stage:
+def _build_stage(runner: Any, tier: Tier, smallest: int, largest: int, replaced: Any) -> Stage:
     block = spec_config().speculative_dflash_block_size
     # The causal path plans for a whole block, so a chain cut shorter than that goes by a mask.
     causal = tier.chain and tier.width == block
@@ -36,5 +36,6 @@ def _build_stage(runner: Any, tier: Tier, smallest: int, largest: int) -> Stage:
         stage = stage_without_graphs(runner, tier, causal=causal, overshoot=block)
         with stage.installed(runner):
             if sizes:
+                runner.decode_cuda_graph_runner = replaced  # SGLang frees what it finds here.
                 runner.init_decode_cuda_graph()
-            return replace(stage, graph_runner=runner.decode_cuda_graph_runner)
+            return stage.with_graphs(runner.decode_cuda_graph_runner)

@@ -128,7 +128,9 @@ class DDTreeWorker(DFlashWorkerV2):
             return chain_layout(self._tree, batch.seq_lens)
         # Under overlap scheduling, the requests do not yet hold the previous step's tokens.
         prefix_sum = sum(req.seqlen + self.block_size for req in batch.reqs)
-        layout = self._stage.layout.write(self._tree, batch.seq_lens, prefix_sum)
+        layout = self._stage.layout.write(
+            self._tree, batch.seq_lens, prefix_sum, batch.seq_lens_cpu
+        )
         if not layout.replayable:
             self.model_runner.decode_cuda_graph_runner = None
         return layout
