@@ -77,12 +77,14 @@ class Scope:
 
     def replace_statement(self, pattern: str, code: str, *, count: int = 1) -> None:
         """Put `code` in the statement's place. A line `__old__` in it is that statement."""
-        from patchkit.codemods.render import render_statements
+        from patchkit.codemods.render import OLD, render_statements
 
         for node in self._statements(pattern, count):
             source = self._source
             indent, old = source.indent_of(node), source.text_of(node)
             text = render_statements(code, indent, source.newline, old)
+            if OLD in code and source.has_around(node, text):
+                raise DoesNotFit(f"{self} already has the new code around line {node.lineno}")
             self._splice((first_line(node), 0), (last_line(node) + 1, 0), text)
 
     def replace(self, pattern: str, code: str, *, count: int = 1) -> None:
@@ -249,7 +251,10 @@ class Function(Scope):
         """Decorate the function with the expression `code`, below its other decorators."""
         node, source = self.node, self._source
         text = f"{source.indent_of(node)}@{code}{source.newline}"
+        before = [ast.dump(decorator) for decorator in node.decorator_list]
         self._splice((node.lineno, 0), (node.lineno, 0), text)
+        if ast.dump(self.node.decorator_list[-1]) in before:
+            raise DoesNotFit(f"{self} already has `@{code}`")
 
 
 class Class(Scope):

@@ -6,6 +6,7 @@ import ast
 import codecs
 import functools
 import itertools
+import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -57,6 +58,20 @@ class Source:
         )
         return bool(new) and new in (above[::-1], below)
 
+    def has_around(self, node: ast.stmt, text: str) -> bool:
+        """Whether `text` stands, at any depth, in lines that hold `node` and more."""
+        new = list(_filled(text.encode(errors="surrogateescape").splitlines()))
+        start, end = first_line(node) - 1, last_line(node)
+        above, own, below = (
+            list(_filled(lines))
+            for lines in (self.lines[:start], self.lines[start:end], self.lines[end:])
+        )
+        more = len(new) - len(own)
+        return more > 0 and any(
+            _dedented([*above[len(above) - up :], *own, *below[: more - up]]) == _dedented(new)
+            for up in range(min(more, len(above)) + 1)
+        )
+
     def spliced(self, start: Place, end: Place, text: str) -> bytes:
         """The file with `text` in place of the bytes from `start` to `end`."""
         data = self._data
@@ -72,6 +87,10 @@ class Source:
 
 def _filled(lines: Iterable[bytes]) -> Iterator[bytes]:
     return filter(None, map(bytes.rstrip, lines))
+
+
+def _dedented(lines: list[bytes]) -> str:
+    return textwrap.dedent(b"\n".join(lines).decode("latin-1"))
 
 
 @functools.lru_cache(maxsize=4)  # The tree of one of SGLang's long files takes tens of megabytes.

@@ -161,3 +161,27 @@ def test_code_that_already_stands_at_its_place_is_not_repeated(edit):
     edit(function)
     with pytest.raises(DoesNotFit, match="already has"):
         edit(function)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda f: f.add_decorator("cache(size = 1)"),
+        lambda f: f.replace_statement("y = ...", "__old__\ny += 1"),
+        lambda f: f.replace_statement("return ...", "a()\n__old__"),
+        lambda f: f.replace_statement("y = ...", "with lock:\n    __old__"),
+    ],
+)
+def test_a_decorator_or_the_code_around_a_statement_is_not_repeated(edit):
+    function = sample_tree(BEFORE).find_function("A.f")
+    edit(function)
+    with pytest.raises(DoesNotFit, match="already has"):
+        edit(function)
+
+
+def test_the_same_line_in_another_block_is_no_repeat():
+    assert_codemod(
+        lambda tree: tree.find_function("f").replace_statement("a()", "__old__\nb()"),
+        before="def f():\n    if x:\n        a()\n    b()\n",
+        after="def f():\n    if x:\n        a()\n        b()\n    b()\n",
+    )
