@@ -41,12 +41,13 @@ def status(workspace: Workspace) -> Status:
         snapshot.tree_id,
     )
     notes = []
-    if is_upgrading(workspace):
+    if upgrading := is_upgrading(workspace):
         notes.append("an upgrade has stopped; `patchkit upgrade --continue` or `--abort` ends it")
     if (named := Lock.read(workspace.snapshot)) and named.content_hash != lock.content_hash:
         notes.append(f"snapshot/lock.toml names {named.origin}; `patchkit pull` restores that")
     try:
-        if record.series and fingerprint(resolve(workspace, record.series)) != record.fingerprint:
+        series = resolve(workspace, record.series) if record.series else None
+        if series and not upgrading and fingerprint(series) != record.fingerprint:
             notes.append(
                 "the series changed after it was applied; `patchkit apply` rebuilds the tree"
             )

@@ -89,12 +89,14 @@ class _Carrier:
         """A file that the step adds, deletes, or changes as a binary."""
         home = (self.follower.file(path) if before else None) or path
         theirs = self.new.get(home)
-        if (theirs and theirs.data) in (before and before.data, after and after.data):
+        agrees = (theirs and theirs.data) in (before and before.data, after and after.data)
+        if agrees and not self.doubt:
             self.result.changes[home] = after
             self.result.moves += [f"{path} is now {home}"] * (home != path)
             return
         verb = "adds" if before is None else "changes" if after else "deletes"
         cause = f"the step {verb} this file, and upstream's is {'different' if theirs else 'gone'}"
+        cause = self.doubt or cause
         ours, upstream = (file.data if file else b"" for file in (after, theirs))
         if b"\0" in ours + upstream:
             self.result.changes[home] = after

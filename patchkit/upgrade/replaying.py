@@ -11,6 +11,7 @@ from patchkit.errors import BadInput, DoesNotFit
 from patchkit.files import Changes, Files, Overlay
 from patchkit.series import Outcome, Plan, StepResult, run_step
 from patchkit.upgrade.carrying import Carried, carry, with_room
+from patchkit.upgrade.following import Follower
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def _replay_step(
         return Replayed(old, old_tree, new_tree, outcome, carried, variant, not stored)
 
     if resolution is not None and (resolved := _resolved(resolution, new_tree)) is not None:
-        return as_variant("resolved", Carried(_without_husks(resolved, old, old_tree, new_tree)))
+        resolved = _without_husks(resolved, old, direct, old_tree, new_tree)
+        return as_variant("resolved", Carried(resolved))
     if direct.error and (isinstance(direct.error, BadInput) or old.outcome is Outcome.NOT_NEEDED):
         raise type(direct.error)(
             f"{old} does not fit sglang {version}\n  {direct.error.message}",
@@ -92,16 +94,23 @@ def _replay_step(
     return replace(merged, is_assumed=not old.changes)
 
 
-def _without_husks(resolved: Changes, old: StepResult, old_tree: Files, new_tree: Files) -> Changes:
+def _without_husks(
+    resolved: Changes, old: StepResult, direct: StepResult, old_tree: Files, new_tree: Files
+) -> Changes:
     """Whoever keeps the side of a conflict that has no file leaves an empty one."""
     changes = dict(resolved)
-    for path, file in resolved.items():
-        was = old_tree.get(path)
-        if file and not file.data.strip() and was and was.data.strip() and path in old.changes:
-            if new_tree.get(path) is None:
-                del changes[path]
-            elif old.changes[path] is None:
-                changes[path] = None
+    if not (empty := {path for path, file in resolved.items() if file and not file.data.strip()}):
+        return changes
+    # A step that did nothing before is in conflict over all that it would do now.
+    follower = Follower(old_tree if old.changes else new_tree, new_tree)
+    for path, after in (old.changes or direct.changes).items():
+        was = old_tree.get(path) if old.changes else after or new_tree.get(path)
+        if not (was and was.data.strip()):
+            continue
+        if path in empty and new_tree.get(path) is None:
+            del changes[path]
+        elif after is None and (home := follower.file(path)) and home in empty:
+            changes[home] = None
     return changes
 
 

@@ -127,3 +127,31 @@ def test_a_resolution_outlives_an_edit_to_the_series(saved, release):
     small.edit(run.root / "patches/mine/series.toml", 'name = "fix"', 'name = "renamed"')
     assert "unused-resolutions.diff" in run("upgrade", "--continue", status=1).stderr
     assert "+    return 55" in (run.root / ".patchkit/unused-resolutions.diff").read_text()
+
+
+def test_status_does_not_ask_for_an_apply_during_an_upgrade(saved, release):
+    run = saved(returning(20))
+    run("upgrade", "--to", release("2.0", returning(5)), status=1)
+    [note] = json.loads(run("status", "--json").stdout)["notes"]
+    assert "--continue" in note
+
+
+def test_a_deleted_file_that_upstream_moved_and_changed_leaves_no_empty_one(saved, release):
+    text = "".join(f"def function_{n}():\n    return {n}\n" for n in range(20))
+    run = saved({"g.py": None}, {"g.py": text})
+    run("upgrade", "--to", release("2.0", {"srt/g.py": text + "a = 3\n"}), status=1)
+    (run.package / "srt/g.py").write_text("")
+    run("upgrade", "--continue")
+    assert not (run.package / "srt/g.py").exists()
+
+
+@pytest.mark.parametrize("wanted", ["MINE = 1\n", ""])
+def test_a_dropped_file_does_not_return_unasked(saved, release, wanted):
+    run = saved({"g.py": "MINE = 1\n"})
+    run("upgrade", "--to", release("2.0", {"g.py": "THEIRS = 1\n"}), status=1)
+    small.write(run.package, {"g.py": "THEIRS = 1\n"})
+    run("upgrade", "--continue")
+    assert "needed again" in run("upgrade", "--to", release("3.0"), status=1).stderr
+    (run.package / "g.py").write_text(wanted)
+    run("upgrade", "--continue")
+    assert (run.package / "g.py").exists() == bool(wanted)
