@@ -38,7 +38,7 @@ class TestOldestHybrid(Greedy, Caches):
     release, kind, flags = "0.5.14", "hybrid", "--mamba-track-interval 32"
 
 
-class TestLastBeforeThePipeline(Greedy, Logprobs, Penalties):
+class TestLastBeforeThePipeline(Greedy, Logprobs, Endings, Penalties):
     """A budget below the block also cuts the chain short, and the drafter keeps its block."""
 
     release, kind, flags = "0.5.23", "dense", "--speculative-ddtree-budget 6"
