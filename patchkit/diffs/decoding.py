@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from datetime import datetime
-from itertools import pairwise
+from itertools import product
 
 from patchkit.diffs import cleaning
 from patchkit.diffs.commits import Commit, split_commits, to_text
@@ -100,19 +100,48 @@ def _forbid_indented(lines: list[str], parts: list[Part]) -> None:
 def _newest_first(patches: list[Patch], dates: list[str]) -> bool:
     """`git log -p` runs backwards unless told otherwise. The files show that best, then dates."""
     last: dict[str, tuple[str | None, str | None]] = {}
+    first: dict[str, str | None] = {}
     votes = 0
     for patch in patches:
         for name, (old, new) in _states(patch).items():
             if name in last:
                 votes += _may_be_same(last[name][0], new) - _may_be_same(last[name][1], old)
+            first.setdefault(name, old)
             last[name] = old, new
     if votes:
         return votes > 0
     try:
         times = [datetime.strptime(date, "%a %b %d %H:%M:%S %Y %z") for date in dates]
     except ValueError:
-        return False
-    return all(a >= b for a, b in pairwise(times)) and len(set(times)) > 1
+        times = []
+    if len(set(times)) > 1 and times in (sorted(times), sorted(times, reverse=True)):
+        return times[0] > times[-1]
+    if not all(_may_be_same(old, last[name][0]) for name, old in first.items()):
+        return False  # Each order starts from other files, so only the right one fits.
+    if twice := _changed_twice(patches):
+        raise BadInput(
+            f"several commits of this log change {twice}, and nothing shows which came first",
+            "make it again with `git format-patch --stdout`, which is always oldest first.",
+        )
+    return len(dates) > 1
+
+
+def _changed_twice(patches: list[Patch]) -> str | None:
+    """A file whose content, or whose mode, depends on the order of the commits."""
+    first: dict[tuple[str, str], int] = {}
+    for number, patch in enumerate(patches):
+        for part in patch.parts:
+            kinds = ["content"] * bool(part.old_id or part.hunks or part.move)
+            kinds += ["mode"] * bool(part.executable is not None or part.move)
+            for name, kind in product(filter(None, _names(part)), kinds):
+                if first.setdefault((name, kind), number) != number:
+                    return name
+    return None
+
+
+def _names(part: Part) -> list[str | None]:
+    """Only the names of a move come without git's prefix."""
+    return [n if part.move or not n else re.sub(r"^\w/", "", n) for n in (part.old, part.new)]
 
 
 def _states(patch: Patch) -> dict[str, tuple[str | None, str | None]]:
@@ -120,11 +149,7 @@ def _states(patch: Patch) -> dict[str, tuple[str | None, str | None]]:
     before: dict[str, str] = {}
     after: dict[str, str] = {}
     for part in patch.parts:
-        # Only the names of a move come without git's prefix.
-        old, new = (
-            name if part.move or not name else re.sub(r"^\w/", "", name)
-            for name in (part.old, part.new)
-        )
+        old, new = _names(part)
         if old:
             before[old] = part.old_id
         if old and part.move == "copy":

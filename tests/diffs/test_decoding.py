@@ -150,3 +150,28 @@ def test_the_commits_that_a_squash_merge_lists_stay_in_its_message(tmp_path):
     commit(write_package(tmp_path, {"version.py": "x = 1\n"}), f"Squashed\n\n{body}")
     (patch,) = decode(git(tmp_path, "format-patch", "-1", "--stdout").stdout)
     assert (patch.subject, patch.body, len(patch.parts)) == ("Squashed", body, 1)
+
+
+@pytest.mark.parametrize("order", [[], ["--reverse"]])
+def test_a_log_that_gives_another_tree_in_each_order_is_refused(tmp_path, order):
+    commit(write_package(tmp_path, BASE))
+    for files in ({"a.py": "x = 1\n"}, {"a.py": None, "b.py": "x = 1\n"}, {"a.py": "y = 2\n"}):
+        commit(write_package(tmp_path, files))
+    with pytest.raises(BadInput, match="which came first"):
+        decode(git(tmp_path, "log", "-p", "-3", "--oneline", *order).stdout)
+
+
+def test_a_log_of_unrelated_commits_is_taken_as_git_prints_it(tmp_path):
+    commit(write_package(tmp_path, BASE))
+    commit(write_package(tmp_path, {"a.py": "x = 1\n"}), "First")
+    commit(write_package(tmp_path, {"b.py": "y = 2\n"}), "Second")
+    patches = decode(git(tmp_path, "log", "-p", "-2", "--oneline").stdout)
+    assert [patch.subject for patch in patches] == ["First", "Second"]
+
+
+def test_a_reversed_log_that_adds_a_file_and_moves_it_is_read(tmp_path):
+    commit(write_package(tmp_path, BASE))
+    commit(write_package(tmp_path, {"a.py": "x = 1\n"}))
+    commit(write_package(tmp_path, {"a.py": None, "b.py": "x = 1\n"}))
+    data = git(tmp_path, "log", "-p", "-2", "--oneline", "--reverse").stdout
+    assert patched(data) == {"b.py": File(b"x = 1\n")}
