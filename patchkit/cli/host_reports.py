@@ -108,7 +108,10 @@ def _status_lines(status: HostStatus) -> Iterator[str]:
     for earlier in status.history:
         yield f"before:   {_deployment(earlier)}"
     if status.wiped:
-        yield f"wiped:    {_deployment(status.wiped)}; SGLang was reinstalled since, so push again"
+        since = "SGLang was reinstalled since, so push again"
+        if status.wiped.version != status.version:
+            since = f"it was for SGLang {status.wiped.version}, and the host now has another"
+        yield f"wiped:    {_deployment(status.wiped)}; {since}"
     scope = " (an editable install: only deployed files are compared)" if status.editable else ""
     yield f"drift:    {count(len(status.drift), 'file') if status.drift else 'none'}{scope}"
     yield from (f"  {kind}: {path}" for path, kind in status.drift.items())

@@ -60,6 +60,7 @@ def test_status_tells_a_deployment_that_pip_wiped_and_push_starts_afresh(toy, lo
 def test_rollback_never_puts_an_old_releases_files_onto_a_new_one(toy, local, tmp_path):
     toy("push", local.root)
     local.uv("install", build_wheel(tmp_path / "next", "1.1", {"srt/engine.py": "MOOD = 'next'\n"}))
+    assert "it was for SGLang 1.0, and" in toy("status", local.root).stdout
     assert "wiped" in toy("rollback", local.root, "--original").stderr
     assert mood(local) == "next"
 
