@@ -31,8 +31,13 @@ class ReplayPlans:
 
     @staticmethod
     def serves(backend: Any) -> bool:
-        """Only FlashInfer's fa2 kernels are known to plan alike with and without a mask."""
-        return hasattr(backend, "prefill_cuda_graph_metadata") and backend.prefill_backend == "fa2"
+        """Only FlashInfer's fa2 kernels are known to plan alike with and without a mask.
+
+        A backend with a `dispatch_reason` has a second wrapper, whose lengths are not the host's.
+        """
+        if not hasattr(backend, "prefill_cuda_graph_metadata"):
+            return False
+        return backend.prefill_backend == "fa2" and backend.dispatch_reason is None
 
     def _plan(
         self,
