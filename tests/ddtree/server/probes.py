@@ -74,6 +74,8 @@ def watch_state_commit(module):
     commit = backend.update_mamba_state_after_mtp_verify
 
     def watched(*args, **kwargs):
+        if is_on("count-costs"):  # The test below reads a tensor, which would count as a wait.
+            return commit(*args, **kwargs)
         call = inspect.signature(commit).bind(*args, **kwargs)
         last_node = list(call.arguments)[1]  # Its name differs between releases.
         faults = {"commit-by-count": last_node, "checkpoint-by-count": "mamba_steps_to_track"}
