@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from patchkit.errors import BadInput
 
@@ -30,9 +30,10 @@ def parse_pattern(code: str, *, statement: bool = False) -> ast.AST:
 
 def find_all(root: ast.AST, pattern: ast.AST) -> list[ast.stmt | ast.expr]:
     """The matching nodes below `root`, in source order."""
+    walk = _outside_expressions if isinstance(pattern, ast.stmt) else ast.walk
     found = [
         node
-        for node in ast.walk(root)
+        for node in walk(root)
         if type(node) is type(pattern)
         and isinstance(node, ast.stmt | ast.expr)
         and _matches(node, pattern)
@@ -53,6 +54,14 @@ def words(pattern: ast.AST) -> list[str]:
         if isinstance(value := getattr(node, field, None), str) and value.isidentifier()
     }
     return sorted(found, key=lambda word: (-len(word), word))
+
+
+def _outside_expressions(root: ast.AST) -> Iterator[ast.AST]:
+    """Most nodes lie inside an expression, and no statement does."""
+    nodes = [root]
+    for node in nodes:
+        yield node
+        nodes += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
 
 
 def _is_wildcard(node: object) -> bool:
