@@ -1,6 +1,7 @@
 """`verify --launch` must fail, for the right reason, on a tree with a fault planted in it."""
 
 import json
+import re
 
 import pytest
 
@@ -42,7 +43,8 @@ def test_a_fault_in_the_tree_fails_the_smoke_rung(failed_rung, fault):
     name, problems = failed_rung(*WRONG_ANSWERS[fault])
     assert name == "smoke"
     assert "DDTree changed what the model says" in problems
-    assert "log-probability" in problems
+    # Which shows first depends on the drafter, whose training rounds differently on each CPU.
+    assert re.search(r"is off plain decoding's|but plain decoding gives", problems)
 
 
 def test_an_unpatched_test_for_dflash_fails_before_a_server_starts(failed_rung):

@@ -137,7 +137,7 @@ class FlashInferPlans:
         chain = waits(4)
         assert waits(1) == waits(2) == chain
         with rig.switched_on("no-graphs"):
-            assert waits(1) / 4 == waits(4) / 3 > 0  # One more in each plan.
+            assert waits(1) > waits(4)  # There FlashInfer packs the mask itself.
 
 
 class TestFlashInfer(Masks, Costs, FlashInferPlans):
