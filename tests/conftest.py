@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from patchkit import wheels
-from patchkit.pull import pull
+from patchkit.workflows.pull import pull
 from tests.support import small
 from tests.support.cli import Patchkit
 

@@ -21,7 +21,7 @@ from patchkit.cli.common import (
 from patchkit.errors import BadInput, CheckFailed
 
 if TYPE_CHECKING:
-    from patchkit.bench.results import Point, Results
+    from patchkit.workflows.bench.results import Point, Results
     from patchkit.workspace import Workspace
 
 _MOST_VALUES, _LARGEST = 16, 4096
@@ -66,8 +66,8 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> l
 @pass_workspace
 def bench(workspace: Workspace, as_json: bool, **chosen: Any) -> None:
     """Sweep budgets and concurrency against the baselines, and recommend flags."""
-    from patchkit.bench import workflow
-    from patchkit.verify.options import LaunchOptions
+    from patchkit.workflows.bench import workflow
+    from patchkit.workflows.verify.options import LaunchOptions
 
     chosen = {name: value for name, value in chosen.items() if value is not None}
     if blank := next((name for name, value in chosen.items() if value == ""), None):

@@ -56,8 +56,8 @@ Report = dict[str, Any]
 @pass_workspace
 def check_args(workspace: Workspace, flags: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run SGLang's own checks on the FLAGS after `--`, without loading weights."""
-    from patchkit.check_args import workflow
     from patchkit.hosts.agent.failure import printable
+    from patchkit.workflows.check_args import workflow
 
     report = workflow.check_args(workspace, flags, **options)
     if as_json:

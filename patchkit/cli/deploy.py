@@ -57,8 +57,8 @@ def push(
 ) -> None:
     """Deploy the verified tree to hosts or groups."""
     from patchkit.cli.host_reports import print_results
-    from patchkit.deploy.fleet import Options
-    from patchkit.deploy.push import push
+    from patchkit.workflows.deploy.fleet import Options
+    from patchkit.workflows.deploy.push import push
 
     chosen = Options(restart=not no_restart, **options)
     print_results(push(workspace, hosts, chosen, skip_launch=skip_launch), "push", as_json)
@@ -78,8 +78,8 @@ def rollback(
 ) -> None:
     """Take hosts back one deployment."""
     from patchkit.cli.host_reports import print_results
-    from patchkit.deploy.fleet import Options
-    from patchkit.deploy.rollback import rollback
+    from patchkit.workflows.deploy.fleet import Options
+    from patchkit.workflows.deploy.rollback import rollback
 
     chosen = Options(restart=not no_restart, **options)
     print_results(rollback(workspace, hosts, chosen, original=original), "rollback", as_json)
@@ -97,7 +97,7 @@ def rollback(
 def adopt(workspace: Workspace, host: str, as_json: bool, **options: Any) -> None:
     """Turn a host's hand edits into a step."""
     from patchkit.cli.host_reports import echo
-    from patchkit.deploy.adopt import adopt
+    from patchkit.workflows.deploy.adopt import adopt
 
     adopted = adopt(workspace, host, **options)
     if as_json:
@@ -120,7 +120,7 @@ def bundle(workspace: Workspace, role: str, skip_launch: bool) -> None:
     """Write an Ansible role that deploys the verified tree."""
     from pathlib import Path
 
-    from patchkit.deploy.bundle import write_role
+    from patchkit.workflows.deploy.bundle import write_role
 
     release = write_role(workspace, Path(role), skip_launch=skip_launch)
     what = f"{', '.join(release['series']) or 'no series'} on sglang {release['version']}"
@@ -129,6 +129,6 @@ def bundle(workspace: Workspace, role: str, skip_launch: bool) -> None:
 
 def show_host_status(workspace: Workspace, specs: Sequence[str], as_json: bool) -> None:
     from patchkit.cli.host_reports import print_statuses
-    from patchkit.deploy.host_status import host_status
+    from patchkit.workflows.deploy.host_status import host_status
 
     print_statuses(host_status(workspace, specs), as_json)

@@ -48,7 +48,7 @@ def import_(
     standard input. Each patch must fit the snapshot exactly; otherwise nothing is added.
     """
     from patchkit import progress
-    from patchkit.exchange.importing import import_patches
+    from patchkit.workflows.exchange.importing import import_patches
 
     if not files and sys.stdin.isatty():
         raise click.UsageError("name a FILE, or pipe a patch in.")
@@ -105,8 +105,8 @@ def export(
 
     Without SERIES, those that are applied. The result is for the snapshot's release.
     """
-    from patchkit.exchange import exporting
     from patchkit.files import write_atomically
+    from patchkit.workflows.exchange import exporting
 
     output = None if str(output) == "-" and not wheel else output
     if wheel and (numbered or layout):
@@ -117,7 +117,7 @@ def export(
         kind = "folder" if wheel or numbered else "file"
         raise click.UsageError(f"-o needs a {kind} here, and {output} is not one.")
     if wheel:
-        from patchkit.exchange.wheel_export import export_wheel
+        from patchkit.workflows.exchange.wheel_export import export_wheel
 
         written = [export_wheel(workspace, series, output or workspace.root / "dist")]
     elif numbered:

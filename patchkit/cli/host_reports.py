@@ -12,8 +12,8 @@ from patchkit.hosts.agent.failure import indent, printable
 from patchkit.progress import say
 
 if TYPE_CHECKING:
-    from patchkit.deploy.fleet import HostResult
-    from patchkit.deploy.host_status import Deployment, HostStatus
+    from patchkit.workflows.deploy.fleet import HostResult
+    from patchkit.workflows.deploy.host_status import Deployment, HostStatus
 
 
 def echo(text: str) -> None:

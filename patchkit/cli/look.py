@@ -20,7 +20,7 @@ from patchkit.cli.common import (
 from patchkit.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchkit.doctor import Examination
+    from patchkit.workflows.doctor import Examination
     from patchkit.workspace import Workspace
 
 on_option = click.option(
@@ -49,7 +49,7 @@ def grep(
 
     PATHS are files, folders or globs. The exit status is 1 if nothing matches.
     """
-    from patchkit.look import grep
+    from patchkit.workflows.look import grep
 
     pattern = ("(?i)" if ignore_case else "") + (re.escape(pattern) if fixed_strings else pattern)
     lines = grep(workspace, pattern, paths, on)
@@ -72,7 +72,7 @@ def grep(
 @pass_workspace
 def show(workspace: Workspace, what: str, on: str | None, as_json: bool) -> None:
     """Print a file, some of its lines, or a definition."""
-    from patchkit.look import show
+    from patchkit.workflows.look import show
 
     lines = show(workspace, what, on)
     if as_json:
@@ -95,7 +95,7 @@ def _echo_source(text: str) -> None:
 @pass_workspace
 def doctor(workspace: Workspace, hosts: tuple[str, ...], as_json: bool) -> None:
     """Compare the environments of HOSTS, and flag their faults."""
-    from patchkit.doctor import examine
+    from patchkit.workflows.doctor import examine
 
     results = examine(workspace, hosts)
     (emit_json if as_json else _show_examinations)(results)

@@ -18,7 +18,7 @@ from patchkit.cli.common import (
 from patchkit.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchkit.matrix import Cell, Row
+    from patchkit.workflows.matrix import Cell, Row
     from patchkit.workspace import Workspace
 
 _MARKS = {"applied": "+", "not needed": ".", "already upstream": "=", "failed": "X"}
@@ -46,7 +46,7 @@ def new(
     as_json: bool,
 ) -> None:
     """Start a series, or add a codemod or a check to one."""
-    from patchkit.new import new
+    from patchkit.workflows.new import new
 
     created = new(workspace, series, requires=requires, codemod=codemod, check=check)
     if as_json:
@@ -75,7 +75,7 @@ def save(
 
     An edit to a file that the series ships goes back to that file.
     """
-    from patchkit.save import save
+    from patchkit.workflows.save import save
 
     saved = save(workspace, series, step=step, why=why)
     if as_json:
@@ -111,7 +111,7 @@ def matrix(
     as_json: bool,
 ) -> None:
     """Show which SGLang releases SERIES fits."""
-    from patchkit.matrix import matrix
+    from patchkit.workflows.matrix import matrix
 
     rows = matrix(workspace, series, releases, launch=launch)
     (emit_json if as_json else _show_matrix)(rows)

@@ -18,8 +18,8 @@ from patchkit.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from patchkit.apply import Applied
-    from patchkit.status import Status
+    from patchkit.workflows.apply import Applied
+    from patchkit.workflows.status import Status
     from patchkit.workspace import Workspace
 
 discard_option = click.option(
@@ -40,10 +40,10 @@ discard_option = click.option(
 @pass_workspace
 def pull(workspace: Workspace, source: str | None, as_is: bool, as_json: bool) -> None:
     """Snapshot the whole SGLang package."""
-    from patchkit.source import reaching
+    from patchkit.workflows.source import reaching
 
     with reaching(workspace, source):  # ssh logs in while git loads.
-        from patchkit.pull import pull
+        from patchkit.workflows.pull import pull
 
         pulled = pull(workspace, source, as_is=as_is)
     if as_json:
@@ -68,7 +68,7 @@ def apply(
     The tree then holds exactly those series, and the ones that they require. Without SERIES, the
     applied ones are applied again.
     """
-    from patchkit.apply import apply, reapply
+    from patchkit.workflows.apply import apply, reapply
 
     if series:
         applied = apply(workspace, series, discard_edits=discard_edits)
@@ -84,7 +84,7 @@ def apply(
 @pass_workspace
 def unapply(workspace: Workspace, series: str | None, discard_edits: bool, as_json: bool) -> None:
     """Rebuild the tree without SERIES, or without any."""
-    from patchkit.apply import unapply
+    from patchkit.workflows.apply import unapply
 
     applied = unapply(workspace, series, discard_edits=discard_edits)
     (emit_json if as_json else _show_applied)(applied)
@@ -124,7 +124,7 @@ def status(workspace: Workspace, hosts: tuple[str, ...], as_json: bool) -> None:
 
         show_host_status(workspace, hosts, as_json)
     else:
-        from patchkit.status import status
+        from patchkit.workflows.status import status
 
         (emit_json if as_json else _show_status)(status(workspace))
 
@@ -152,7 +152,7 @@ def _show_status(status: Status) -> None:
 def diff(workspace: Workspace, paths: tuple[str, ...], unsaved: bool, as_json: bool) -> None:
     """Show how the tree differs from the pristine base."""
     from patchkit.diffs import make_diff
-    from patchkit.status import difference, kinds_of
+    from patchkit.workflows.status import difference, kinds_of
 
     before, changes = difference(workspace, paths, unsaved=unsaved)
     text = make_diff(before, changes)

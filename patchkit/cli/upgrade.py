@@ -10,7 +10,7 @@ from patchkit.cli.common import count, echo_table, emit_json, example, json_opti
 from patchkit.errors import DoesNotFit
 
 if TYPE_CHECKING:
-    from patchkit.upgrade import Upgraded
+    from patchkit.workflows.upgrade import Upgraded
     from patchkit.workspace import Workspace
 
 
@@ -29,7 +29,7 @@ def upgrade(
     A step that no longer fits is merged three ways, and the result is stored as a variant, so
     the old release still works. A conflict stops the upgrade with markers in snapshot/tree.
     """
-    from patchkit import upgrade as workflow
+    from patchkit.workflows import upgrade as workflow
 
     if (source is not None) + resume + abort != 1 or (as_is and source is None):
         raise click.UsageError("give one of --to SOURCE [--as-is], --continue and --abort.")

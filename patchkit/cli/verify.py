@@ -17,7 +17,7 @@ from patchkit.cli.common import (
 
 if TYPE_CHECKING:
     from patchkit.launch.rungs import Rung
-    from patchkit.verify import Report
+    from patchkit.workflows.verify import Report
     from patchkit.workspace import Workspace
 
 _MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
@@ -56,8 +56,8 @@ def verify(workspace: Workspace, launch: bool, as_json: bool, **chosen: Any) -> 
     from pathlib import Path
 
     from patchkit.errors import BadInput
-    from patchkit.verify import workflow
-    from patchkit.verify.options import LaunchOptions
+    from patchkit.workflows.verify import workflow
+    from patchkit.workflows.verify.options import LaunchOptions
 
     chosen = {name: value for name, value in chosen.items() if value is not None}
     if empty := [name for name, value in chosen.items() if value == ""]:

@@ -123,7 +123,7 @@ def run_on_host(
     needs_room: bool = True,
 ) -> Any:
     """Everything goes to a temporary folder there, which the host's agent removes."""
-    from patchkit.config import find_host
+    from patchkit.hosts.config import find_host
     from patchkit.hosts.staging import run_staged
 
     script = order.script.resolve()

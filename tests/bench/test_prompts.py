@@ -1,7 +1,7 @@
 import pytest
 
-from patchkit.bench.prompts import MAX_BYTES, read_prompts
 from patchkit.errors import BadInput
+from patchkit.workflows.bench.prompts import MAX_BYTES, read_prompts
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

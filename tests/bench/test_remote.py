@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from patchkit.pull import pull
+from patchkit.workflows.pull import pull
 from tests.support import small, toy_server
 from tests.support.deploying import find_python
 from tests.support.ssh import Network, make_venv

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from patchkit.bench.job import load, measure
-from patchkit.bench.plot import draw
-from patchkit.bench.results import Results
 from patchkit.launch.server import LaunchFailed
+from patchkit.workflows.bench.job import load, measure
+from patchkit.workflows.bench.plot import draw
+from patchkit.workflows.bench.results import Results
 
 SERIES = """
 from patchkit.launch.sweep import Arm, Comparison, Sweep

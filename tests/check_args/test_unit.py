@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.check_args.unit import read_unit
 from patchkit.errors import BadInput
+from patchkit.workflows.check_args.unit import read_unit
 
 SERVER = "/opt/venv/bin/python -m sglang.launch_server"
 

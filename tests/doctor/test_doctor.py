@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from patchkit.doctor.facts import Facts, Gpu
-from patchkit.doctor.findings import findings
 from patchkit.files import File
+from patchkit.workflows.doctor.facts import Facts, Gpu
+from patchkit.workflows.doctor.findings import findings
 from tests.support import small
 from tests.support.ssh import Network, make_venv
 

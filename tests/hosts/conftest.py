@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import patchkit as package
-from patchkit.pull import pull
-from patchkit.verify import verify
+from patchkit.workflows.pull import pull
+from patchkit.workflows.verify import verify
 from tests.support import deploying, fake_sglang
 from tests.support.cli import Patchkit
 from tests.support.ssh import Network, make_venv

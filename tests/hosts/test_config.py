@@ -1,7 +1,7 @@
 import pytest
 
-from patchkit.config import find_host, find_hosts, host_names
 from patchkit.errors import BadInput
+from patchkit.hosts.config import find_host, find_hosts, host_names
 from patchkit.hosts.inventory import Inventory
 from patchkit.workspace import Workspace
 

@@ -14,7 +14,7 @@ from patchkit.hosts.agent import wire
 from patchkit.hosts.agent.failure import printable
 from patchkit.hosts.connection import connect, dial_ahead
 from patchkit.hosts.host import Host
-from patchkit.pull import pull
+from patchkit.workflows.pull import pull
 from tests.support.deploying import Service, configure, contents, mood
 from tests.support.ssh import make_venv, wait_until
 

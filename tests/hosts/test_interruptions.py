@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.deploy.offer import make_offer
+from patchkit.workflows.deploy.offer import make_offer
 from tests.support.deploying import (
     configure,
     contents,

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from patchkit.deploy.fleet import Options
-from patchkit.deploy.host_status import host_status
-from patchkit.deploy.push import push
-from patchkit.deploy.rollback import rollback
 from patchkit.errors import CheckFailed, Refused
 from patchkit.files import File
 from patchkit.hosts.agent import store
 from patchkit.snapshot import Snapshot
-from patchkit.verify import receipts
+from patchkit.workflows.deploy.fleet import Options
+from patchkit.workflows.deploy.host_status import host_status
+from patchkit.workflows.deploy.push import push
+from patchkit.workflows.deploy.rollback import rollback
+from patchkit.workflows.verify import receipts
 from tests.support.deploying import (
     configure,
     contents,

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from patchkit.config import find_host
 from patchkit.errors import CheckFailed, Refused, Unreachable
+from patchkit.hosts.config import find_host
 from patchkit.hosts.staging import run_staged
 from patchkit.snapshot import Snapshot
 from tests.support.deploying import configure, contents

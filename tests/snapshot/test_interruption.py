@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from patchkit.apply import apply
 from patchkit.errors import Refused
-from patchkit.pull import pull
 from patchkit.snapshot import Lock, Snapshot, exclusive
+from patchkit.workflows.apply import apply
+from patchkit.workflows.pull import pull
 from tests.support import small
 
 

@@ -57,7 +57,7 @@ def examine_all(runtime, cases, fields=()):
 
 
 def _main():
-    from patchkit.check_args import hardware, probe
+    from patchkit.workflows.check_args import hardware, probe
 
     question, environ, found = json.load(sys.stdin), dict(os.environ), {}
     hardware.SETTINGS = question["fields"]

@@ -5,7 +5,7 @@ import textwrap
 import venv
 from pathlib import Path
 
-from patchkit.apply import apply
+from patchkit.workflows.apply import apply
 from tests.support import small
 
 SERVER_ARGS = """\

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patchkit.files import File, MemoryFiles, Overlay
-from patchkit.upgrade.carrying import carry
-from patchkit.upgrade.upstream import upstream_changes
+from patchkit.workflows.upgrade.carrying import carry
+from patchkit.workflows.upgrade.upstream import upstream_changes
 from tests.support.patches import as_files
 
 CHECK = """\

@@ -209,7 +209,7 @@ def test_unsaved_edits_refuse_an_upgrade(start, release):
 KILLED = """
 import os, sys
 from patchkit.cli.main import main
-from patchkit.upgrade import journal, workflow
+from patchkit.workflows.upgrade import journal, workflow
 owner, name = sys.argv.pop(1).rsplit(".", 1)
 real = getattr(eval(owner), name)
 setattr(eval(owner), name, lambda *a, **k: (real(*a, **k), os._exit(9)))

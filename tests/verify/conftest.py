@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from patchkit.pull import pull
+from patchkit.workflows.pull import pull
 from tests.support import small, toy_server
 
 

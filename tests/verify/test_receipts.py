@@ -7,9 +7,9 @@ import pytest
 
 from patchkit.errors import CheckFailed, Refused
 from patchkit.snapshot import Snapshot
-from patchkit.verify import receipts, verify
-from patchkit.verify.gate import require_verified
-from patchkit.verify.receipts import Receipt
+from patchkit.workflows.verify import receipts, verify
+from patchkit.workflows.verify.gate import require_verified
+from patchkit.workflows.verify.receipts import Receipt
 from patchkit.workspace import Workspace
 from tests.support import small
 from tests.support.toy_server import SMOKE, toy_series

@@ -4,7 +4,7 @@ import pytest
 
 from patchkit.files import File, MemoryFiles, Overlay
 from patchkit.series import find
-from patchkit.verify import static
+from patchkit.workflows.verify import static
 from tests.support import small
 
 BASE = {

@@ -3,11 +3,11 @@ import subprocess
 
 import pytest
 
-from patchkit.apply import apply, reapply, unapply
 from patchkit.errors import BadInput, DoesNotFit, Refused
-from patchkit.pull import pull
-from patchkit.status import status
 from patchkit.wheels import record_hash
+from patchkit.workflows.apply import apply, reapply, unapply
+from patchkit.workflows.pull import pull
+from patchkit.workflows.status import status
 from tests.support import small
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from patchkit.errors import BadInput
-from patchkit.look import grep, show
+from patchkit.workflows.look import grep, show
 from tests.support import small
 from tests.support.ssh import Network, make_venv
 

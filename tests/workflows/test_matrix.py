@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from patchkit.matrix import matrix
 from patchkit.series import find
+from patchkit.workflows.matrix import matrix
 from tests.support import small
 
 

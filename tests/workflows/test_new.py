@@ -2,10 +2,10 @@ import runpy
 
 import pytest
 
-from patchkit.apply import apply
 from patchkit.errors import BadInput
-from patchkit.new import new
-from patchkit.save import save
+from patchkit.workflows.apply import apply
+from patchkit.workflows.new import new
+from patchkit.workflows.save import save
 from tests.support import small
 
 

@@ -3,11 +3,11 @@ import zipfile
 
 import pytest
 
-from patchkit.apply import apply
 from patchkit.errors import BadInput, Refused
 from patchkit.files import File
-from patchkit.pull import pull
 from patchkit.snapshot import Lock, Snapshot
+from patchkit.workflows.apply import apply
+from patchkit.workflows.pull import pull
 from tests.support import small
 
 

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from patchkit.apply import apply, reapply, unapply
 from patchkit.errors import BadInput, DoesNotFit
 from patchkit.files import File
-from patchkit.new import new
-from patchkit.pull import pull
-from patchkit.save import save
 from patchkit.series import catalog, find
 from patchkit.snapshot import Snapshot
+from patchkit.workflows.apply import apply, reapply, unapply
+from patchkit.workflows.new import new
+from patchkit.workflows.pull import pull
+from patchkit.workflows.save import save
 from patchkit.workspace import Workspace
 from tests.support import small
 from tests.support.patches import commit

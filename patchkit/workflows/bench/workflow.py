@@ -1,0 +1,112 @@
+"""Check what was asked, have the sweep run here or on a host, and write its results."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+
+from patchkit import progress
+from patchkit.errors import BadInput
+from patchkit.files import write_atomically
+from patchkit.launch.places import run_job
+from patchkit.series import Series, find
+from patchkit.snapshot import Snapshot
+from patchkit.workflows.bench.prompts import read_prompts
+from patchkit.workflows.bench.results import CPU_CAVEAT, Results
+from patchkit.workflows.verify.options import LaunchOptions
+from patchkit.workspace import Workspace
+
+_JOB = Path(__file__).parent / "job" / "measure.py"
+_LONGEST = 48 * 3600  # Each start and request has a time limit of its own.
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    series: str | None = None
+    budgets: Sequence[int] = ()
+    concurrency: Sequence[int] = (1, 4, 16)
+    tokens: int | None = None
+    repeats: int = 3
+    prompts: Path | None = None
+    flags: Sequence[str] = ()  # For every server.
+    out: Path | None = None
+
+
+def bench(
+    workspace: Workspace, options: BenchOptions, launch: LaunchOptions
+) -> tuple[Results, list[Path]]:
+    """The results, and the files that hold them. Outputs that disagree are in the results."""
+    launch = launch.checked()
+    texts = read_prompts(options.prompts) if options.prompts else []
+    snapshot = Snapshot.open(workspace)
+    series = _series_to_sweep(workspace, snapshot, options.series)
+    out = options.out or workspace.state / "bench" / f"{datetime.now():%Y-%m-%d-%H%M%S}"
+    _require_writable(out)
+    can_plot = importlib.util.find_spec("matplotlib") is not None
+    if not can_plot:
+        progress.warn("there will be no plot: `pip install 'sglang-patchkit[plot]'` brings one.")
+    echoed = {"model": launch.model, "draft": launch.draft, "flags": list(options.flags)}
+    request = echoed | {
+        "budgets": sorted(set(options.budgets)),
+        "concurrency": sorted(set(options.concurrency)),
+        "tokens": options.tokens,
+        "repeats": options.repeats,
+        "texts": texts,
+    }
+    measured = run_job(
+        workspace,
+        _JOB,
+        request,
+        {"smoke": series.folder / "smoke"},
+        on=launch.on,
+        gpu=launch.gpu,
+        python=launch.python,
+        timeout=_LONGEST,
+    )
+    if measured["device"] == "cpu":
+        measured["caveats"].insert(0, CPU_CAVEAT)
+    place = {"series": series.name, "sglang": snapshot.lock.version, "host": launch.on}
+    results = Results.of(measured | echoed | place)
+    return results, _write(results, out, can_plot)
+
+
+def _series_to_sweep(workspace: Workspace, snapshot: Snapshot, name: str | None) -> Series:
+    applied = [find(workspace, each) for each in snapshot.applied() if name in (None, each)]
+    offering = [each for each in applied if (each.folder / "smoke" / "bench.py").is_file()]
+    if not offering:
+        which = f"called {name} " if name else ""
+        raise BadInput(
+            f"no applied series {which}has a smoke/bench.py, so there is nothing to sweep",
+            "`patchkit apply` one that has; `patchkit status` lists what is applied.",
+        )
+    if len(offering) > 1:
+        names = " and ".join(each.name for each in offering)
+        raise BadInput(f"{names} each have a sweep", "choose one with --series.")
+    return offering[0]
+
+
+def _require_writable(folder: Path) -> None:
+    """Now, and not after an hour of measuring."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        hint = "give --out a folder that you can write to."
+        raise BadInput(f"cannot write to {folder}: {error.strerror}", hint) from error
+
+
+def _write(results: Results, folder: Path, can_plot: bool) -> list[Path]:
+    figures, picture = folder / "results.json", folder / "plot.png"
+    write_atomically(figures, json.dumps(asdict(results), indent=2).encode() + b"\n")
+    picture.unlink(missing_ok=True)  # An earlier run's would pass for this one's.
+    if not (can_plot and results.points):
+        return [figures]
+    from patchkit.workflows.bench.plot import draw
+
+    draw(results, picture)
+    return [figures, picture]

@@ -1,0 +1,79 @@
+"""Send a set of flags to the snapshot's SGLang or a host's, and bring back the verdict."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from patchkit import tomlfile
+from patchkit.errors import BadInput
+from patchkit.launch.places import run_job
+from patchkit.workflows.check_args.command import Command, assignments_in, command_in
+from patchkit.workflows.check_args.unit import MAX_BYTES, decode, read_unit, unit_text
+from patchkit.workspace import Workspace
+
+_HERE = Path(__file__).parent
+_TIMEOUT = 900
+
+
+def check_args(
+    workspace: Workspace,
+    flags: Sequence[str],
+    *,
+    env: Sequence[str] = (),
+    unit: Path | None = None,
+    on: str | None = None,
+    python: Path | None = None,
+) -> dict[str, Any]:
+    """The report that docs/check-args.md describes. `flags` and `env` are added to the unit's."""
+    if not flags and unit is None:
+        raise BadInput("there are no flags to check", "pass them after `--`, or name a --unit.")
+    if {"-h", "--help"} & set(flags):
+        raise BadInput("--help is not a setting of the server", "leave it out.")
+    if on and python:
+        raise BadInput("--python names an environment here", "with --on, write HOST:/path/to/venv.")
+    if bad := [entry for entry in env if not assignments_in([entry])]:
+        raise BadInput(f"--env {bad[0]} is not an assignment", "write it as NAME=VALUE.")
+    command = command_in(flags) or Command(tuple(flags))
+    request = {
+        "flags": command.flags,
+        "env": dict(command.env) | assignments_in(env),
+        "unit": unit and _unit(unit, on),
+        "folder": None if on else os.getcwd(),
+        "on": on,
+        "fixes": known_fixes(),
+    }
+    script = _HERE / "job.py"
+    return run_job(
+        workspace,
+        script,
+        request,
+        on=on,
+        python=python,
+        installed=True,
+        needs_room=False,
+        timeout=_TIMEOUT,
+    )
+
+
+def known_fixes() -> list[dict[str, Any]]:
+    table = tomlfile.load(_HERE / "fixes.toml")
+    table.check_format(1)
+    keys = ("name", "releases", "why", "when", "add", "remove", "env", "example")
+    return [fix.allow(*keys).values for fix in table.tables("fix")]
+
+
+def _unit(path: Path, on: str | None) -> dict[str, str | None]:
+    if str(path) == "-":
+        path = Path("standard input")
+        text = decode(sys.stdin.buffer.read(MAX_BYTES + 1), path)
+    elif on and not path.exists():
+        return {"path": str(path), "text": None}
+    else:
+        text = unit_text(path)
+    if not on:
+        read_unit(path, text)  # A mistake in it should not wait for an environment to be built.
+    return {"path": str(path), "text": text}

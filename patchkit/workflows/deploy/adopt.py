@@ -1,0 +1,129 @@
+"""adopt: turn a host's hand edits into a step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from patchkit.diffs import AlreadyApplied, apply_diff, make_diff
+from patchkit.errors import BadInput, DoesNotFit, Refused
+from patchkit.files import Changes, File, MemoryFiles, Overlay
+from patchkit.hosts.agent import manifest
+from patchkit.hosts.config import find_host
+from patchkit.hosts.connection import connect
+from patchkit.hosts.memo import hash_base
+from patchkit.hosts.reading import Download, read_description, read_listing
+from patchkit.snapshot import Snapshot
+from patchkit.workflows.save import save_changes
+from patchkit.workspace import Workspace
+
+DEFAULT_SERIES = "adopted"
+_LEFTOVER = re.compile(r"(~|\.(bak|orig|rej|sw[a-p]|pyc))$")
+
+
+@dataclass(frozen=True)
+class Adopted:
+    """`merged` are the files in which the host's edit joined the series' own changes."""
+
+    series: str
+    step: str | None
+    paths: tuple[str, ...]
+    merged: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Edit:
+    before: File | None
+    after: File | None
+
+
+def adopt(
+    workspace: Workspace,
+    spec: str,
+    *,
+    series: str = DEFAULT_SERIES,
+    step: str | None = None,
+    why: str | None = None,
+    only: Sequence[str] = (),
+    dry_run: bool = False,
+) -> Adopted:
+    """Add the edits to `series` and apply it. The host is only read."""
+    snapshot = Snapshot.open(workspace)
+    snapshot.require_saved()
+    head = snapshot.head()
+    tree = Overlay(head)
+    edits = _read_edits(snapshot, spec, [path.removeprefix("sglang/") for path in only])
+    for path, edit in edits.items():
+        _replay(tree, path, edit, spec)
+    changes: Changes = tree.changes
+    merged = tuple(
+        path for path, file in changes.items() if _data(file) != _data(edits[path].after)
+    )
+    if changes and not dry_run:
+        why = why or f"Edits that were made by hand on {spec}."
+        step = save_changes(workspace, series, changes, step=step, why=why).step
+    return Adopted(series, step, tuple(changes), merged)
+
+
+def _read_edits(snapshot: Snapshot, spec: str, only: Sequence[str]) -> dict[str, _Edit]:
+    workspace, base = snapshot.workspace, snapshot.base()
+    entries = hash_base(workspace, base, snapshot.lock.content_hash)
+    ours = {path: digest for path, (digest, _) in entries.items()}
+    with connect(find_host(workspace, spec)) as connection:
+        version, _, _ = read_description(connection)
+        if version != snapshot.lock.version:
+            raise Refused(
+                f"{spec} has SGLang {version}, and the snapshot is of {snapshot.lock.version}",
+                f"run `patchkit pull --from {spec}` first.",
+            )
+        listing = read_listing(connection)
+        # Without a RECORD, only the snapshot can say what the checkout held.
+        installed = listing.pristine if listing.record else ours
+        expected = manifest.overlaid(installed, listing.deployed)
+        edited = manifest.differences(manifest.portable(expected), manifest.portable(listing.files))
+        if unedited := [path for path in only if path not in edited]:
+            raise BadInput(
+                f"{unedited[0]} has no edit on {spec}", f"`patchkit status {spec}` lists them."
+            )
+        paths = only or [path for path in edited if not _LEFTOVER.search(path)]
+        sides = (side.get(path) for path in paths for side in (expected, listing.files))
+        download = Download(connection, listing, filter(None, sides), workspace.state)
+        download.finish()
+
+    def edit(path: str) -> _Edit:
+        was, now = expected.get(path), listing.files.get(path)
+        before = File(download.read(was)) if was and was in download else base.get(path)
+        after = File(download.read(now), path in listing.executable) if now else None
+        return _Edit(before if was else None, after)
+
+    return {path: edit(path) for path in paths}
+
+
+def _replay(tree: Overlay, path: str, edit: _Edit, spec: str) -> None:
+    current = tree.get(path)
+    if _data(current) == _data(edit.after):
+        return
+    if _data(current) == _data(edit.before):
+        mode = current or edit.after
+        tree.update({path: File(edit.after.data, mode.executable) if edit.after and mode else None})
+        return
+    problem = "one side adds or removes it"
+    if current and edit.before and edit.after:
+        before = MemoryFiles({path: File(edit.before.data)})
+        try:
+            with suppress(AlreadyApplied):
+                apply_diff(make_diff(before, {path: File(edit.after.data)}), tree)
+            return
+        except DoesNotFit as error:
+            problem = error.message
+    raise DoesNotFit(
+        f"the edit to {path} on {spec} clashes with the applied series\n  {problem}",
+        f"nothing was changed. Name the other files with --only, and carry this one over by hand: "
+        f"`patchkit show {path} --on {spec}` prints it.",
+    )
+
+
+def _data(file: File | None) -> bytes | None:
+    return file.data if file else None

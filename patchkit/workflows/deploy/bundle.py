@@ -1,0 +1,48 @@
+"""bundle: write an Ansible role that deploys the verified tree through push's own transaction."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import zipfile
+from pathlib import Path
+
+from patchkit.errors import Refused
+from patchkit.files import File, FolderFiles, write_changes
+from patchkit.hosts.agent import bundled
+from patchkit.hosts.agent.base import Release
+from patchkit.hosts.bootstrap import AGENT_PACKAGE, agent_files
+from patchkit.workflows.deploy.offer import Offer, make_offer
+from patchkit.workspace import Workspace
+
+BUNDLE = "files/bundle.pyz.b64"
+_ROLE = Path(__file__).parent / "role"
+
+
+def write_role(workspace: Workspace, folder: Path, *, skip_launch: bool = False) -> Release:
+    if any(folder.glob("*")) and not (folder / BUNDLE).exists():
+        raise Refused(f"{folder} holds other files", "name a new folder, such as roles/patchkit.")
+    offer = make_offer(workspace, skip_launch=skip_launch)
+    role = FolderFiles(_ROLE)
+    files = {path: role.get(path) for path in role.paths()}
+    # As text it travels inside the module's call: nothing is copied first, even in check mode.
+    files[BUNDLE] = File(base64.encodebytes(_archive(offer)))
+    write_changes(folder, files)
+    return offer.release
+
+
+def _archive(offer: Offer) -> bytes:
+    """A program for the host's Python: the agent, and the tree. Equal trees give equal bytes."""
+    document = {"format": bundled.FORMAT, "release": offer.release, "manifest": offer.manifest}
+    members: dict[str, str | bytes] = {
+        "__main__.py": f"from {AGENT_PACKAGE}.bundled import main\n\nmain()\n",
+        bundled.DOCUMENT: json.dumps(document, sort_keys=True),
+        **{f"{AGENT_PACKAGE}/{name}": source for name, source in agent_files().items()},
+        **{f"{bundled.CONTENTS}{digest}": data for digest, data in offer.contents.items()},
+    }
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, data in sorted(members.items()):
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+    return stream.getvalue()

@@ -1,0 +1,60 @@
+"""Ask each host for its facts, and judge them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from patchkit.errors import PatchkitError
+from patchkit.hosts.config import find_hosts
+from patchkit.hosts.connection import connect
+from patchkit.hosts.host import Host
+from patchkit.hosts.parallel import each
+from patchkit.workflows.doctor.facts import Facts
+from patchkit.workflows.doctor.findings import Finding, findings
+from patchkit.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Examination:
+    host: str
+    summary: dict[str, str] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    error: PatchkitError | None = None
+
+
+def examine(workspace: Workspace, specs: Sequence[str]) -> list[Examination]:
+    hosts = find_hosts(workspace, specs)
+    return [
+        Examination(host.name, error=result) if isinstance(result, PatchkitError) else result
+        for host, result in zip(hosts, each(hosts, _examine), strict=True)
+    ]
+
+
+def _examine(host: Host) -> Examination:
+    with connect(host) as connection, connection.checking("list of facts"):
+        facts = Facts.from_reply(connection.call("facts.gather"))
+        return Examination(host.name, _summary(facts), findings(facts))
+
+
+def _summary(facts: Facts) -> dict[str, str]:
+    def package(*names: str) -> str:
+        name = next((name for name in names if name in facts.packages), "")
+        build = f" (CUDA {facts.cuda[name]})" if name in facts.cuda else ""
+        return facts.packages.get(name, "none") + build
+
+    return {
+        "python": facts.python,
+        "sglang": facts.sglang or "none",
+        "package": facts.package or "none",
+        "torch": package("torch"),
+        "triton": package("triton"),
+        "flashinfer": package("flashinfer-python"),
+        "kernels": package("sglang-kernel", "sgl-kernel"),
+        "driver": facts.gpus[0].driver if facts.gpus else "none",
+        **{
+            f"gpu {gpu.index}": f"{gpu.name}, sm_{gpu.capability.replace('.', '')}, {gpu.mib} MiB"
+            for gpu in facts.gpus
+        },
+        "disk": f"{facts.free_bytes / 2**30:.1f} GiB free",
+    }

@@ -1,0 +1,116 @@
+"""grep and show: read the snapshot, or the source that a host has installed."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from patchkit import progress
+from patchkit.codemods.index import find_symbols, nearest_symbols
+from patchkit.codemods.source import first_line, last_line
+from patchkit.errors import BadInput
+from patchkit.files import File, Files, FolderFiles, MemoryFiles, check_path, package_path
+from patchkit.hosts.agent import look
+from patchkit.hosts.config import find_host
+from patchkit.hosts.connection import Connection, connect
+from patchkit.snapshot import Snapshot
+from patchkit.workspace import Workspace
+
+_SYMBOL = r"(\*\.)?\w+(\.\w+)*"
+
+
+@dataclass(frozen=True)
+class Line:
+    path: str
+    line: int
+    text: str
+
+
+def grep(workspace: Workspace, pattern: str, paths: Sequence[str], on: str | None) -> list[Line]:
+    """The lines that match the Python regular expression `pattern`."""
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise BadInput(
+            f"{pattern!r} is not a regular expression: {error}", "-F searches for plain text."
+        ) from error
+    globs = [package_path(path) or "*" for path in paths]
+    if on is None:
+        package = Snapshot.open(workspace).package
+        for path, glob in zip(paths, globs, strict=True):
+            if not re.search(r"[*?[]", glob) and not (package / glob).exists():
+                raise BadInput(f"the package has no {path}", "write it like srt/server_args.py.")
+        rows: Any = look.matching_lines(package, pattern, globs)
+    else:
+        with connect(find_host(workspace, on)) as connection:
+            rows = connection.call("look.grep", pattern=pattern, globs=globs)
+            _require_shape(connection, rows, (str, int, str))
+    if len(rows) > look.MAX_MATCHES:
+        progress.warn(f"only the first {look.MAX_MATCHES:,} matches are shown")
+    return [Line(*row) for row in rows[: look.MAX_MATCHES]]
+
+
+def show(workspace: Workspace, what: str, on: str | None) -> list[Line]:
+    """The lines of `PATH`, `PATH:A-B`, `SYMBOL` or `PATH:SYMBOL`."""
+    name, _, part = package_path(what).partition(":")
+    check_path(name)
+    if on is None:
+        files: Files = FolderFiles(Snapshot.open(workspace).package)
+    else:
+        with connect(find_host(workspace, on)) as connection:
+            files = _fetch(connection, name)
+    span = re.fullmatch(r"(\d{1,9})(?:-(\d{0,9}))?", part)
+    if file := files.get(name):
+        if part and not span:
+            return _symbol_lines(files, part, name)
+        lines = _lines(name, file)
+        first = int(span[1]) if span else 1
+        last = len(lines) if not span or span[2] == "" else int(span[2] or first)
+        if span and not 1 <= first <= min(last, len(lines)):
+            raise BadInput(f"{name} has no lines {part}", f"it has lines 1-{len(lines)}.")
+        return lines[first - 1 : last]
+    if part or name.endswith(".py") or not re.fullmatch(_SYMBOL, name):
+        close = difflib.get_close_matches(name, files.paths())
+        hint = f"nearest: {', '.join(close)}." if close else "write it like srt/server_args.py."
+        raise BadInput(f"the package has no file {name}", hint)
+    return _symbol_lines(files, name, None)
+
+
+def _symbol_lines(files: Files, symbol: str, path: str | None) -> list[Line]:
+    found = find_symbols(files, symbol, path) or find_symbols(files, f"*.{symbol}", path)
+    if not found:
+        close = ", ".join(f"{near.name} ({near.path})" for near in nearest_symbols(files, symbol))
+        hint = f"nearest: {close}." if close else "`patchkit grep` searches the text."
+        raise BadInput(f"the package has no symbol {symbol}", hint)
+    return [
+        line
+        for match in found
+        if (file := files.get(match.path))
+        for line in _lines(match.path, file)[first_line(match.node) - 1 : last_line(match.node)]
+    ]
+
+
+def _fetch(connection: Connection, name: str) -> Files:
+    """The file `name`, or else the files that may define the symbol `name`."""
+    if isinstance(data := connection.call("look.read", path=name), bytes):
+        return MemoryFiles({name: File(data)})
+    rows = list(connection.stream("look.sources", names=name.removeprefix("*.").split(".")))
+    _require_shape(connection, rows, (str, bytes))
+    return MemoryFiles({path: File(data) for path, data in rows})
+
+
+def _require_shape(connection: Connection, rows: object, kinds: tuple[type, ...]) -> None:
+    if not isinstance(rows, list) or not all(
+        isinstance(row, list) and tuple(map(type, row)) == kinds for row in rows
+    ):
+        raise connection.nonsense("a garbled reply")
+
+
+def _lines(path: str, file: File) -> list[Line]:
+    if b"\0" in file.data[:8192]:
+        raise BadInput(f"{path} is a binary file", "show prints only text.")
+    texts = (line.decode("utf-8-sig", errors="replace") for line in file.data.splitlines())
+    return [Line(path, number, text) for number, text in enumerate(texts, 1)]

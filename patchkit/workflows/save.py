@@ -1,0 +1,177 @@
+"""save: turn edits into a step of a series."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from patchkit.diffs import apply_diff, make_diff
+from patchkit.errors import BadInput, DoesNotFit
+from patchkit.files import Changes, Files, Overlay
+from patchkit.series import Action, StepResult, find, plan, resolve
+from patchkit.series.edit import Editor, editing
+from patchkit.series.model import MANIFEST
+from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
+from patchkit.workflows.apply import store
+from patchkit.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Saved:
+    series: str
+    step: str | None
+    """None if every edit went back to a file that the series ships, or was in a step already."""
+    paths: tuple[str, ...]
+    shipped: dict[str, Path]
+    """The source that took the edit, for each file that the series ships."""
+
+
+def save(workspace: Workspace, series: str | None, *, step: str | None, why: str | None) -> Saved:
+    """Store the unsaved edits of snapshot/tree."""
+    with exclusive(workspace):
+        require_no_upgrade(workspace)
+        snapshot = Snapshot.open(workspace)
+        if not (edits := snapshot.edits()):
+            raise BadInput("there are no unsaved edits", "edit files in snapshot/tree first.")
+        if series is not None:
+            find(workspace, series)  # A mistyped name must not start a series.
+        return _save(snapshot, series or _default_series(snapshot, step), edits, step, why)
+
+
+def save_changes(
+    workspace: Workspace,
+    series: str,
+    changes: Changes,
+    *,
+    step: str | None = None,
+    why: str | None = None,
+) -> Saved:
+    """Store and apply `changes` to the applied tree. The series is created if need be."""
+    with exclusive(workspace):
+        snapshot = Snapshot.open(workspace)
+        snapshot.require_saved()
+        return _save(snapshot, series, changes, step, why)
+
+
+def _default_series(snapshot: Snapshot, step: str | None) -> str:
+    owners = [applied.series for applied in snapshot.record.steps if applied.step == step]
+    own = [manifest.parent.name for manifest in snapshot.workspace.patches.glob(f"*/{MANIFEST}")]
+    if choices := owners or snapshot.applied() or (own if len(own) == 1 else []):
+        return choices[-1]
+    raise BadInput(
+        "no series is applied to take the edits",
+        "start one with `patchkit new NAME`, or name one with --series.",
+    )
+
+
+def _save(
+    snapshot: Snapshot, name: str, edits: Changes, step: str | None, why: str | None
+) -> Saved:
+    workspace, base, version = snapshot.workspace, snapshot.base(), snapshot.lock.version
+    names = [*snapshot.applied(), name]
+    with editing(workspace, name) as editor:
+        stack = resolve(workspace, names)
+        before = plan(base, stack, version=version)
+        wanted = Overlay(base, before.tree.changes)
+        wanted.update(_on_current_series(edits, snapshot.head(), before.tree))
+
+        order = [series.name for series in stack]
+        upto = [r for r in before.results if order.index(r.series.name) <= order.index(name)]
+        shipped = _shipped_by(name, before.results, edits)
+        for path, source in shipped.items():
+            editor.write(source, wanted.get(path))
+        rest = {
+            path: file
+            for path in edits
+            if path not in shipped and (file := wanted.get(path)) != before.tree.get(path)
+        }
+        existing = next((r for r in upto if (r.series.name, r.step.name) == (name, step)), None)
+        if existing and why:
+            editor.set_why(existing.step.name, why)
+        if existing and rest:
+            earlier = _tree_after(base, upto[: upto.index(existing)])
+            _amend(editor, existing, earlier, rest, before.tree)
+        elif rest:
+            if not (why and why.strip()):
+                raise BadInput("a new step needs its reason", 'give it with --why "...".')
+            step, end = step or editor.free_name(why), _tree_after(base, upto)
+            editor.add_diff(step, why, make_diff(end, _carried(rest, before.tree, end)))
+
+        stack = resolve(workspace, names)
+        after = plan(base, stack, version=version)
+        if after.tree.changes != wanted.changes:
+            raise DoesNotFit(
+                "with the edits in that step, the series would not give the edited tree",
+                "nothing was changed. Save them as a new step of the last series.",
+            )
+    # The series now holds every edit, so nothing that this overwrites is lost.
+    store(snapshot, stack, after, over_edits=True)
+    return Saved(name, step if rest else None, tuple(edits), shipped)
+
+
+def _on_current_series(edits: Changes, applied: Files, current: Files) -> Changes:
+    """The series may have been edited, or may have grown, since the tree was built."""
+    pending = {path: file for path, file in edits.items() if file != current.get(path)}
+    try:
+        return _carried(pending, applied, current)
+    except DoesNotFit as error:
+        raise DoesNotFit(
+            f"the series are not as they were applied, and {error.message}",
+            "nothing was changed. Keep the output of `patchkit diff --unsaved`, run "
+            "`patchkit apply --discard-edits`, and make the edits again.",
+        ) from error
+
+
+def _shipped_by(series: str, results: list[StepResult], edits: Changes) -> dict[str, Path]:
+    """The sources of the edited files that `series` ships and that no later step changes."""
+    sources = {}
+    for result in results:
+        own = _action(result).shipped() if result.changes and result.series.name == series else {}
+        for path in result.changes:
+            sources[path] = own.get(path)
+    return {path: source.resolve() for path in edits if (source := sources.get(path))}
+
+
+def _amend(editor: Editor, result: StepResult, earlier: Files, edits: Changes, tree: Files) -> None:
+    action = _action(result) if result.changes else None
+    if action is None or action.diff is None:
+        kind = result.outcome if action is None else "a codemod" if action.codemod else "new files"
+        raise BadInput(
+            f"{result} is {kind}, so it cannot take the edits to {', '.join(edits)}",
+            "save them as a new step, or make the change in the step's own code.",
+        )
+    amended = Overlay(earlier, result.changes)
+    amended.update(_carried(edits, tree, amended))
+    if amended.changes:
+        editor.write(action.diff, make_diff(earlier, amended.changes))
+    elif result.variant is None:
+        editor.remove_step(result.step.name)
+        editor.write(action.diff, None)
+    else:
+        raise BadInput(f"the edits undo all of {result}", f"remove its variant from {MANIFEST}.")
+
+
+def _carried(changes: Changes, old: Files, new: Files) -> Changes:
+    """`changes`, which were made on `old`, as they come out on `new`."""
+    moved = {path: file for path, file in changes.items() if old.get(path) != new.get(path)}
+    scratch = Overlay(new)
+    if moved:
+        try:
+            apply_diff(make_diff(old, moved), scratch)
+        except DoesNotFit as error:
+            raise DoesNotFit(
+                f"the edits touch lines that another step changes\n  {error.message}",
+                "nothing was changed. Save them as a new step of the last series.",
+            ) from error
+    return changes | {path: scratch.get(path) for path in moved}
+
+
+def _tree_after(base: Files, results: list[StepResult]) -> Overlay:
+    tree = Overlay(base)
+    for result in results:
+        tree.update(result.changes)
+    return tree
+
+
+def _action(result: StepResult) -> Action:
+    return next(action for action in result.step.actions if action.variant == result.variant)

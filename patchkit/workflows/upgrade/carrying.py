@@ -1,0 +1,189 @@
+"""Carry what one step changed in the old release over to the new one."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from patchkit.codemods.source import parse
+from patchkit.diffs.model import bytes_of, lines_of
+from patchkit.errors import DoesNotFit
+from patchkit.files import Changes, File, Files, Overlay
+from patchkit.workflows.upgrade.crowding import crowded
+from patchkit.workflows.upgrade.following import Follower
+from patchkit.workflows.upgrade.merging import Merged, merge
+from patchkit.workflows.upgrade.regions import Change, Region, owned_changes, regions_of
+
+
+@dataclass(frozen=True)
+class Conflict:
+    path: str
+    line: int
+    cause: str
+
+
+@dataclass
+class Carried:
+    changes: Changes = field(default_factory=dict)
+    """With conflict markers in them, if there are conflicts."""
+    conflicts: list[Conflict] = field(default_factory=list)
+    moves: list[str] = field(default_factory=list)
+
+
+def carry(
+    changes: Changes, old: Files, new: Files, labels: tuple[str, str], *, doubt: str = ""
+) -> Carried:
+    """`changes` were made to `old`. The labels name upstream's side and the step's.
+
+    With a `doubt`, every edit is a conflict for that cause.
+    """
+    carrier = _Carrier(old, new, labels, doubt)
+    # A file that the step renames is merged under its old name, and renamed afterwards.
+    within = Follower(old, Overlay(old, changes))
+    deleted = (path for path, file in changes.items() if file is None)
+    renamed = {to: path for path in deleted if (to := within.file(path)) and not new.get(to)}
+    changes = {path: file for path, file in changes.items() if path not in renamed} | {
+        path: changes[to] for to, path in renamed.items()
+    }
+    for path, after in sorted(changes.items()):
+        before = old.get(path)
+        if before and after and b"\0" not in before.data + after.data:
+            carrier.edit(path, before, after)
+        else:
+            carrier.whole_file(path, before, after)
+    result = carrier.finish()
+    for to, path in renamed.items():
+        home = carrier.follower.file(path) or path
+        if file := result.changes.get(home) or new.get(home):
+            result.changes |= {home: None, to: file}
+            result.conflicts = [
+                replace(c, path=to) if c.path == home else c for c in result.conflicts
+            ]
+        else:
+            result.changes[to] = changes[path]
+            result.conflicts.append(Conflict(to, 1, f"it was {path}, which is gone upstream"))
+    result.changes = {path: file for path, file in result.changes.items() if file != new.get(path)}
+    return with_room(result, new, within.new)
+
+
+def with_room(carried: Carried, new: Files, was: Files) -> Carried:
+    """Set aside, as conflicts, the files that have no room in `new`."""
+    changes, conflicts = dict(carried.changes), carried.conflicts
+    for file in crowded(carried.changes, new, was):
+        changes[file.aside] = changes.pop(file.path)
+        conflicts = [replace(c, path=file.aside) if c.path == file.path else c for c in conflicts]
+        conflicts.append(Conflict(file.aside, 1, file.cause))
+    return Carried(changes, conflicts, carried.moves)
+
+
+class _Carrier:
+    def __init__(self, old: Files, new: Files, labels: tuple[str, str], doubt: str) -> None:
+        self.new, self.labels, self.doubt = new, labels, doubt
+        self.follower = Follower(old, new)
+        self.result = Carried()
+        self.merged: dict[str, list[tuple[Merged, str]]] = defaultdict(list)
+        self.modes: dict[str, bool] = {}
+
+    def whole_file(self, path: str, before: File | None, after: File | None) -> None:
+        """A file that the step adds, deletes, or changes as a binary."""
+        home = (self.follower.file(path) if before else None) or path
+        theirs = self.new.get(home)
+        agrees = (theirs and theirs.data) in (before and before.data, after and after.data)
+        if agrees and not self.doubt:
+            self.result.changes[home] = after
+            self.result.moves += [f"{path} is now {home}"] * (home != path)
+            return
+        verb = "adds" if before is None else "changes" if after else "deletes"
+        cause = f"the step {verb} this file, and upstream's is {'different' if theirs else 'gone'}"
+        cause = self.doubt or cause
+        ours, upstream = (file.data if file else b"" for file in (after, theirs))
+        if b"\0" in ours + upstream:
+            self.result.changes[home] = after
+            cause += "; it is binary, so the tree has the step's version, without markers"
+            self.result.conflicts.append(Conflict(home, 1, cause))
+        else:
+            self.merged[home].append(
+                (Merged(0, len(lines_of(upstream)), lines_of(ours), True), cause)
+            )
+
+    def edit(self, path: str, before: File, after: File) -> None:
+        home_file = self.follower.file(path)
+        if before.executable != after.executable:
+            if home_file:
+                self.modes[home_file] = after.executable
+            else:
+                self.result.conflicts.append(Conflict(path, 1, "the file is gone upstream"))
+        by_owner: dict[tuple[Region, ...], list[Change]] = defaultdict(list)
+        for change, owners in owned_changes(path, before.data, after.data):
+            by_owner[tuple(owners)].append(change)
+        for chain, changes in by_owner.items():
+            self.edit_region(chain, changes, after)
+
+    def edit_region(self, owners: tuple[Region, ...], changes: list[Change], after: File) -> None:
+        owner = owners[-1]
+        # With its definition gone, an edit conflicts in the nearest thing around it that is left.
+        found = ((old, self.follower.home(old)) for old in reversed(owners))
+        old, new = next(((old, new) for old, new in found if new), (owner, None))
+        gone = f"{owner.name or 'the file'} is gone upstream, or cannot be told from others"
+        if new is None:
+            for change in changes:
+                above, below = (
+                    owners[0].lines[max(at, 0) : at + 3] for at in (change.start - 3, change.end)
+                )
+                lines = [*above[: change.start], *change.lines, *below]
+                self.merged[owner.path].append((Merged(0, 0, lines, True), gone))
+            return
+        if old is owner and (old.path, old.name) != (new.path, new.name):
+            self.result.moves.append(f"{old.name or old.path} is now {new}")
+        unbound = set()
+        if new.path != self.follower.file(old.path) and (file := self.new.get(new.path)):
+            unbound = _globals(old.path, after.data) - _globals(new.path, file.data)
+        cause = f"upstream changed {new.name or 'the file'} here too" if old is owner else gone
+        cause, sure = self.doubt or cause, old is owner and not self.doubt
+        for merged in merge(old, new, changes, unbound=unbound, sure=sure):
+            lacks = f"the step uses {', '.join(sorted(merged.unbound))}, not defined there"
+            self.merged[new.path].append((merged, lacks if merged.unbound else cause))
+
+    def finish(self) -> Carried:
+        changes = self.result.changes
+        for path, merges in self.merged.items():
+            file = self.new.get(path) or File(b"")
+            changes[path] = replace(file, data=self.splice(path, lines_of(file.data), merges))
+        for path, executable in self.modes.items():
+            if found := changes.get(path) or self.new.get(path):
+                changes[path] = replace(found, executable=executable)
+        return self.result
+
+    def splice(self, path: str, theirs: list[str], merges: list[tuple[Merged, str]]) -> bytes:
+        newline = "\r\n" if "".join(theirs[:1]).endswith("\r\n") else "\n"
+        lines: list[str] = []
+        done = 0
+        for merged, cause in sorted(merges, key=lambda pair: (pair[0].start, pair[0].end)):
+            start, end = max(merged.start, done), max(merged.end, done)
+            lines += theirs[done:start]
+            done = end
+            if not merged.conflict and start == merged.start:
+                lines += merged.lines
+                continue
+            self.result.conflicts.append(Conflict(path, len(lines) + 1, cause))
+            lines += [f"<<<<<<< {_wrapped(self.labels[0])}{newline}", *theirs[start:end]]
+            lines += [f"======={newline}", *merged.lines]
+            lines.append(f">>>>>>> {_wrapped(self.labels[1])}{newline}")
+        lines += theirs[done:]
+        ended = [line if line.endswith("\n") else line + newline for line in lines[:-1]]
+        return bytes_of(ended + lines[-1:])
+
+
+def _wrapped(label: str) -> str:
+    return label.encode().decode("latin-1")
+
+
+def _globals(path: str, data: bytes) -> set[str]:
+    """The names that a module defines or imports. Code that moves away leaves them behind."""
+    try:
+        nodes = ast.walk(parse(path, data).module)
+    except DoesNotFit:
+        return set()
+    imported = {(n.asname or n.name).partition(".")[0] for n in nodes if isinstance(n, ast.alias)}
+    return imported | {region.name for region in regions_of(path, data)}

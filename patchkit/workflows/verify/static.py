@@ -1,0 +1,63 @@
+"""The rungs that need no environment: compile, names and structure."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from patchkit.files import File, Files, Overlay
+from patchkit.launch.rungs import STATIC, Rung, climbing, count, not_reached
+from patchkit.series import Series
+from patchkit.workflows.verify import names, structure
+
+
+def climb(
+    base: Files,
+    tree: Overlay,
+    series: Sequence[Series],
+    on_rung: Callable[[Rung], object] | None = None,
+) -> list[Rung]:
+    """Judge `tree.changes`, in memory. The rungs above a failed one are skipped."""
+    sources = {
+        path: file for path, file in sorted(tree.changes.items()) if file and path.endswith(".py")
+    }
+    checks = (
+        partial(_compile, base=base, sources=sources),
+        partial(names.check, base=base, tree=tree, sources=sources),
+        partial(structure.check, tree=tree, series=series),
+    )
+    rungs: list[Rung] = []
+    for name, check in zip(STATIC, checks, strict=True):
+        if any(rung.failed for rung in rungs):
+            (rung,) = not_reached([name])
+        else:
+            with climbing(name) as rung, warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # SGLang has invalid escapes of its own.
+                check(rung)
+        rungs.append(rung)
+        if on_rung:
+            on_rung(rung)
+    return rungs
+
+
+def _compile(rung: Rung, base: Files, sources: dict[str, File]) -> None:
+    rung.detail = count(len(sources), "changed file")
+    for path, file in sources.items():
+        if error := _syntax_error(path, file):
+            original = base.get(path)
+            before = original and _syntax_error(path, original)
+            if before and (before.msg, before.text) == (error.msg, error.text):
+                rung.notes.append(f"{path} not shown: it does not compile in the base either")
+            else:
+                rung.problems.append(f"{path}:{error.lineno or 1}: {error.msg}")
+
+
+def _syntax_error(path: str, file: File) -> SyntaxError | None:
+    try:
+        compile(file.data, path, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        return error
+    except (ValueError, RecursionError, MemoryError) as error:  # Null bytes; absurd nesting.
+        return SyntaxError(str(error))
+    return None
