@@ -5,7 +5,6 @@ Paths are POSIX strings relative to the package, such as `srt/server_args.py`.
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import stat
@@ -200,14 +199,3 @@ def write_changes(folder: Path, changes: Mapping[str, File | None]) -> None:
     for path, file in changes.items():
         if file is not None:
             write_atomically(folder / path, file.data, executable=file.executable)
-
-
-def decode_text(data: bytes) -> str:
-    """Text as editors save it: UTF-8, UTF-16 or UTF-32. Raises UnicodeDecodeError."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data[:2]:  # UTF-16 without its mark.
-        return data.decode("utf-16-le" if data[0] else "utf-16-be")
-    return data.decode("utf-8-sig")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from patchkit.errors import BadInput
-from patchkit.files import decode_text
+from patchkit.remote.text import decode
 
 MAX_BYTES = 4 << 20
 _KINDS = {str: "a string", int: "a whole number", bool: "true or false", dict: "a table"}
@@ -31,7 +31,7 @@ def read_text(path: Path) -> str:
             data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise BadInput(f"{path} is over the limit of {MAX_BYTES >> 20} MiB", "shorten it.")
-        text = decode_text(data)
+        text = decode(data)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}", "check the path.") from error
     except UnicodeDecodeError as error:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from patchkit.errors import BadInput
-from patchkit.files import decode_text
+from patchkit.remote.text import decode
 
 MAX_BYTES = 8 << 20
 _SHAPE = 'each line of a .jsonl file is a string, or an object with a "prompt" or a "text".'
@@ -21,7 +21,7 @@ def read_prompts(file: Path) -> list[str]:
     if len(data) > MAX_BYTES:
         raise BadInput(f"{file} is over {MAX_BYTES >> 20} MiB", "keep a sample of its prompts.")
     try:
-        text = decode_text(data)
+        text = decode(data)
     except UnicodeDecodeError as error:
         raise BadInput(f"{file} is not UTF-8 or UTF-16 text", "save it as UTF-8.") from error
     # Not splitlines(), which also breaks at characters that a JSON string may hold.

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from patchkit import progress
 from patchkit.diffs import limits
 from patchkit.errors import BadInput
-from patchkit.files import decode_text
+from patchkit.remote.text import decode
 
 _SUFFIXES = (".patch", ".diff", ".mbox", ".eml")
 
@@ -98,7 +98,7 @@ def _listed(listing: Path) -> Iterator[Path]:
     """Quilt's format: a name and options on each line, and `#` before a comment."""
     limits.check_size(listing.stat().st_size)
     try:
-        text = decode_text(listing.read_bytes())
+        text = decode(listing.read_bytes())
     except UnicodeDecodeError:
         text = listing.read_bytes().decode("latin-1")
     for number, line in enumerate(text.splitlines(), 1):
