@@ -25,8 +25,8 @@ def check_ddtree_is_a_kind_of_dflash_with_its_own_worker(tree: Tree) -> Iterator
     # is_dflash() holds for DDTREE, so an earlier test of it would pick the chain's worker.
     if _first_call(dispatch, "is_dflash") < _first_call(dispatch, "is_ddtree"):
         yield f"{_at(dispatch)} asks is_dflash() before is_ddtree()"
-    if not tree.has("DDTreeWorker", file=f"{SPECULATIVE}ddtree_worker.py"):
-        yield f"{SPECULATIVE}ddtree_worker.py:1: there is no DDTreeWorker"
+    if not tree.has("DDTreeWorker", file=f"{SPECULATIVE}ddtree/worker.py"):
+        yield f"{SPECULATIVE}ddtree/worker.py:1: there is no DDTreeWorker"
 
 
 def check_the_flags_exist(tree: Tree) -> Iterator[str]:
@@ -70,7 +70,7 @@ def check_ddtree_utils_needs_only_the_kernels(tree: Tree) -> Iterator[str]:
     for node in ast.walk(utils.node):
         if isinstance(node, ast.Import | ast.ImportFrom):
             line = ast.unparse(node)
-            if ("sglang" in line or line.startswith("from .")) and "ddtree_kernels" not in line:
+            if ("sglang" in line or line.startswith("from .")) and "ddtree.kernels" not in line:
                 yield f"{utils.path}:{node.lineno}: imports more of SGLang than the kernels"
 
 

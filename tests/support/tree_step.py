@@ -17,12 +17,13 @@ _PACKAGE = "speculative"
 
 
 def common(name):
-    """A module of patches/ddtree/files/common, with the kernels where the series puts them."""
+    """`ddtree_utils`, or a module of the ddtree package, with the kernels inside that package."""
     if _PACKAGE not in sys.modules:
         package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
-        package.__path__ = [str(ROOT / "patches/ddtree/files/common")]
-        sys.modules[f"{_PACKAGE}.ddtree_kernels"] = importlib.import_module("kernels")
+        package.__path__ = [str(ROOT / "patches/ddtree/files")]
+        sys.modules[f"{_PACKAGE}.ddtree.kernels"] = importlib.import_module("kernels")
         for module in pkgutil.iter_modules([str(ROOT / "kernels")]):
             kernel = importlib.import_module(f"kernels.{module.name}")
-            sys.modules[f"{_PACKAGE}.ddtree_kernels.{module.name}"] = kernel
-    return importlib.import_module(f"{_PACKAGE}.{name}")
+            sys.modules[f"{_PACKAGE}.ddtree.kernels.{module.name}"] = kernel
+    inside = name if name == "ddtree_utils" else f"ddtree.{name}"
+    return importlib.import_module(f"{_PACKAGE}.{inside}")

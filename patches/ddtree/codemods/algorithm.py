@@ -9,7 +9,7 @@ def is_ddtree(self) -> bool:
 
 DISPATCH = """
 if self.is_ddtree():
-    from sglang.srt.speculative.ddtree_worker import DDTreeWorker
+    from sglang.srt.speculative.ddtree.worker import DDTreeWorker
 
     return DDTreeWorker
 """

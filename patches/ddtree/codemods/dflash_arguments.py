@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative.ddtree_args import prepare_ddtree_args, resolve_ddtree_args"
+IMPORT = "from sglang.srt.speculative.ddtree.args import prepare_ddtree_args, resolve_ddtree_args"
 
 
 def apply(tree: Tree) -> None:

@@ -16,5 +16,5 @@ def apply(tree: Tree) -> None:
 
 def add_fields(tree: Tree, code: str) -> None:
     fields = tree.find_module("*.speculative_dflash_block_size")
-    fields.add_import("from sglang.srt.speculative import ddtree_flags")
+    fields.add_import("from sglang.srt.speculative.ddtree import flags as ddtree_flags")
     fields.insert_after("speculative_dflash_block_size: A[...] = None", code)

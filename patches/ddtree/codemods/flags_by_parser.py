@@ -40,7 +40,7 @@ def apply(tree: Tree) -> None:
     server_args = tree.find_class(
         "ServerArgs", containing="speculative_dflash_block_size: ... = ..."
     )
-    server_args.add_import("from sglang.srt.speculative import ddtree_flags")
+    server_args.add_import("from sglang.srt.speculative.ddtree import flags as ddtree_flags")
     server_args.add_member(FIELDS, after="speculative_dflash_block_size")
     server_args.insert_after(
         'parser.add_argument("--speculative-dflash-block-size", ...)', ARGUMENTS

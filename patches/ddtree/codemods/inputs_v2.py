@@ -6,7 +6,7 @@ EXPORT = """
 def __getattr__(name):
     # On demand, because they subclass DFlashVerifyInput.
     if name in ("DDTreeDraftInput", "DDTreeVerifyInput"):
-        from sglang.srt.speculative import ddtree_info
+        from sglang.srt.speculative.ddtree import info as ddtree_info
 
         return getattr(ddtree_info, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

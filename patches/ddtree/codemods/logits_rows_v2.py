@@ -11,4 +11,4 @@ if self.spec_algorithm.is_ddtree():
 def apply(tree: Tree) -> None:
     rows = tree.find_function("ModelRunner.max_decode_logits_rows")
     rows.prepend(ROWS)
-    rows.add_import("from sglang.srt.speculative import ddtree_memory")
+    rows.add_import("from sglang.srt.speculative.ddtree import memory as ddtree_memory")

@@ -4,7 +4,7 @@ from patchkit.codemods import Tree
 
 SHAPE = """
 if speculative_num_draft_tokens is not None:
-    from sglang.srt.speculative.ddtree_memory import node_state_shape
+    from sglang.srt.speculative.ddtree.memory import node_state_shape
 
     speculative_num_draft_tokens, speculative_eagle_topk = node_state_shape(
         spec_state_size, speculative_num_draft_tokens, speculative_eagle_topk

@@ -12,5 +12,5 @@ if self.spec_algorithm.is_ddtree():
 
 def apply(tree: Tree) -> None:
     admit = tree.find_function(containing=DFLASH_CHECK)
-    admit.add_import("from sglang.srt.speculative.ddtree_requests import validate_ddtree_request")
+    admit.add_import("from sglang.srt.speculative.ddtree.requests import validate_ddtree_request")
     admit.insert_after(DFLASH_CHECK, DDTREE_CHECK)

@@ -3,7 +3,7 @@
 from patchkit.codemods import Tree
 
 HEADROOM = """
-from sglang.srt.speculative.ddtree_memory import row_headroom
+from sglang.srt.speculative.ddtree.memory import row_headroom
 
 return row_headroom(extra)
 """

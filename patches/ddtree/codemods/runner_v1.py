@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative import {}"
+IMPORT = "from sglang.srt.speculative.ddtree import {0} as ddtree_{0}"
 
 NODE_STATES = """
 total_rest_memory -= ddtree_memory.extra_node_state_gb(self)
@@ -16,7 +16,7 @@ if self.spec_algorithm.is_ddtree():
 
 RESERVE = """
 if self.spec_algorithm.is_ddtree():
-    from sglang.srt.speculative.ddtree_memory import slots_to_reserve
+    from sglang.srt.speculative.ddtree.memory import slots_to_reserve
 
     spec_tokens = slots_to_reserve(server_args)
 """
@@ -25,7 +25,7 @@ if self.spec_algorithm.is_ddtree():
 def decorate(tree: Tree, symbol: str, decorator: str) -> None:
     function = tree.find_function(symbol)
     function.add_decorator(f"ddtree_stages.{decorator}")
-    function.add_import(IMPORT.format("ddtree_stages"))
+    function.add_import(IMPORT.format("stages"))
 
 
 def apply(tree: Tree) -> None:
@@ -38,7 +38,7 @@ def apply(tree: Tree) -> None:
     decorate(tree, mamba_memory, "at_narrowest_width")
 
     pools = tree.find_function("ModelRunnerKVCacheMixin._init_pools")
-    pools.add_import(IMPORT.format("ddtree_memory"))
+    pools.add_import(IMPORT.format("memory"))
     pools.insert_after("extra_max_context_len = ...", DRAFT_BLOCK)
     pools.replace("HybridReqToTokenPool", "ddtree_memory.sized_by_schedule(self, __old__)")
 

@@ -8,7 +8,7 @@ if self.spec_algorithm.is_ddtree() and not self.is_draft_worker:
 """
 RECAPTURE = """
 if hasattr(self, "ddtree_stages") and not hasattr(self.attn_backend, "ddtree_needs_mask"):
-    from sglang.srt.speculative.ddtree_stages import build_stages
+    from sglang.srt.speculative.ddtree.stages import build_stages
 
     return build_stages(self)  # Which comes back here for each tier.
 """
@@ -21,4 +21,4 @@ def apply(tree: Tree) -> None:
     backends = tree.find_function("ModelRunner.init_attention_backends", file=graphs.path)
     backends.add_decorator("ddtree_memory.at_mean_width")
     tree.find_function("ModelRunner.init_decode_cuda_graph", file=graphs.path).prepend(RECAPTURE)
-    graphs.add_import("from sglang.srt.speculative import ddtree_memory")
+    graphs.add_import("from sglang.srt.speculative.ddtree import memory as ddtree_memory")

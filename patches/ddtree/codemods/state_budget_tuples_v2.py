@@ -2,10 +2,10 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative.ddtree_memory import priced_width"
+IMPORT = "from sglang.srt.speculative.ddtree.memory import priced_width"
 WIDTH = "max_speculative_num_draft_tokens()"
 PRICE = """
-from sglang.srt.speculative.ddtree_memory import extra_state_gb, priced_width
+from sglang.srt.speculative.ddtree.memory import extra_state_gb, priced_width
 
 total_rest_memory -= extra_state_gb(self.mambaish_config)
 """

@@ -4,7 +4,7 @@ from patchkit.codemods import Tree
 
 WIDTH = "(...).speculative_num_draft_tokens"
 PRICE = """
-from sglang.srt.speculative.ddtree_memory import extra_state_gb, priced_width
+from sglang.srt.speculative.ddtree.memory import extra_state_gb, priced_width
 
 total_rest_memory -= extra_state_gb(self.mambaish_config)
 """

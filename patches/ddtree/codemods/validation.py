@@ -3,7 +3,7 @@
 from patchkit.codemods import Tree
 
 CHECK = """
-from sglang.srt.speculative.ddtree_args import check_ddtree_args
+from sglang.srt.speculative.ddtree.args import check_ddtree_args
 
 check_ddtree_args(self)
 """

@@ -37,7 +37,7 @@ def test_ddtree_becomes_a_kind_of_dflash_with_its_own_worker():
 
               def create_worker(self, server_args):
         +         if self.is_ddtree():
-        +             from sglang.srt.speculative.ddtree_worker import DDTreeWorker
+        +             from sglang.srt.speculative.ddtree.worker import DDTreeWorker
         +
         +             return DDTreeWorker
                   return pick(self)
@@ -85,7 +85,7 @@ def test_annotated_fields_go_to_whichever_class_holds_the_block_size():
         "flags_by_annotation",
         """
           import msgspec
-        + from sglang.srt.speculative import ddtree_flags
+        + from sglang.srt.speculative.ddtree import flags as ddtree_flags
           class Spec:
               speculative_dflash_block_size: A[Optional[int], "help"] = None
         +     speculative_ddtree_budget: A[int, ddtree_flags.BUDGET_HELP] = 64
@@ -96,7 +96,7 @@ def test_annotated_fields_go_to_whichever_class_holds_the_block_size():
     )
 
 
-HOOKS = "from sglang.srt.speculative.ddtree_args import prepare_ddtree_args, resolve_ddtree_args"
+HOOKS = "from sglang.srt.speculative.ddtree.args import prepare_ddtree_args, resolve_ddtree_args"
 
 
 def test_a_block_entered_by_name_is_entered_by_ddtree_too():
@@ -137,7 +137,7 @@ def test_validation_goes_into_the_method_and_not_its_namesakes():
           def check_server_args(config): ...
           class ServerArgs:
               def check_server_args(self):
-        +         from sglang.srt.speculative.ddtree_args import check_ddtree_args
+        +         from sglang.srt.speculative.ddtree.args import check_ddtree_args
         +
         +         check_ddtree_args(self)
                   check(self)
@@ -150,7 +150,7 @@ def test_ddtree_has_the_last_word_on_its_own_requests_only():
         "request_refusals",
         """
           import os
-        + from sglang.srt.speculative.ddtree_requests import validate_ddtree_request
+        + from sglang.srt.speculative.ddtree.requests import validate_ddtree_request
           def admit(self, req):
               error_msg = validate_dflash_request(req, overlap=True)
         +     if self.spec_algorithm.is_ddtree():

@@ -98,7 +98,7 @@ def test_the_verify_width_is_set_apart_from_the_block(outcomes, case):
 def test_a_refusal_names_the_flag_and_the_fix(outcomes, case):
     failure = outcomes[case]["failure"]
     assert failure["type"] == "ValueError"
-    assert failure["path"].startswith("srt/speculative/ddtree_")
+    assert failure["path"].startswith("srt/speculative/ddtree/")
     for words in REFUSED[case]:
         assert words in failure["message"]
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.launch import CHECKOUT, RELEASES, stock_tree
 from tests.support.tree_step import common
 
-refusals, requests, config = map(common, ("ddtree_refusals", "ddtree_requests", "ddtree_config"))
+refusals, requests, config = map(common, ("refusals", "requests", "config"))
 FLAGS = {feature.field: "--" + feature.field.replace("_", "-") for feature in refusals.FEATURES}
 
 

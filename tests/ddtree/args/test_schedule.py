@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.support.tree_step import common
 
-parse_schedule = common("ddtree_schedule").parse_schedule
+parse_schedule = common("schedule").parse_schedule
 
 
 def budgets(text, sizes, ceiling=64, block_size=16, **options):

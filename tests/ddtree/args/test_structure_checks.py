@@ -82,7 +82,7 @@ def test_the_audit_finds_what_stock_sglang_does_for_dflash_alone():
             "        if self.is_dflash(): return None\n        if self.is_ddtree():",
             "is_dflash() before is_ddtree()",
         ),
-        ("kind_of", f"{SPEC}ddtree_worker.py", "class DDTreeWorker", "class W", "no DDTreeWorker"),
+        ("kind_of", f"{SPEC}ddtree/worker.py", "class DDTreeWorker", "class W", "no DDTreeWorker"),
         ("flags", ARGS, "speculative_ddtree_topk_cap:", "cap:", "no field"),
         ("width", ARGS, "resolve_ddtree_args(self)", "pass", "lacks `resolve_ddtree_args"),
         ("width", ARGS, "prepare_ddtree_args(self)", "prepare_ddtree_args(self); return", "skips"),

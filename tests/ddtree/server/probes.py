@@ -97,7 +97,7 @@ def split_heads_as_on_a_gpu(module):
 
 if "SGLANG_CPU_OMP_THREADS_BIND" in os.environ:
     after_import("sglang.srt.configs.update_config", split_heads_as_on_a_gpu)
-after_import("sglang.srt.speculative.ddtree_worker", watch_worker)
-after_import("sglang.srt.speculative.ddtree_report", watch_walk)
-after_import("sglang.srt.speculative.ddtree_layout", watch_layout)
+after_import("sglang.srt.speculative.ddtree.worker", watch_worker)
+after_import("sglang.srt.speculative.ddtree.report", watch_walk)
+after_import("sglang.srt.speculative.ddtree.layout", watch_layout)
 after_import("sglang.srt.layers.attention.hybrid_linear_attn_backend", watch_state_commit)

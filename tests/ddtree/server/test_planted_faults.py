@@ -7,7 +7,7 @@ import pytest
 
 pytestmark = pytest.mark.launch
 
-LAYOUT, STATE = "srt/speculative/ddtree_layout.py", "srt/speculative/ddtree_state.py"
+LAYOUT, STATE = "srt/speculative/ddtree/layout.py", "srt/speculative/ddtree/state.py"
 WRONG_ANSWERS = {
     "causal mask": (LAYOUT, "Layout(positions, mask.tensor,", "Layout(positions, None,"),
     "positions by index": (

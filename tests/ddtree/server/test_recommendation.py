@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from patches.ddtree.files.common import ddtree_schedule
+from patches.ddtree.files.ddtree import schedule as ddtree_schedule
 from patches.ddtree.smoke import bench
 
 BUDGETS = [16, 32, 64]

@@ -120,7 +120,7 @@ def ask(tmp_path):
         ("tree/sglang/srt/speculative/spec_info.py", True),
         ("model/model.safetensors", True),
         ("env/lib/python3.12/site-packages/torch-9.dist-info/RECORD", True),
-        ("tree/sglang/srt/speculative/ddtree_worker.py", False),
+        ("tree/sglang/srt/speculative/ddtree/worker.py", False),
         ("tree/sglang/srt/__pycache__/server_args.pyc", False),
     ],
 )

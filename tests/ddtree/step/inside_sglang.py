@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import torch
 from sglang.srt.layers import sampler
 from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.speculative import ddtree_sampling
-from sglang.srt.speculative import ddtree_step as step
-from sglang.srt.speculative.ddtree_kernels.penalties import penalize
-from sglang.srt.speculative.ddtree_penalties import PenaltyLedger
+from sglang.srt.speculative.ddtree import sampling as ddtree_sampling
+from sglang.srt.speculative.ddtree import step
+from sglang.srt.speculative.ddtree.kernels.penalties import penalize
+from sglang.srt.speculative.ddtree.penalties import PenaltyLedger
 
 VOCAB, BUDGET = 8, 9
 WIDTH = BUDGET + 1

@@ -9,7 +9,7 @@ from kernels.top_k import top_log_probs_reference
 from kernels.tree import build_tree_reference
 from tests.support.tree_step import common
 
-step = common("ddtree_step")
+step = common("step")
 
 INPUTS = Inputs("cpu")
 HIDDEN, WEIGHT = INPUTS.logits(2, 3, 8) / 9, INPUTS.logits(13, 8)

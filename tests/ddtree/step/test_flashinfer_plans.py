@@ -6,7 +6,7 @@ import torch
 
 from tests.support.tree_step import common
 
-flashinfer = common("ddtree_flashinfer")
+flashinfer = common("flashinfer")
 
 
 def on_device(size, dtype=torch.int32):

@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from tests.ddtree.step.toy_decoding import PenaltyLedger, Request, step
 from tests.support.tree_step import common
 
-utils, metrics = common("ddtree_utils"), common("ddtree_metrics")
+utils, metrics = common("ddtree_utils"), common("metrics")
 
 VOCAB = 151_936
 DRAFT = [

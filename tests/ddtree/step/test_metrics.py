@@ -5,7 +5,7 @@ import torch
 
 from tests.support.tree_step import common
 
-metrics = common("ddtree_metrics")
+metrics = common("metrics")
 
 
 def record(counter, budget, *counts):

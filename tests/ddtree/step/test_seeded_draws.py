@@ -6,7 +6,7 @@ import torch
 
 from tests.support.tree_step import common
 
-sampling = common("ddtree_sampling")
+sampling = common("sampling")
 
 
 @pytest.fixture

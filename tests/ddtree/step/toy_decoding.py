@@ -7,8 +7,8 @@ import torch
 
 from tests.support.tree_step import common
 
-step = common("ddtree_step")
-PenaltyLedger = common("ddtree_penalties").PenaltyLedger
+step = common("step")
+PenaltyLedger = common("penalties").PenaltyLedger
 
 VOCAB, EOS, DEPTH = 6, 5, 3
 MODEL = 1.5 * torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(3))

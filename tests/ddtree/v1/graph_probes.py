@@ -162,8 +162,8 @@ def plant_mask_fault(module):
     module.TreeLayout.write = faulty_write
 
 
-after_import("sglang.srt.speculative.ddtree_worker", watch_worker)
+after_import("sglang.srt.speculative.ddtree.worker", watch_worker)
 after_import("sglang.srt.layers.attention.flashinfer_backend", count_flashinfers_waits)
 after_import("sglang.srt.model_executor.cuda_graph_runner", plant_graph_faults)
 after_import("sglang.srt.model_executor.runner.decode_cuda_graph_runner", plant_graph_faults)
-after_import("sglang.srt.speculative.ddtree_layout", plant_mask_fault)
+after_import("sglang.srt.speculative.ddtree.layout", plant_mask_fault)

@@ -94,7 +94,7 @@ def step_costs(rig, *requests):
     """What DDTree's own files add to each step, and the waits in the rest of it."""
 
     def total(counts, ours):
-        return sum(count for path, count in counts.items() if ("/ddtree_" in path) == ours)
+        return sum(count for path, count in counts.items() if ("/ddtree/" in path) == ours)
 
     return [
         (total(step["waits"], True), total(step["launches"], True), total(step["waits"], False))

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.tree_step import common
 
-layout, utils = common("ddtree_layout"), common("ddtree_utils")
+layout, utils = common("layout"), common("ddtree_utils")
 WIDTH = 4
 
 

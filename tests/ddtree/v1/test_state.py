@@ -8,7 +8,7 @@ import torch
 
 from tests.support.tree_step import common
 
-state = common("ddtree_state")
+state = common("state")
 PATH = torch.tensor([[0, 2, 5, 9]])
 
 

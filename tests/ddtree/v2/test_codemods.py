@@ -119,7 +119,7 @@ def test_the_target_starts_at_the_mean_width_and_captures_no_verify_graph_itself
         "runner",
         """
          import torch
-        +from sglang.srt.speculative import ddtree_memory
+        +from sglang.srt.speculative.ddtree import memory as ddtree_memory
 
          class ModelRunner:
         +    @ddtree_memory.at_mean_width
@@ -134,7 +134,7 @@ def test_the_target_starts_at_the_mean_width_and_captures_no_verify_graph_itself
 
              def init_decode_cuda_graph(self):
         +        if hasattr(self, "ddtree_stages") and not hasattr(self.attn_backend, "ddtree_needs_mask"):
-        +            from sglang.srt.speculative.ddtree_stages import build_stages
+        +            from sglang.srt.speculative.ddtree.stages import build_stages
         +
         +            return build_stages(self)  # Which comes back here for each tier.
                  pass
@@ -149,7 +149,7 @@ def test_the_pool_allocates_node_states_at_the_schedules_shape():
          class MambaPool:
              def __init__(self):
         +        if speculative_num_draft_tokens is not None:
-        +            from sglang.srt.speculative.ddtree_memory import node_state_shape
+        +            from sglang.srt.speculative.ddtree.memory import node_state_shape
         +
         +            speculative_num_draft_tokens, speculative_eagle_topk = node_state_shape(
         +                spec_state_size, speculative_num_draft_tokens, speculative_eagle_topk
@@ -177,14 +177,14 @@ def test_the_budget_prices_whole_states_at_the_schedules_width():
                  return True
 
              def _handle_max_mamba_cache(self):
-        +        from sglang.srt.speculative.ddtree_memory import extra_state_gb, priced_width
+        +        from sglang.srt.speculative.ddtree.memory import extra_state_gb, priced_width
         +
         +        total_rest_memory -= extra_state_gb(self.mambaish_config)
         -        D = max_speculative_num_draft_tokens()
         +        D = priced_width(max_speculative_num_draft_tokens())
 
              def _spec_intermediate_bytes(self):
-        +        from sglang.srt.speculative.ddtree_memory import priced_width
+        +        from sglang.srt.speculative.ddtree.memory import priced_width
         -        states = max_speculative_num_draft_tokens()
         -        tuples = max_speculative_num_draft_tokens()
         +        states = priced_width(max_speculative_num_draft_tokens())

@@ -118,8 +118,8 @@ class TestHybrid(Replays):
         rig.settle()
         waits = counted_steps(rig, Costs.silent(0))[0]["waits"]
         # That file reads only host lengths, as test_flashinfer_plans.py shows. A CPU cannot tell.
-        assert {path for path in waits if "/ddtree_" in path} == {
-            "speculative/ddtree_flashinfer.py"
+        assert {path for path in waits if "/ddtree/" in path} == {
+            "speculative/ddtree/flashinfer.py"
         }
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from .ddtree_config import Arguments, Recurrence
-from .ddtree_refusals import (
+from .config import Arguments, Recurrence
+from .refusals import (
     refuse_drafter,
     refuse_features,
     refuse_flags,
     refuse_target,
 )
-from .ddtree_schedule import AUTO, BudgetSchedule, parse_schedule
+from .schedule import AUTO, BudgetSchedule, parse_schedule
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .ddtree_kernels.penalties import Penalties
+from .kernels.penalties import Penalties
 
 
 def _has_penalty(params: Any) -> bool:

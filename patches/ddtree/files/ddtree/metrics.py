@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from .ddtree_utils import Accepted, Tree
+from .kernels.tree import Tree
+from .kernels.walk import Accepted
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .ddtree_utils import Tree, write_layout
+from .kernels.layout import write_layout
+from .kernels.tree import Tree
 
 # Where `extend_attention_fwd` takes the mask and its offsets.
 _MASK_ARGUMENT, _OFFSETS_ARGUMENT = 9, 11

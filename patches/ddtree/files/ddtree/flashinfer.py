@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .ddtree_utils import pack_mask
+from .kernels.pack_mask import pack_mask
 
 
 class ReplayPlans:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from sglang.srt.speculative.ddtree_backends import stage_without_graphs
-from sglang.srt.speculative.ddtree_runtime import decode_graph_config, spec_config, speculating
-from sglang.srt.speculative.ddtree_schedule import Tier, schedule_of
-from sglang.srt.speculative.ddtree_tiers import Stage, graph_sizes, largest_batch, overridden
+from .backends import stage_without_graphs
+from .runtime import decode_graph_config, spec_config, speculating
+from .schedule import Tier, schedule_of
+from .tiers import Stage, graph_sizes, largest_batch, overridden
 
 
 def build_stages(runner: Any) -> None:

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from sglang.srt.distributed.parallel_state import get_tp_group
 from sglang.srt.speculative import spec_utils
-from sglang.srt.speculative.ddtree_info import DDTreeDraftInput, DDTreeVerifyInput
-from sglang.srt.speculative.ddtree_layout import Layout, chain_layout
-from sglang.srt.speculative.ddtree_report import Reporter
-from sglang.srt.speculative.ddtree_runtime import report_config, spec_config, speculating
-from sglang.srt.speculative.ddtree_sampler import TreeSampler
-from sglang.srt.speculative.ddtree_stages import build_stages
-from sglang.srt.speculative.ddtree_state import PathMover
-from sglang.srt.speculative.ddtree_step import draft_tree
-from sglang.srt.speculative.ddtree_tiers import Stage
 from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
+
+from .info import DDTreeDraftInput, DDTreeVerifyInput
+from .layout import Layout, chain_layout
+from .report import Reporter
+from .runtime import report_config, spec_config, speculating
+from .sampler import TreeSampler
+from .stages import build_stages
+from .state import PathMover
+from .step import draft_tree
+from .tiers import Stage
 
 
 class DDTreeWorker(DFlashWorkerV2):

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt import runtime_context, server_args
-from sglang.srt.speculative.ddtree_tiers import TREE_TOPK, overridden
+
+from .tiers import TREE_TOPK, overridden
 
 # Newer releases publish resolved values in namespaces and keep ServerArgs as the raw input.
 _HAS_NAMESPACES = hasattr(runtime_context, "get_spec")

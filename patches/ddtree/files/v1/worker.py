@@ -14,16 +14,17 @@ import torch
 import torch.nn.functional as F
 from sglang.srt.distributed import get_tp_group
 from sglang.srt.mem_cache.common import evict_from_tree_cache
-from sglang.srt.speculative.ddtree_layout import chain_layout
-from sglang.srt.speculative.ddtree_logprobs import add_logprobs
-from sglang.srt.speculative.ddtree_penalties import PenaltyLedger
-from sglang.srt.speculative.ddtree_report import Reporter
-from sglang.srt.speculative.ddtree_state import PathMover, checkpoint_node, last_node
-from sglang.srt.speculative.ddtree_step import Sampling, accept_tree, draft_tree
-from sglang.srt.speculative.ddtree_tiers import Stage
 from sglang.srt.speculative.dflash_info import DDTreeDraftInput, DDTreeVerifyInput
 from sglang.srt.speculative.dflash_worker import DFlashWorker
 from sglang.srt.utils.common import ceil_align
+
+from .layout import chain_layout
+from .logprobs import add_logprobs
+from .penalties import PenaltyLedger
+from .report import Reporter
+from .state import PathMover, checkpoint_node, last_node
+from .step import Sampling, accept_tree, draft_tree
+from .tiers import Stage
 
 _NO_TOKEN = -1
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from sglang.srt.speculative.ddtree_layout import TreeLayout, leaf_backends
-from sglang.srt.speculative.ddtree_schedule import Tier
-from sglang.srt.speculative.ddtree_state import node_state_view
-from sglang.srt.speculative.ddtree_tiers import Stage, largest_batch
+from .layout import TreeLayout, leaf_backends
+from .schedule import Tier
+from .state import node_state_view
+from .tiers import Stage, largest_batch
 
 
 def stage_without_graphs(runner: Any, tier: Tier, *, causal: bool, overshoot: int = 0) -> Stage:

@@ -10,8 +10,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from .ddtree_config import Arguments, Recurrence
-from .ddtree_schedule import MAX_BUDGET
+from .config import Arguments, Recurrence
+from .schedule import MAX_BUDGET
 
 logger = logging.getLogger(__name__)
 

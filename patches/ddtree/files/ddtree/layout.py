@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from .ddtree_flashinfer import ReplayPlans
-from .ddtree_utils import MaskBuffer, Tree, write_layout
-from .ddtree_window import DepthWindow
+from .flashinfer import ReplayPlans
+from .kernels.layout import MaskBuffer, write_layout
+from .kernels.tree import Tree
+from .window import DepthWindow
 
 
 def leaf_backends(backend: Any) -> Iterator[Any]:

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.speculative.ddtree_backends import stage_without_graphs
-from sglang.srt.speculative.ddtree_schedule import Tier, schedule_of
-from sglang.srt.speculative.ddtree_tiers import (
+from .backends import stage_without_graphs
+from .schedule import Tier, schedule_of
+from .tiers import (
     TREE_TOPK,
     Stage,
     graph_sizes,

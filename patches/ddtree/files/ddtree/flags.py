@@ -1,6 +1,6 @@
 """What `--help` says about DDTree's flags. SGLang's argument modules import this first of all."""
 
-from .ddtree_schedule import MAX_BUDGET
+from .schedule import MAX_BUDGET
 
 BUDGET_HELP = (
     "DDTREE only. The most draft tokens verified for one request in one step, "

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from sglang.srt.speculative.ddtree_runtime import (
+from .runtime import (
     decode_graph_config,
     schedule_config,
     spec_config,
     speculating,
 )
-from sglang.srt.speculative.ddtree_schedule import schedule_of
-from sglang.srt.speculative.ddtree_tiers import TREE_TOPK, is_tree_target, overridden
+from .schedule import schedule_of
+from .tiers import TREE_TOPK, is_tree_target, overridden
 
 
 def at_mean_width(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,7 +81,7 @@ def _at_mean_width(runner: Any) -> Iterator[None]:
         stack.enter_context(speculating(width))
         if pool := getattr(runner.req_to_token_pool, "mamba_pool", None):
             # Not at the top: a server without DDTree imports this module, and needs no kernel.
-            from sglang.srt.speculative.ddtree_state import node_state_view
+            from .state import node_state_view
 
             states = node_state_view(pool.mamba_cache, requests, width)
             stack.enter_context(overridden(pool, mamba_cache=states))

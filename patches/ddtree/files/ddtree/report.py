@@ -6,8 +6,8 @@ import logging
 from collections import Counter
 from typing import Any
 
-from .ddtree_metrics import TreeMetrics
-from .ddtree_schedule import Tier
+from .metrics import TreeMetrics
+from .schedule import Tier
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.speculative.ddtree_schedule import schedule_of
-from sglang.srt.speculative.ddtree_tiers import is_tree_target
+from .schedule import schedule_of
+from .tiers import is_tree_target
 
 
 def slots_to_reserve(server_args: Any) -> int:

@@ -12,10 +12,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.speculative.ddtree_schedule import Tier
+from .schedule import Tier
 
 if TYPE_CHECKING:
-    from sglang.srt.speculative.ddtree_layout import TreeLayout
+    from .layout import TreeLayout
 
 TREE_TOPK = 2
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .ddtree_utils import KVMover
+from .kernels.move_kv import KVMover
 
 _KV_BUFFERS = (
     "k_buffer",

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from .ddtree_kernels.penalties import Penalties, penalize, record_path
-from .ddtree_kernels.top_k import Shortlist, normalize, shortlist
-from .ddtree_sampling import Sampling
-from .ddtree_utils import Accepted, Tree, build_ddtree_tree_from_topk, walk
+from ..ddtree_utils import build_ddtree_tree_from_topk
+from .kernels.penalties import Penalties, penalize, record_path
+from .kernels.top_k import Shortlist, normalize, shortlist
+from .kernels.tree import Tree
+from .kernels.walk import Accepted, walk
+from .sampling import Sampling
 
 __all__ = [
     "Sampling",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from sglang.srt.speculative.ddtree_penalties import PenaltyLedger
-from sglang.srt.speculative.ddtree_step import Sampling, accept_tree
+from .penalties import PenaltyLedger
+from .step import Sampling, accept_tree
 
 
 class TreeSampler:

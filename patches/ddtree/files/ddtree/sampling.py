@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .ddtree_kernels.sample import sample
+from .kernels.sample import sample
 
 # The most logits that one seeded draw takes. SGLang's sampler sorts them and copies them as
 # float64, which for every node of a full batch is more memory than a server leaves free.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 import triton
 
-from .ddtree_kernels.layout import MaskBuffer, write_layout
-from .ddtree_kernels.move_kv import KVMover
-from .ddtree_kernels.pack_mask import pack_mask
-from .ddtree_kernels.tree import MAX_BUDGET, Tree, build_tree, build_tree_reference
-from .ddtree_kernels.walk import Accepted, walk
+from .ddtree.kernels.layout import MaskBuffer, write_layout
+from .ddtree.kernels.move_kv import KVMover
+from .ddtree.kernels.pack_mask import pack_mask
+from .ddtree.kernels.tree import MAX_BUDGET, Tree, build_tree, build_tree_reference
+from .ddtree.kernels.walk import Accepted, walk
 
 __all__ = [
     "MAX_BUDGET",

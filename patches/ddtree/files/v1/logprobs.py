@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from sglang.srt.environ import envs
-from sglang.srt.speculative.ddtree_step import path_logprobs, token_logprobs
+
+from .step import path_logprobs, token_logprobs
 
 
 def add_logprobs(
