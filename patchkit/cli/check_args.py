@@ -56,7 +56,7 @@ Report = dict[str, Any]
 @pass_workspace
 def check_args(workspace: Workspace, flags: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run SGLang's own checks on the FLAGS after `--`, without loading weights."""
-    from patchkit.hosts.agent.failure import printable
+    from patchkit.remote.redact import printable
     from patchkit.workflows.check_args import workflow
 
     report = workflow.check_args(workspace, flags, **options)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from patchkit.cli.common import count, echo_table, emit_json
-from patchkit.hosts.agent.failure import indent, printable
 from patchkit.progress import say
+from patchkit.remote.errors import indent
+from patchkit.remote.redact import printable
 
 if TYPE_CHECKING:
     from patchkit.workflows.deploy.fleet import HostResult

@@ -16,7 +16,7 @@ from patchkit.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from patchkit.launch.rungs import Rung
+    from patchkit.remote.jobs.rungs import Rung
     from patchkit.workflows.verify import Report
     from patchkit.workspace import Workspace
 

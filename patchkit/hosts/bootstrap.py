@@ -6,13 +6,12 @@ import functools
 import json
 import shlex
 import zlib
-from pathlib import Path
 
-AGENT_PACKAGE = "patchkit_agent"
+from patchkit.remote import shipping
 
 # Runs under `python -c`. It prints its argument as the handshake, reads the agent's modules
 # from standard input, and makes them importable. Each is compiled only if it is used.
-LOADER = f"""\
+LOADER = """\
 import sys
 if sys.path[0] == "":
     del sys.path[0]
@@ -24,7 +23,7 @@ sources = json.loads(zlib.decompress(sys.stdin.buffer.read(size)))
 class Agent:
     def find_spec(self, name, path=None, target=None):
         if name in sources:
-            return ModuleSpec(name, self, is_package="." not in name)
+            return ModuleSpec(name, self, is_package=name + ".__init__" in sources)
     def create_module(self, spec):
         return None
     def exec_module(self, module):
@@ -33,7 +32,7 @@ class Agent:
     def get_source(self, name):
         return sources[name]
 sys.meta_path.insert(0, Agent())
-from {AGENT_PACKAGE}.serve import serve
+from patchkit.remote.agent import serve
 serve()
 """
 
@@ -61,17 +60,11 @@ def shell_script(python: str | None, nonce: str) -> bytes:
     return script.encode(errors="surrogateescape")
 
 
-def agent_files() -> dict[str, str]:
-    """The source of each of the agent's modules, by file name."""
-    folder = Path(__file__).parent / "agent"
-    return {path.name: path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.py"))}
-
-
 @functools.cache
 def packed_agent() -> bytes:
-    sources = {
-        f"{AGENT_PACKAGE}.{name.removesuffix('.py')}".removesuffix(".__init__"): source
-        for name, source in agent_files().items()
-    }
+    sources = {}
+    for path, data in shipping.files().items():
+        name = path.removesuffix(".py").replace("/", ".")
+        sources[name] = sources[name.removesuffix(".__init__")] = data.decode()
     packed = zlib.compress(json.dumps(sources).encode(), 1)
     return b"%d\n" % len(packed) + packed

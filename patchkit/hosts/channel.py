@@ -9,8 +9,8 @@ import time
 from contextlib import suppress
 
 from patchkit.errors import Unreachable
-from patchkit.hosts.agent.failure import printable
 from patchkit.hosts.host import Host
+from patchkit.remote.redact import printable
 
 MAX_GREETING = 1 << 20
 _KEPT_ERRORS = 4000

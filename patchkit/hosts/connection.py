@@ -10,13 +10,13 @@ from typing import Any
 
 from patchkit import errors, progress
 from patchkit.hosts import bootstrap
-from patchkit.hosts.agent import wire
-from patchkit.hosts.agent.failure import printable
 from patchkit.hosts.channel import Channel
 from patchkit.hosts.host import Host
+from patchkit.remote import protocol
+from patchkit.remote.errors import KINDS
+from patchkit.remote.redact import printable
 
 OLDEST_PYTHON = (3, 10)
-_ERRORS = {"failed": errors.CheckFailed, "input": errors.BadInput, "refused": errors.Refused}
 _NONCE = os.urandom(8).hex()  # Tells the handshake from what a login script prints.
 _dialled: dict[Host, Channel] = {}
 
@@ -59,10 +59,10 @@ class Connection:
         self._unsent = b""
         self._start_agent(OLDEST_PYTHON if host.python else ())
         if not host.python:
-            python = self.call("discover.choose", name=host.name, unit=host.service)
+            python = self.call("service.discover.choose", name=host.name, unit=host.service)
             self._send("become", python=python, code=bootstrap.LOADER, nonce=_NONCE)
             self._start_agent(OLDEST_PYTHON)
-        self.python = str(self.call("serve.begin", name=host.name, timeout=host.timeout))
+        self.python = str(self.call("agent.begin", name=host.name, timeout=host.timeout))
 
     def call(self, operation: str, /, **arguments: Any) -> Any:
         """Run `module.function` of the agent. Arguments and result are JSON values and bytes."""
@@ -87,9 +87,9 @@ class Connection:
                     self._say(progress.note, text)
                 case ["warning", str(text)]:
                     self._say(progress.warn, text)
-                case ["error", [str(kind), str(message), str(hint)]] if kind in _ERRORS:
+                case ["error", [str(kind), str(message), str(hint)]] if kind in KINDS:
                     message = f"{self.host.name}: {printable(message)}"
-                    raise _ERRORS[kind](message, printable(hint) or None)
+                    raise KINDS[kind](message, printable(hint) or None)
                 case _:
                     raise self.nonsense("a message of an unknown kind")
 
@@ -113,7 +113,7 @@ class Connection:
 
     def _send(self, operation: str, /, **arguments: Any) -> None:
         try:
-            message = wire.encode([operation, arguments], compress=True)
+            message = protocol.encode([operation, arguments], compress=True)
         except ValueError as error:
             raise errors.BadInput(f"cannot send {error}", "make the change smaller.") from error
         self._channel.write(self._unsent + message)
@@ -121,7 +121,7 @@ class Connection:
 
     def _receive(self) -> Any:
         try:
-            return wire.decode(self._channel.read)
+            return protocol.decode(self._channel.read)
         except ValueError as error:
             raise self.nonsense(str(error)) from error
 

@@ -37,7 +37,7 @@ class Listing:
 
 
 def read_listing(connection: Connection) -> Listing:
-    reply = connection.call("survey.listing")
+    reply = connection.call("deploy.listing.listing")
     with connection.checking("listing"):
         entries = reply["files"]
         listing = Listing(
@@ -68,7 +68,7 @@ def read_listing(connection: Connection) -> Listing:
 
 def read_description(connection: Connection) -> tuple[str, str, dict[str, bytes]]:
     """SGLang's version, Python's version, and the dist-info files."""
-    reply = connection.call("glance.describe")
+    reply = connection.call("package.description.describe")
     with connection.checking("description"):
         version, python, metadata = reply["version"], reply["python"], reply["metadata"]
         if not re.fullmatch(r"[\w.+!-]{1,100} \d+\.\d+", f"{version} {python}", re.ASCII):
@@ -119,7 +119,7 @@ class Download:
     def _receive(self) -> Iterator[None]:
         """Pause after each content but the last, so that nothing can fail once all are here."""
         wanted = [(path, digest) for digest, path in self._wanted.items()]
-        batches = self._connection.stream("survey.contents", wanted=wanted)
+        batches = self._connection.stream("deploy.listing.contents", wanted=wanted)
         start, end, hasher = 0, 0, hashlib.sha256()
         with self._connection.checking("file"):
             for data, is_last in itertools.chain.from_iterable(batches):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from patchkit.files import File, Files
-from patchkit.hosts.agent.staging import TREE
 from patchkit.hosts.connection import Connection, connect
 from patchkit.hosts.host import Host
 from patchkit.hosts.memo import hash_files
+from patchkit.remote.staging import TREE
 
 _BATCH = 16 << 20
 

@@ -1,5 +1,4 @@
-"""Runs a tree of SGLang for real: environments, CPU shims, servers and jobs.
+"""The API that a series' `smoke/` files use to start SGLang servers and talk to them.
 
-`environment`, `cpu_environment`, `installer` and `places` run in patchkit's own Python. The rest
-also runs in SGLang's, here or on a host, and so keeps to Python 3.10's standard library.
+It runs in SGLang's Python, here or on a host, and so keeps to Python 3.10's standard library.
 """

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from patchkit.launch import processes
-from patchkit.launch.releases import flags_against_prefill_graphs
 from patchkit.launch.server import LOOPBACK, LaunchFailed, Server, free_port
+from patchkit.remote import processes
+from patchkit.remote.cpu_shim.releases import flags_against_prefill_graphs
 
-SITE = Path(__file__).parent / "shim" / "site"
+SITE = Path(__file__).parents[1] / "remote" / "cpu_shim" / "site"
 Word = str | Path
 
 _ENVIRON = {
@@ -149,7 +149,7 @@ class Runtime:
                 environ = _cores_for_ranks(words) | environ
             # The default rendezvous is a TCP store, which listens on every interface.
             environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
-            command = [str(self.python), "-m", "patchkit.launch.shim.serve", *words]
+            command = [str(self.python), "-m", "patchkit.remote.cpu_shim.serve", *words]
             log_file = Path(scratch, "server.log")
             with (
                 log_file.open("w") as log,

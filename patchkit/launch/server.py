@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from patchkit.errors import CheckFailed
-from patchkit.launch import processes
-from patchkit.launch.logs import telling_lines
+from patchkit.remote import processes
+from patchkit.remote.logs import telling_lines
 
 LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 29000)  # Below SGLang's default and the ports of outgoing connections.

@@ -13,9 +13,9 @@ from patchkit.codemods.index import find_symbols, nearest_symbols
 from patchkit.codemods.source import first_line, last_line
 from patchkit.errors import BadInput
 from patchkit.files import File, Files, FolderFiles, MemoryFiles, check_path, package_path
-from patchkit.hosts.agent import look
 from patchkit.hosts.config import find_host
 from patchkit.hosts.connection import Connection, connect
+from patchkit.remote.package import search
 from patchkit.snapshot import Snapshot
 from patchkit.workspace import Workspace
 
@@ -43,14 +43,14 @@ def grep(workspace: Workspace, pattern: str, paths: Sequence[str], on: str | Non
         for path, glob in zip(paths, globs, strict=True):
             if not re.search(r"[*?[]", glob) and not (package / glob).exists():
                 raise BadInput(f"the package has no {path}", "write it like srt/server_args.py.")
-        rows: Any = look.matching_lines(package, pattern, globs)
+        rows: Any = search.matching_lines(package, pattern, globs)
     else:
         with connect(find_host(workspace, on)) as connection:
-            rows = connection.call("look.grep", pattern=pattern, globs=globs)
+            rows = connection.call("package.search.grep", pattern=pattern, globs=globs)
             _require_shape(connection, rows, (str, int, str))
-    if len(rows) > look.MAX_MATCHES:
-        progress.warn(f"only the first {look.MAX_MATCHES:,} matches are shown")
-    return [Line(*row) for row in rows[: look.MAX_MATCHES]]
+    if len(rows) > search.MAX_MATCHES:
+        progress.warn(f"only the first {search.MAX_MATCHES:,} matches are shown")
+    return [Line(*row) for row in rows[: search.MAX_MATCHES]]
 
 
 def show(workspace: Workspace, what: str, on: str | None) -> list[Line]:
@@ -95,9 +95,11 @@ def _symbol_lines(files: Files, symbol: str, path: str | None) -> list[Line]:
 
 def _fetch(connection: Connection, name: str) -> Files:
     """The file `name`, or else the files that may define the symbol `name`."""
-    if isinstance(data := connection.call("look.read", path=name), bytes):
+    if isinstance(data := connection.call("package.search.read", path=name), bytes):
         return MemoryFiles({name: File(data)})
-    rows = list(connection.stream("look.sources", names=name.removeprefix("*.").split(".")))
+    rows = list(
+        connection.stream("package.search.sources", names=name.removeprefix("*.").split("."))
+    )
     _require_shape(connection, rows, (str, bytes))
     return MemoryFiles({path: File(data) for path, data in rows})
 

@@ -16,7 +16,7 @@ from packaging.version import InvalidVersion, Version
 from patchkit import progress, wheels
 from patchkit.errors import BadInput, PatchkitError, Unreachable
 from patchkit.files import PACKAGE, write_changes
-from patchkit.launch.rungs import Rung
+from patchkit.remote.jobs.rungs import Rung
 from patchkit.series import Outcome, Series, plan, resolve
 from patchkit.snapshot import Lock
 from patchkit.workflows.source import open_source

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from patchkit.launch.server import LaunchFailed
-from patchkit.workflows.bench.job import load, measure
+from patchkit.remote.jobs.bench import load, measure
 from patchkit.workflows.bench.plot import draw
 from patchkit.workflows.bench.results import Results
 

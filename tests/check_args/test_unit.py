@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from patchkit.errors import BadInput
-from patchkit.workflows.check_args.unit import read_unit
+from patchkit.remote.jobs.check_args.unit import read_unit
 
 SERVER = "/opt/venv/bin/python -m sglang.launch_server"
 

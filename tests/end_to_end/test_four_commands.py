@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.launch.environment import runtime_for
+from patchkit.environments.selection import runtime_for
 from tests.support import small
 from tests.support.ssh import Network, make_venv
 

@@ -13,9 +13,12 @@ import signal
 import sys
 from pathlib import Path
 
-from patchkit.hosts.agent import deploy, exchange, manifest, record, serve, servers, trial
-from patchkit.hosts.agent.failure import Failure
-from patchkit.hosts.agent.session import Session
+from patchkit.errors import PatchkitError
+from patchkit.remote import agent
+from patchkit.remote.deploy import exchange, import_check, operations
+from patchkit.remote.package import manifest, record
+from patchkit.remote.service import servers
+from patchkit.remote.session import Session
 
 ORDER = json.loads(Path(sys.argv[1]).read_text())
 SITE = Path(ORDER["site"])
@@ -41,7 +44,7 @@ def no_exchange(*_):
 os.fsync = audited("sync", lambda descriptor: None)
 exchange.exchange = audited("exchange", exchange.exchange if ORDER["exchange"] else no_exchange)
 servers.running = list  # A look at every process of this machine, for each of the runs.
-trial.try_tree = lambda *_, **__: []  # It writes nothing on the host, and takes most of the time.
+import_check.try_tree = lambda *_, **__: []  # It is slow, and writes nothing on the host.
 
 
 def session():
@@ -51,9 +54,9 @@ def session():
 def act(action):
     options = {"by": "a test", "service": action.get("service")}
     if "release" not in action:
-        return deploy.rollback(session(), action["original"], options)
+        return operations.rollback(session(), action["original"], options)
     sent = {digest: text.encode() for digest, text in action["contents"].items()}
-    return deploy.push(session(), action["release"], sent, None, options)
+    return operations.push(session(), action["release"], sent, None, options)
 
 
 def interrupted(work, at, fault="kill"):
@@ -77,7 +80,7 @@ def interrupted(work, at, fault="kill"):
     sys.addaudithook(hook)
     try:
         work()
-    except (Failure, OSError):
+    except (PatchkitError, OSError):
         pass
     except BaseException as error:
         sys.excepthook(type(error), error, error.__traceback__)
@@ -104,7 +107,7 @@ def host():
 
 
 def next_command():
-    serve.begin(session(), "host", 30)
+    agent.begin(session(), "host", 30)
 
 
 def main():

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from patchkit.errors import BadInput, Refused, Unreachable
 from patchkit.hosts import bootstrap, reading
-from patchkit.hosts.agent import wire
-from patchkit.hosts.agent.failure import printable
 from patchkit.hosts.connection import connect, dial_ahead
 from patchkit.hosts.host import Host
+from patchkit.remote import protocol, shipping
+from patchkit.remote.redact import printable
 from patchkit.workflows.pull import pull
 from tests.support.deploying import Service, configure, contents, mood
 from tests.support.ssh import make_venv, wait_until
@@ -177,12 +177,12 @@ def test_a_pull_that_breaks_off_while_git_stores_it_leaves_the_snapshot(
 
 def after_listing(monkeypatch, line):
     """Make the agent run `line` between listing the files and sending them."""
-    files = bootstrap.agent_files()
-    files["survey.py"] += (
+    files = shipping.files()
+    files["patchkit/remote/deploy/listing.py"] += (
         "\nhonest = listing\ndef listing(session):\n    global contents\n"
         f"    reply = honest(session)\n    {line}\n    return reply\n"
-    )
-    monkeypatch.setattr(bootstrap, "agent_files", lambda: files)
+    ).encode()
+    monkeypatch.setattr(shipping, "files", lambda: files)
     monkeypatch.setattr(bootstrap, "packed_agent", bootstrap.packed_agent.__wrapped__)
 
 
@@ -195,17 +195,17 @@ VALUES = st.recursive(
 
 @given(VALUES, st.booleans())
 def test_a_message_comes_back_as_it_was(value, compress):
-    assert wire.decode(BytesIO(wire.encode(value, compress=compress)).read) == value
+    assert protocol.decode(BytesIO(protocol.encode(value, compress=compress)).read) == value
 
 
 def test_a_message_cannot_outgrow_the_limit(monkeypatch):
-    packed = wire.encode(bytes(4096), compress=True)
+    packed = protocol.encode(bytes(4096), compress=True)
     text = b'[{"\\u0000":[0,1]},{"\\u0000":[0,1]}]'
     repeated = struct.pack(">?II", False, len(text) + 1, len(text)) + text + b"x"
-    monkeypatch.setattr(wire, "MAX_MESSAGE", 1024)
+    monkeypatch.setattr(protocol, "MAX_MESSAGE", 1024)
     for message in (struct.pack(">?II", False, 1025, 0), packed, repeated):
         with pytest.raises(ValueError, match="message"):
-            wire.decode(BytesIO(message).read)
+            protocol.decode(BytesIO(message).read)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from patchkit.hosts.agent import disk
+from patchkit.remote.deploy import disk
 
 
 def test_a_wide_tree_is_removed_whole_and_its_links_are_not_followed(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from patchkit.errors import CheckFailed, Refused
 from patchkit.files import File
-from patchkit.hosts.agent import store
+from patchkit.remote.deploy import store
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.deploy.fleet import Options
 from patchkit.workflows.deploy.host_status import host_status

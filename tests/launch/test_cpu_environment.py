@@ -7,10 +7,10 @@ import zipfile
 
 import pytest
 
+from patchkit.environments import cpu
+from patchkit.environments.cpu import TORCH, cpu_python
+from patchkit.environments.installer import InstallFailed
 from patchkit.errors import BadInput
-from patchkit.launch import cpu_environment
-from patchkit.launch.cpu_environment import TORCH, cpu_python
-from patchkit.launch.installer import InstallFailed
 from tests.support import small
 
 pytestmark = pytest.mark.slow
@@ -53,8 +53,8 @@ def pypi(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_INDEX_URL", index.as_uri())
     monkeypatch.setenv("PATCHKIT_TORCH_INDEX", (tmp_path / "pytorch").as_uri())
     monkeypatch.setenv("PATCHKIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cpu_environment, "REQUIREMENTS", tmp_path / "pins")
-    monkeypatch.setattr(cpu_environment, "PYTHONS", (OWN_PYTHON,))
+    monkeypatch.setattr(cpu, "REQUIREMENTS", tmp_path / "pins")
+    monkeypatch.setattr(cpu, "PYTHONS", (OWN_PYTHON,))
     return index
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from patchkit.errors import BadInput, Refused
-from patchkit.launch.devices import list_gpus, pick_gpu
+from patchkit.remote.jobs.devices import list_gpus, pick_gpu
 from tests.support.toy_server import fake_nvidia_smi
 
 LISTING = """

@@ -1,4 +1,4 @@
-from patchkit.launch.logs import telling_lines
+from patchkit.remote.logs import telling_lines
 
 NOISE = "[2026-01-01 10:00:00] Ignore import error when loading sglang.srt.models.x: No module\n"
 FRAMES = '  File "scheduler.py", line 1, in run\n    step()\n    ^^^^^^\n'

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.launch import installer
-from patchkit.launch.ladder import stock_model
+from patchkit.environments import installer
 from patchkit.launch.smoke import Launch
+from patchkit.remote.jobs import stock_model
 from patchkit.workspace import cache_dir
 from tests.support.deploying import contents
 from tests.support.launch import RELEASES, run_inside, runtime

@@ -57,7 +57,7 @@ def examine_all(runtime, cases, fields=()):
 
 
 def _main():
-    from patchkit.workflows.check_args import hardware, probe
+    from patchkit.remote.jobs.check_args import hardware, probe
 
     question, environ, found = json.load(sys.stdin), dict(os.environ), {}
     hardware.SETTINGS = question["fields"]

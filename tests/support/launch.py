@@ -8,9 +8,9 @@ from pathlib import Path
 
 from patchkit import series as all_series
 from patchkit import wheels
+from patchkit.environments.selection import runtime_for
 from patchkit.files import File, FolderFiles, write_changes
 from patchkit.launch.caching import cached
-from patchkit.launch.environment import runtime_for
 from patchkit.workspace import Workspace, cache_dir
 
 RELEASES = (

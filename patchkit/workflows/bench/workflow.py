@@ -13,15 +13,15 @@ from pathlib import Path
 from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.files import write_atomically
-from patchkit.launch.places import run_job
 from patchkit.series import Series, find
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.bench.prompts import read_prompts
 from patchkit.workflows.bench.results import CPU_CAVEAT, Results
+from patchkit.workflows.jobs import run_job
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workspace import Workspace
 
-_JOB = Path(__file__).parent / "job" / "measure.py"
+_JOB = Path(__file__).parents[2] / "remote/jobs/bench/measure.py"
 _LONGEST = 48 * 3600  # Each start and request has a time limit of its own.
 
 

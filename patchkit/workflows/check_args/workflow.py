@@ -10,9 +10,9 @@ from typing import Any
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
-from patchkit.launch.places import run_job
-from patchkit.workflows.check_args.command import Command, assignments_in, command_in
-from patchkit.workflows.check_args.unit import MAX_BYTES, decode, read_unit, unit_text
+from patchkit.remote.jobs.check_args.command import Command, assignments_in, command_in
+from patchkit.remote.jobs.check_args.unit import MAX_BYTES, decode, read_unit, unit_text
+from patchkit.workflows.jobs import run_job
 from patchkit.workspace import Workspace
 
 _HERE = Path(__file__).parent
@@ -46,7 +46,7 @@ def check_args(
         "on": on,
         "fixes": known_fixes(),
     }
-    script = _HERE / "job.py"
+    script = _HERE.parents[1] / "remote/jobs/check_args/job.py"
     return run_job(
         workspace,
         script,

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from patchkit.diffs import AlreadyApplied, apply_diff, make_diff
 from patchkit.errors import BadInput, DoesNotFit, Refused
 from patchkit.files import Changes, File, MemoryFiles, Overlay
-from patchkit.hosts.agent import manifest
 from patchkit.hosts.config import find_host
 from patchkit.hosts.connection import connect
 from patchkit.hosts.memo import hash_base
 from patchkit.hosts.reading import Download, read_description, read_listing
+from patchkit.remote.package import manifest
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.save import save_changes
 from patchkit.workspace import Workspace

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from patchkit.errors import Refused
 from patchkit.files import File, FolderFiles, write_changes
-from patchkit.hosts.agent import bundled
-from patchkit.hosts.agent.base import Release
-from patchkit.hosts.bootstrap import AGENT_PACKAGE, agent_files
+from patchkit.remote import shipping
+from patchkit.remote.deploy import bundled
+from patchkit.remote.deploy.compatibility import Release
 from patchkit.workflows.deploy.offer import Offer, make_offer
 from patchkit.workspace import Workspace
 
@@ -36,9 +36,9 @@ def _archive(offer: Offer) -> bytes:
     """A program for the host's Python: the agent, and the tree. Equal trees give equal bytes."""
     document = {"format": bundled.FORMAT, "release": offer.release, "manifest": offer.manifest}
     members: dict[str, str | bytes] = {
-        "__main__.py": f"from {AGENT_PACKAGE}.bundled import main\n\nmain()\n",
+        "__main__.py": "from patchkit.remote.deploy.bundled import main\n\nmain()\n",
         bundled.DOCUMENT: json.dumps(document, sort_keys=True),
-        **{f"{AGENT_PACKAGE}/{name}": source for name, source in agent_files().items()},
+        **shipping.files(),
         **{f"{bundled.CONTENTS}{digest}": data for digest, data in offer.contents.items()},
     }
     stream = io.BytesIO()

@@ -52,7 +52,7 @@ def host_status(workspace: Workspace, specs: Sequence[str]) -> list[HostStatus]:
 
 def _ask(host: Host) -> HostStatus:
     with connect(host) as connection, connection.checking("status"):
-        reply = connection.call("report.status")
+        reply = connection.call("deploy.deployment_status.status")
         for key in ("deployment", "wiped"):
             reply[key] = reply[key] and Deployment(**reply[key])
         reply["history"] = [Deployment(**earlier) for earlier in reply["history"]]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from patchkit.files import File
-from patchkit.hosts.agent import manifest
-from patchkit.hosts.agent.base import Release
-from patchkit.hosts.agent.store import Content, DeployedFile
 from patchkit.hosts.memo import hash_base
+from patchkit.remote.deploy.compatibility import Release
+from patchkit.remote.deploy.store import Content, DeployedFile
+from patchkit.remote.package import manifest
 from patchkit.series import find
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.verify.gate import require_verified

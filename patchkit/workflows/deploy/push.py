@@ -27,14 +27,14 @@ def push(
 
     def deploy(connection: Connection, agent_options: dict[str, Any]) -> Any:
         if not coming.done():
-            connection.call("deploy.prepare")
+            connection.call("deploy.operations.prepare")
         offer = coming.result()
-        needs = connection.call("deploy.needs", release=offer.release)
+        needs = connection.call("deploy.operations.needs", release=offer.release)
         with connection.checking("request"):
             contents = {digest: offer.contents[digest] for digest in needs["contents"]}
             manifest = offer.manifest if needs["manifest"] else None
         return connection.call(
-            "deploy.push",
+            "deploy.operations.push",
             release=offer.release,
             contents=contents,
             manifest=manifest,

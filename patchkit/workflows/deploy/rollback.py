@@ -15,6 +15,8 @@ def rollback(
     workspace: Workspace, specs: Sequence[str], options: Options, *, original: bool = False
 ) -> list[HostResult]:
     def go_back(connection: Connection, agent_options: dict[str, Any]) -> Any:
-        return connection.call("deploy.rollback", original=original, options=agent_options)
+        return connection.call(
+            "deploy.operations.rollback", original=original, options=agent_options
+        )
 
     return roll_out(find_hosts(workspace, specs), go_back, options)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from patchkit.hosts.agent.failure import printable
+from patchkit.remote.redact import printable
 
 
 @dataclass(frozen=True)

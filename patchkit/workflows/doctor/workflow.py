@@ -33,7 +33,7 @@ def examine(workspace: Workspace, specs: Sequence[str]) -> list[Examination]:
 
 def _examine(host: Host) -> Examination:
     with connect(host) as connection, connection.checking("list of facts"):
-        facts = Facts.from_reply(connection.call("facts.gather"))
+        facts = Facts.from_reply(connection.call("machine_facts.gather"))
         return Examination(host.name, _summary(facts), findings(facts))
 
 

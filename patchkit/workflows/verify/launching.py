@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from patchkit.environments.selection import runtime_for
 from patchkit.errors import BadInput, CheckFailed
 from patchkit.files import Changes, Files, write_changes
-from patchkit.hosts.agent.failure import printable
-from patchkit.launch import ladder
-from patchkit.launch.environment import runtime_for
-from patchkit.launch.places import Order, run_here
-from patchkit.launch.rungs import LAUNCH, Rung, not_reached
+from patchkit.remote.jobs import verify
+from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
+from patchkit.remote.redact import printable
 from patchkit.series import Series
+from patchkit.workflows.jobs import Order, run_here
 from patchkit.workflows.verify.options import LaunchOptions
 
 OnRung = Callable[[Rung], object]
@@ -96,7 +96,7 @@ def climb_with(
         write_changes(Path(originals), {p: file for p in changes if (file := base.get(p))})
         folders = {f"smoke/{one.name}": one.folder / "smoke" for one in tested}
         folders["originals"] = Path(originals)
-        script = Path(ladder.__file__).with_name("climb.py")
+        script = Path(verify.__file__).with_name("launch_checks.py")
         timeout = options.timeout * _MOST_STEPS * max(1, len(tested))
         try:
             run(Order(script, request, folders, result.take, timeout))

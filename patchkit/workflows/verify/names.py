@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pyflakes import checker, messages
 
 from patchkit.files import File, Files, Overlay
-from patchkit.launch.rungs import Rung, count
+from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.workflows.verify.modules import Import, Modules, module_of
 
 _UNDEFINED = (messages.UndefinedName, messages.UndefinedLocal, messages.UndefinedExport)

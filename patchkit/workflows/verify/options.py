@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from patchkit.errors import BadInput
-from patchkit.launch.model_paths import locate_model
+from patchkit.remote.jobs.model_paths import locate_model
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from patchkit.files import File, Files, Overlay
-from patchkit.launch.rungs import STATIC, Rung, climbing, count, not_reached
+from patchkit.remote.jobs.rungs import STATIC, Rung, climbing, count, not_reached
 from patchkit.series import Series
 from patchkit.workflows.verify import names, structure
 

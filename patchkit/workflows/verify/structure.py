@@ -8,7 +8,7 @@ from typing import Any
 
 from patchkit.errors import PatchkitError
 from patchkit.files import Overlay
-from patchkit.launch.rungs import Rung, count
+from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.series import Series, load_module
 
 CHECKS = "checks.py"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from patchkit.errors import Refused
 from patchkit.files import Changes, Overlay, write_atomically
-from patchkit.launch.rungs import LAUNCH, Rung, not_reached
+from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
 from patchkit.series import Series, find
 from patchkit.snapshot import Snapshot, require_no_upgrade
 from patchkit.workflows.verify import receipts
@@ -88,12 +88,12 @@ def _launch(
     options: LaunchOptions,
     on_rung: Callable[[Rung], object],
 ) -> Climb:
-    from patchkit.launch import places
+    from patchkit.workflows import jobs
     from patchkit.workflows.verify.launching import climb_with
 
     if options.on:
         run = partial(
-            places.run_on_host,
+            jobs.run_on_host,
             workspace=workspace,
             host=options.on,
             tree=tree,
@@ -101,8 +101,8 @@ def _launch(
             gpu=options.gpu,
         )
     else:
-        runtime = places.runtime_of_snapshot(snapshot, options.python, options.gpu)
-        run = partial(places.run_here, runtime=runtime)
+        runtime = jobs.runtime_of_snapshot(snapshot, options.python, options.gpu)
+        run = partial(jobs.run_here, runtime=runtime)
     return climb_with(run, tree.base, tree.changes, series, options, on_rung)
 
 

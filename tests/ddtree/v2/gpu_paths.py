@@ -1,6 +1,6 @@
 """A launch plugin: the worker's Triton kernels for the block and its commit, as on a GPU."""
 
-from patchkit.launch.shim.hooks import edit
+from patchkit.remote.cpu_shim.hooks import edit
 
 WORKER = "sglang.srt.speculative.dflash_worker_v2"
 

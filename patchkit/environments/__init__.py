@@ -1,0 +1,1 @@
+"""Finding or building a Python environment that can run SGLang."""

@@ -1,0 +1,26 @@
+"""`python -m sglang.launch_server`, on the tree for certain and with a quicker start on a CPU."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import runpy
+
+from patchkit.remote.cpu_shim.spares import keep_spares
+from patchkit.remote.inside import require_tree
+
+SPARES = 3  # The detokenizer and two ranks. Any further process is spawned in the usual way.
+
+
+def main() -> None:
+    require_tree()
+    if os.environ["PATCHKIT_SHIM_DEVICE"] == "cpu":  # CUDA does not survive a fork.
+        importlib.import_module("sglang.srt.entrypoints.http_server")
+        gc.freeze()
+        keep_spares(SPARES)
+    runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    main()

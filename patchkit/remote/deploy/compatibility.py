@@ -1,0 +1,94 @@
+"""Is the host's SGLang the one that the tree was built on, and was the tree shown to run there?"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from typing import TypedDict
+
+from patchkit.errors import Refused
+from patchkit.remote.deploy.package_state import PackageState
+from patchkit.remote.deploy.store import DeployedFile
+from patchkit.remote.errors import indent
+from patchkit.remote.package import manifest
+from patchkit.remote.package.manifest import Manifest
+from patchkit.remote.session import Session
+
+
+class Release(TypedDict):
+    """A tree as it is offered to a host. `base` is the summary of its pristine base."""
+
+    version: str
+    base: str
+    tree: str
+    series: list[str]
+    enabled_by: dict[str, str]
+    files: dict[str, DeployedFile]
+    # What its receipt leaves open on a GPU. None if it was launched on one.
+    unproven: str | None
+
+
+def require_version(session: Session, version: str) -> None:
+    if session.install.version != version:
+        raise Refused(
+            f"it has SGLang {session.install.version}, and the snapshot is of {version}",
+            f"nothing was changed. `patchkit upgrade --to {session.name}` moves the snapshot to "
+            f"the host's release; or install {version} on the host.",
+        )
+
+
+def is_same_base(state: PackageState, release: Release) -> bool:
+    return manifest.summary(state.pristine) == release["base"]
+
+
+def check_base(
+    session: Session, state: PackageState, release: Release, base: Manifest | None, force: bool
+) -> None:
+    """`base` need be given only if its summary is not the host's."""
+    require_version(session, release["version"])
+    touched = {*release["files"], *state.files}
+    strays = {path: kind for path, kind in state.drift().items() if path not in touched}
+    if not is_same_base(state, release):
+        if base is None:
+            raise Refused("its SGLang changed while this push began", "push again.")
+        base = manifest.portable(base)
+        undone = manifest.overlaid(state.found, state.side("original"))
+        unlike = manifest.differences(base, undone)
+        strays = {path: kind for path, kind in unlike.items() if path not in touched}
+        if state.install.record:
+            # A snapshot taken --as-is differs from RECORD, and still agrees with the files.
+            other = unlike.keys() & manifest.differences(base, state.pristine).keys()
+            if other and (not force or other & touched):
+                raise Refused(
+                    f"it has another build of SGLang {release['version']} than the snapshot; "
+                    f"these files differ\n{indent(sorted(other), 10)}",
+                    f"nothing was changed. `patchkit upgrade --to {session.name}` takes the "
+                    "host's build as the base.",
+                )
+    if strays:
+        listed = indent((f"{kind}: {path}" for path, kind in strays.items()), 10)
+        session.warn(f"these differ from the verified tree, and stay as they are\n{listed}")
+
+
+def check_series(session: Session, state: PackageState, release: Release) -> None:
+    """A fix that a colleague adopted and pushed is no drift, and would go without a word."""
+    if not (current := state.current):
+        return
+    if lacking := [name for name in current["series"] if name not in release["series"]]:
+        session.warn(
+            f"this tree takes off {', '.join(lacking)}, which {current['by']} deployed at "
+            f"{current['when']}; `patchkit rollback {session.name}` brings that back"
+        )
+
+
+def check_receipt(session: Session, release: Release, required: bool) -> None:
+    if not release["unproven"] or not release["files"]:
+        return
+    command = f"patchkit verify --launch --on {session.name}"
+    if required:
+        raise Refused(
+            "it requires a GPU receipt, and this tree has none",
+            f"nothing was changed. Run `{command}`.",
+        )
+    if shutil.which("nvidia-smi") or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
+        session.warn(f"it has a GPU, and {release['unproven']}\n  To show that, run: {command}")

@@ -1,0 +1,221 @@
+"""The switch from old files to new ones, in a form that any later command can finish or undo.
+
+Both sides of every file wait in the work folder before the journal is written, and stay there
+until the transaction ends. Turning to either side can therefore be repeated any number of times.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from patchkit.errors import CheckFailed, Refused
+from patchkit.remote.deploy import disk, exchange
+from patchkit.remote.deploy.store import FORMAT, read_document
+from patchkit.remote.package import bytecode, manifest
+from patchkit.remote.package.install import Install
+
+Side = Literal["old", "new"]
+
+
+class Replacement(NamedTuple):
+    target: Path
+    data: bytes | None
+    rights: disk.Rights | None = None
+    pyc: bytes | None = None
+
+
+class Step(NamedTuple):
+    """`path` is relative to the package's parent; `old` and `new` are marks."""
+
+    number: int
+    path: str
+    old: str | None
+    new: str | None
+
+
+class Purpose(NamedTuple):
+    restarts: bool
+    is_rollback: bool
+
+
+def mark(path: Path) -> str | None:
+    """What a file is known by: its hash, and whether it is executable."""
+    digest = manifest.file_hash(path)
+    return digest and digest + ("x" if manifest.is_executable(path.stat()) else "")
+
+
+class Journal:
+    def __init__(self, install: Install, steps: Sequence[Step], purpose: Purpose) -> None:
+        self.purpose = purpose
+        self._root = install.package.parent
+        self._package = install.package
+        self._work = install.state / "work"
+        self._twin = self._work / "twin"
+        inside = f"{install.package.name}/"
+        self._files = [step for step in steps if step.path.startswith(inside)]
+        # RECORD and the history lie outside the package, and follow it.
+        self._books = [step for step in steps if not step.path.startswith(inside)]
+
+    @classmethod
+    def begin(cls, install: Install, changes: Sequence[Replacement], purpose: Purpose) -> Journal:
+        work = install.state / "work"
+        steps = [
+            Step(
+                number,
+                os.path.relpath(change.target, install.package.parent),
+                *_stage(change, work, number),
+            )
+            for number, change in enumerate(changes)
+        ]
+        disk.sync_files(work.glob("*.new*"))
+        document = {"format": FORMAT, **purpose._asdict(), "steps": [s._asdict() for s in steps]}
+        disk.write(work / "journal.json", json.dumps(document).encode())
+        disk.sync_folder(work)
+        return cls(install, steps, purpose)
+
+    @classmethod
+    def find(cls, install: Install) -> Journal | None:
+        for name in ("journal.json", "undo.json"):
+            if document := read_document(install.state / "work" / name):
+                steps = [Step(**step) for step in document["steps"]]
+                return cls(install, steps, Purpose(document["restarts"], document["is_rollback"]))
+        return None
+
+    @property
+    def undoing(self) -> bool:
+        return (self._work / "undo.json").exists()
+
+    def reached_new(self) -> bool:
+        """Whether the whole package is on the new side. A file edited since counts for neither."""
+        marks = [(step, mark(self._root / step.path)) for step in self._files or self._books]
+        return (
+            not self.undoing
+            and any(now == step.new for step, now in marks)
+            and not any(now == step.old != step.new for step, now in marks)
+        )
+
+    def forward(self) -> str:
+        """Turn to the new side. Returns the kind of switch: "exchange" or "journal"."""
+        folder = self._exchange("new")
+        try:
+            self._settle("new", exchanged=folder is not None)
+        except OSError:
+            if folder:  # The old folder is still whole, and putting it back needs no space.
+                exchange.exchange(self._twin, folder)
+            raise
+        for step in (*self._files, *self._books):
+            if mark(self._root / step.path) != step.new:
+                raise changed_meanwhile(step.path)
+        return "exchange" if folder else "journal"
+
+    def back(self) -> None:
+        # A rename needs no free space.
+        if not self.undoing:
+            os.rename(self._work / "journal.json", self._work / "undo.json")
+        self._settle("old", exchanged=self._exchange("old") is not None)
+
+    def complete(self) -> None:
+        """Bring RECORD and the history up to a package that has `reached_new`."""
+        self._settle("new", exchanged=False)
+
+    def _settle(self, side: Side, *, exchanged: bool) -> None:
+        """Turn, one file at a time, whatever an exchange has not."""
+        if exchanged:
+            self._prune(side, self._package, self._package)
+        else:
+            self._put_all(side, self._package, self._package)
+        for step in self._books:
+            self._put(step, side, self._root / step.path)
+        for folder in {(self._root / step.path).parent for step in (*self._files, *self._books)}:
+            disk.sync_folder(folder)
+
+    def close(self) -> None:
+        """From here on the work folder is only rubbish."""
+        for name in ("journal.json", "undo.json"):
+            disk.remove(self._work / name)
+
+    def _exchange(self, side: Side) -> Path | None:
+        """Returns the folder that was exchanged, if the filesystem could do it."""
+        if all(mark(self._root / step.path) == getattr(step, side) for step in self._files):
+            return None
+        # The smallest folder that holds every change makes the fewest links.
+        folder = self._root / os.path.commonpath([os.path.dirname(s.path) for s in self._files])
+        while not folder.is_dir():
+            folder = folder.parent
+        try:
+            disk.remove_tree(self._twin)
+            exchange.make_twin(folder, self._twin)
+            self._put_all(side, folder, self._twin)
+            exchange.exchange(self._twin, folder)
+        except OSError as error:
+            if side == "new" and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            return None
+        disk.sync_folder(folder.parent)
+        return folder
+
+    def _put_all(self, side: Side, folder: Path, place: Path) -> None:
+        """Turn the files of `folder`, which are to be found under `place`."""
+        # Removals go first: a file may give way to a folder of the same name.
+        for step in self._files:
+            if getattr(step, side) is None:
+                self._put(step, side, place / (self._root / step.path).relative_to(folder))
+        self._prune(side, folder, place)
+        for step in self._files:
+            if getattr(step, side) is not None:
+                self._put(step, side, place / (self._root / step.path).relative_to(folder))
+
+    def _prune(self, side: Side, folder: Path, place: Path) -> None:
+        """An empty folder would still import, as a namespace package."""
+        for step in self._files:
+            if getattr(step, side) is None:
+                emptied = (self._root / step.path).parent.relative_to(folder)
+                disk.prune(place / emptied / "__pycache__", place)
+
+    def _put(self, step: Step, side: Side, target: Path) -> None:
+        disk.forget_partial(target)
+        now, wanted = mark(target), getattr(step, side)
+        if now not in (step.old, step.new):
+            return  # Someone has edited or reinstalled it since. That is theirs to keep.
+        source, pyc = (self._work / f"{step.number}.{side}{end}" for end in ("", ".pyc"))
+        cache = Path(bytecode.cache_of(str(target)))
+        if target.suffix == ".py":
+            disk.forget_partial(cache)
+            for stale in bytecode.caches_of(target):
+                if not disk.same_file(stale, pyc):
+                    disk.remove(stale)
+        if wanted is None:
+            disk.remove(target)
+        elif now != wanted:
+            disk.place(source, target)
+        if pyc.exists():
+            disk.place(pyc, cache)
+
+
+def changed_meanwhile(path: str) -> Refused:
+    return Refused(f"{path} changed during the deployment", "run the command again.")
+
+
+def _stage(change: Replacement, work: Path, number: int) -> tuple[str | None, str | None]:
+    """Lay both sides of a file in the work folder, and return their marks."""
+    old, new = work / f"{number}.old", work / f"{number}.new"
+    before = mark(change.target)
+    if before:
+        disk.duplicate(change.target, old)
+        cache = Path(bytecode.cache_of(str(change.target)))
+        if change.target.suffix == ".py" and cache.is_file():
+            disk.duplicate(cache, work / f"{old.name}.pyc")
+    if change.data is None:
+        return before, None
+    rights = change.rights or disk.Rights.beside(change.target)
+    disk.create(new, change.data, rights, sync=False)
+    if manifest.read(new) != change.data:
+        raise CheckFailed(f"{change.target.name} did not read back as written", "check the disk.")
+    if change.pyc:
+        disk.create(work / f"{new.name}.pyc", change.pyc, rights.with_execute(False), sync=False)
+    return before, mark(new)

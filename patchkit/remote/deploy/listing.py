@@ -1,0 +1,71 @@
+"""The operations that read a host's package, for `pull` and `adopt`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from patchkit.errors import CheckFailed
+from patchkit.remote.deploy import recovery
+from patchkit.remote.deploy.package_state import PackageState
+from patchkit.remote.package import manifest
+from patchkit.remote.session import Session
+
+_PIECE = 4 << 20
+
+
+def listing(session: Session) -> dict[str, Any]:
+    """`files` is what is there: [hash, executable, size]. `pristine` is what was installed."""
+    recovery.require_settled(session)
+    state = PackageState(session.install)
+    package = session.install.package
+    files = {
+        path: (digest, manifest.is_executable(info), info.st_size)
+        for path, info in manifest.walk(package).items()
+        if (digest := manifest.file_hash(f"{package}/{path}"))
+    }
+    if state.original_record is None:
+        found = {path: entry[0] for path, entry in files.items()}
+        pristine = manifest.overlaid(found, state.side("original"))
+    else:
+        pristine = state.pristine
+    stored = {
+        content["sha256"]: content["executable"]
+        for file in state.files.values()
+        for content in (file["original"], file["new"])
+        if content and state.store.get(content["sha256"]) is not None
+    }
+    return {
+        "files": files,
+        "pristine": pristine,
+        "record": state.original_record,
+        "deployed": state.side("new"),
+        "series": state.current["series"] if state.current else [],
+        "stored": stored,
+    }
+
+
+def contents(session: Session, wanted: list[tuple[str | None, str]]) -> Iterator[list[Any]]:
+    """Send each (path, hash), from the store where the path is None.
+
+    Yields lists of (bytes, ends a file), so that small files share a message and large ones span
+    several.
+    """
+    store = PackageState(session.install).store
+    batch: list[tuple[bytes, bool]] = []
+    size = 0
+    for path, digest in wanted:
+        data = (
+            store.get(digest)
+            if path is None
+            else manifest.read(f"{session.install.package}/{path}")
+        )
+        if data is None:
+            raise CheckFailed(f"{path or digest} went away while it was read", "try again.")
+        for start in range(0, len(data) or 1, _PIECE):
+            batch.append((data[start : start + _PIECE], start + _PIECE >= len(data)))
+            size += len(batch[-1][0])
+            if size >= _PIECE // 8:
+                yield batch
+                batch, size = [], 0
+    yield batch

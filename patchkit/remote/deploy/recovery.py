@@ -1,0 +1,49 @@
+"""Complete or undo a deployment that was cut short."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from patchkit.errors import Refused
+from patchkit.remote.deploy import lock
+from patchkit.remote.deploy.journal import Journal
+from patchkit.remote.deploy.store import Store
+from patchkit.remote.session import Session
+
+
+def recover_if_idle(session: Session) -> None:
+    """What every command does first. One that only reads carries on if this is not possible."""
+    try:
+        with suppress(lock.Locked), lock.locked(session.install, "a recovery"):
+            recover(session)
+    except OSError as error:
+        session.warn(f"cannot settle an interrupted deployment: {error.strerror}: {error.filename}")
+
+
+def recover(session: Session) -> None:
+    """Call with the lock held."""
+    if not session.install.has_leftovers():
+        return
+    store = Store(session.install)
+    if journal := Journal.find(session.install):
+        complete = journal.reached_new()
+        if journal.purpose.restarts and (complete or journal.undoing):
+            store.mark_unchecked()
+        if complete:
+            journal.complete()
+        else:
+            journal.back()
+        journal.close()
+        what = "rollback" if journal.purpose.is_rollback else "deployment"
+        session.warn(f"{'completed' if complete else 'undid'} a {what} that was interrupted")
+        session.completed_rollback = complete and journal.purpose.is_rollback
+    store.tidy()
+
+
+def require_settled(session: Session) -> None:
+    lock.require_idle(session.install)
+    if Journal.find(session.install):
+        raise Refused(
+            "a deployment was interrupted, and the package may be half switched",
+            f"run `patchkit status {session.name}` as a user who may write the package.",
+        )

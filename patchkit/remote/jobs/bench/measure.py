@@ -1,0 +1,108 @@
+"""Start each arm of a series' sweep in turn, load it, and compare what it says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from patchkit.errors import CheckFailed
+from patchkit.launch.server import LaunchFailed, Server
+from patchkit.launch.smoke import Launch
+from patchkit.launch.sweep import Arm, Json, Request, Sweep
+from patchkit.remote.jobs.bench.load import run_round, summarise
+from patchkit.remote.jobs.model_paths import locate_model
+from patchkit.remote.loading import load_by_location
+
+TOKENS = {"cpu": 32, "cuda": 256}
+WARM_UP_TOKENS = 4  # Enough to compile each kernel and to reach every buffer.
+PATIENCE = 1800  # Seconds for a start or a request; large models load slowly.
+_NO_ROOM = re.compile(r"not enough (gpu )?memory|out of memory", re.IGNORECASE)
+
+
+def main(job: Any) -> Json:
+    asked, runtime = job.request, job.runtime
+    tokens = asked["tokens"] or TOKENS[runtime.device]
+    request = Request(asked["budgets"], asked["concurrency"], tokens, asked["texts"])
+    model, draft = (locate_model(f"--{name}", asked[name]) for name in ("model", "draft"))
+    launch = Launch(runtime, model, draft, job.note)
+    series = load_by_location("series_smoke", job.folders["smoke"] / "bench.py")
+    sweep: Sweep = series.prepare(launch, request)
+    points: list[Json] = []
+    failures: dict[str, str] = {}
+    references: list[Json] = []
+    caveats = [sweep.caveat] if sweep.caveat else []
+    for arm in sweep.arms:
+        try:
+            with ExitStack() as stack:
+                server, most = _start(job, stack, sweep.model, arm)
+                if most < max(request.concurrency):
+                    caveats.append(f"{arm.name} had no memory for more than {most} at once.")
+                fitting = replace(
+                    request, concurrency=[n for n in request.concurrency if n <= most]
+                )
+                references = references or [sweep.reference(server, p) for p in sweep.prompts]
+                for point in _measure(server, sweep, arm, fitting, references, asked["repeats"]):
+                    job.note(f"{arm.name}: measured concurrency {point['concurrency']}")
+                    points.append(point)
+        except CheckFailed as error:
+            if not references:
+                raise
+            # One budget that does not fit in memory should not cost the figures of the others.
+            failures[arm.name] = error.message
+    speeds = {
+        load: {p["arm"]: p["tokens_per_second"] for p in points if p["concurrency"] == load}
+        for load in request.concurrency
+    }
+    sound = not failures and not any(point["problems"] for point in points)
+    return {
+        "device": runtime.device,
+        "device_name": runtime.device_name,
+        "prompts": len(sweep.prompts),
+        "tokens": tokens,
+        "points": points,
+        "failures": failures,
+        "recommended": sweep.recommend(speeds) if sound else None,
+        "caveats": caveats,
+    }
+
+
+def _start(job: Any, stack: ExitStack, model: str, arm: Arm) -> tuple[Server, int]:
+    """The arm's server, and the highest concurrency that it has the memory for."""
+    loads = sorted(job.request["concurrency"])
+    while True:
+        most = loads.pop()
+        job.note(f"{arm.name}: starting the server for {most} at once")
+        sizes = arm.sized_for(most) if arm.sized_for else ()
+        flags = [*sizes, *arm.flags, *job.request["flags"]]
+        try:
+            return stack.enter_context(job.runtime.server(model, flags, timeout=PATIENCE)), most
+        except LaunchFailed as error:
+            may_shrink = loads and arm.sized_for and arm.budget is not None
+            if not (may_shrink and _NO_ROOM.search(error.log)):
+                raise
+
+
+def _measure(
+    server: Server, sweep: Sweep, arm: Arm, request: Request, references: list[Json], repeats: int
+) -> Iterator[Json]:
+    for clients in request.concurrency:
+        run_round(server, sweep.prompts[:clients], clients, WARM_UP_TOKENS)
+        rounds = [run_round(server, sweep.prompts, clients, request.tokens) for _ in range(repeats)]
+        compared = [
+            (reply.prompt, sweep.compare(reply.tokens, references[reply.prompt]))
+            for each in rounds
+            for reply in each.replies
+        ]
+        problems = {f"prompt {at + 1}: {each.problem}" for at, each in compared if each.problem}
+        yield {
+            "arm": arm.name,
+            "budget": arm.budget,
+            "concurrency": clients,
+            **summarise(rounds),
+            "replies": len(compared),
+            "near_ties": sum(each.near_tie for _, each in compared),
+            "problems": sorted(problems),
+        }

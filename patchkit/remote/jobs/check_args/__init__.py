@@ -1,0 +1,1 @@
+"""The part of `patchkit check-args` that runs where SGLang is."""

@@ -1,0 +1,173 @@
+"""Runs where SGLang is: reads the unit, runs the probe, and tries the known fix."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from patchkit.errors import BadInput
+from patchkit.launch.runtime import Runtime, offline_for
+from patchkit.launch.server import LaunchFailed
+from patchkit.remote.jobs.check_args import hardware
+from patchkit.remote.jobs.check_args.blame import is_secret
+from patchkit.remote.jobs.check_args.command import MODEL_FLAGS, Command
+from patchkit.remote.jobs.check_args.fixes import apply_fix, fix_for
+from patchkit.remote.jobs.check_args.unit import read_unit
+from patchkit.remote.jobs.runner import Job
+from patchkit.remote.jobs.stock_model import CONFIG
+
+# A service's values for these would put the probe in another Python, or off this machine.
+_NOT_PASSED = re.compile(r"PYTHON.*|PATH|VIRTUAL_ENV|TMPDIR|PATCHKIT_.*|(SGLANG_)?HOST_IP")
+# These are paths and cards of the machine that the service runs on.
+_ONLY_THERE = re.compile(r"HOME|LD_.*|CUDA_.*|.*_(HOME|CACHE|DIR)")
+# Failures that come from what this environment lacks, whatever the flags.
+_NO_VERDICT = re.compile(r"^(ImportError|ModuleNotFoundError):|stand-in")
+
+
+def main(job: Job) -> dict[str, Any]:
+    request, runtime = job.request, job.runtime
+    command = _command(request)
+    secrets = _secrets(command)
+    with tempfile.TemporaryDirectory(prefix="patchkit-") as scratch:
+        given, stand_in = command.value_of(*MODEL_FLAGS), _needs_stand_in(command, request)
+        if stand_in:
+            Path(scratch, "config.json").write_text(json.dumps(CONFIG))
+            command = command.edited(["--model-path", scratch], MODEL_FLAGS)
+        job.note("running SGLang's argument handling")
+        outcome = _probe(runtime, command)
+        failure = outcome["failure"]
+        fix = failure and fix_for(failure, request["fixes"])
+        if fix:
+            job.note("trying the known fix")
+            then = _probe(runtime, apply_fix(fix, command))["failure"]
+            fix = {"add": [], "remove": [], "env": {}, **fix, "then": then}
+            del fix["when"], fix["example"]
+    unread = bool(stand_in and given and os.path.isabs(given))
+    report = {
+        "status": _status(failure, unread),
+        "version": _version(runtime.tree / "sglang"),
+        "device": runtime.device,
+        "failure": failure,
+        "fix": fix,
+        "warnings": outcome["warnings"],
+        "unread_variables": _unread_variables(command, runtime.tree / "sglang"),
+        "stand_in": stand_in,
+        "missing_model": given if unread else None,
+        "without_gpu": _without_gpu(outcome, command) if runtime.device == "cpu" else None,
+    }
+    return _hidden(report, secrets)
+
+
+def _command(request: Mapping[str, Any]) -> Command:
+    folder = request["folder"] or str(Path.home())
+    command = Command((), {}, folder)
+    if unit := request["unit"]:
+        # A job starts in a temporary folder, whereas a path on a host counts from its home.
+        path = (
+            Path(unit["path"]) if unit["text"] else Path(folder, os.path.expanduser(unit["path"]))
+        )
+        command = read_unit(path, unit["text"])
+        # A service starts with none of the caller's variables.
+        for name in [n for n in os.environ if n.startswith(("SGLANG_", "SGL_"))]:
+            del os.environ[name]
+        if not os.path.isdir(command.folder):
+            command = replace(command, folder=folder)
+    env = {
+        name: value
+        for name, value in (dict(command.env) | request["env"]).items()
+        if not _NOT_PASSED.fullmatch(name) and (request["on"] or not _ONLY_THERE.fullmatch(name))
+    }
+    command = replace(command, flags=(*command.flags, *request["flags"]), env=env)
+    if specifier := re.search(r"%[a-zA-Z]\b", " ".join(command.flags) if unit else ""):
+        raise BadInput(
+            f"only systemd can say what {specifier[0]} in {unit['path']} stands for",
+            "write the value out, or name the file for its instance, as in sglang@0.service.",
+        )
+    return command
+
+
+def _needs_stand_in(command: Command, request: Mapping[str, Any]) -> bool:
+    """Whether to check with a small Llama config, because there is no model to read."""
+    model = command.value_of(*MODEL_FLAGS)
+    if model is None:
+        return not request["unit"] and command.value_of("--config") is None
+    # For these two names SGLang skips nearly all of its argument handling.
+    if model.lower() in ("none", "dummy"):
+        return True
+    return not request["on"] and os.path.isabs(model) and not os.path.exists(model)
+
+
+def _probe(runtime: Runtime, command: Command) -> dict[str, Any]:
+    # Said outright, the device gets a GPU server's checks even where there is no GPU.
+    flags = ["--device", "cuda", *command.flags] if runtime.device == "cpu" else [*command.flags]
+    named = command.value_of(*MODEL_FLAGS) is not None
+    paths = [part for flag in flags for part in flag.split("=", 1)]
+    env = {**(offline_for(paths) if named else {}), **command.env}
+    question = json.dumps({"flags": flags, "folder": command.folder})
+    result = runtime.run(["-m", "patchkit.remote.jobs.check_args.probe"], env=env, input=question)
+    if result.returncode or not result.stdout:
+        raise LaunchFailed("SGLang's argument handling could not be run", result.stderr)
+    return json.loads(result.stdout)
+
+
+def _status(failure: Mapping[str, Any] | None, model_unread: bool) -> str:
+    if failure is None:
+        return "undecided" if model_unread else "accepted"
+    lacking = _NO_VERDICT.search(f"{failure['type']}: {failure['message']}")
+    return "undecided" if lacking else "refused"
+
+
+def _without_gpu(outcome: Mapping[str, Any], command: Command) -> dict[str, Any]:
+    chosen = [
+        name
+        for name in hardware.SETTINGS
+        if command.value_of("--" + name.replace("_", "-")) is None
+    ]
+    failure, depends = outcome["failure"], False
+    if failure:
+        code = "\n".join([failure["source"], *failure["conditions"]])
+        depends = bool(hardware.QUESTION.search(code)) or any(name in code for name in chosen)
+    return {
+        "failure_depends": depends,
+        "settings": {name: value for name, value in outcome["settings"].items() if name in chosen},
+        "questions": outcome["hardware_questions"],
+    }
+
+
+def _unread_variables(command: Command, package: Path) -> list[str]:
+    """Given SGLANG_ variables that no file of this release names."""
+    unread = {name for name in command.env if name.startswith("SGLANG_")}
+    for file in (package / "srt" / "environ.py", *package.rglob("*.py")) if unread else ():
+        data = file.read_bytes() if unread and file.is_file() else b""
+        unread = {name for name in unread if name.encode() not in data}
+    return sorted(unread)
+
+
+def _version(package: Path) -> str | None:
+    file = package / "_version.py"
+    found = re.search(r"version = .(\d[^'\"]*)", file.read_text() if file.is_file() else "")
+    return found[1] if found else None
+
+
+def _secrets(command: Command) -> list[str]:
+    flags = [flag.partition("=")[0] for flag in command.flags if flag.startswith("--")]
+    values = [command.value_of(flag) for flag in flags if is_secret(flag)]
+    values += [value for name, value in command.env.items() if is_secret(name)]
+    # A shorter one would blank out ordinary words and numbers.
+    return [value for value in values if value and len(value) >= 6]
+
+
+def _hidden(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _hidden(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_hidden(item, secrets) for item in value]
+    for secret in secrets if isinstance(value, str) else ():
+        value = value.replace(secret, "***")
+    return value

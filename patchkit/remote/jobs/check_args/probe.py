@@ -1,0 +1,88 @@
+"""The process that imports SGLang. Flags come as JSON on stdin, and the outcome goes to stdout."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import importlib
+import io
+import json
+import logging
+import os
+import re
+import sys
+from contextlib import redirect_stderr
+from typing import Any, NoReturn
+
+from patchkit.remote import inside
+from patchkit.remote.jobs.check_args import hardware
+from patchkit.remote.jobs.check_args.blame import blame
+
+
+class UsageError(Exception):
+    """What argparse would print before it exits."""
+
+
+def examine(flags: list[str]) -> dict[str, Any]:
+    """Run the argument handling, and say how it went."""
+    package = os.path.join(os.environ["PATCHKIT_SHIM_TREE"], "sglang", "")
+    importlib.import_module("sglang.srt.server_args")
+    argparse.ArgumentParser.error = _refuse  # type: ignore[assignment]
+    warnings = _Warnings()
+    logging.getLogger("sglang").addHandler(warnings)
+    failure, arguments = None, None
+    with hardware.questions_asked(package) as asked, redirect_stderr(io.StringIO()):
+        try:
+            arguments = inside.server_args(flags)
+        except (Exception, SystemExit) as error:
+            failure = error
+    logging.getLogger("sglang").removeHandler(warnings)
+    resolved = getattr(arguments, "resolved_dict", lambda: vars(arguments))() if arguments else {}
+    return {
+        "failure": failure and _describe(failure, package),
+        "warnings": warnings.messages,
+        "settings": {name: resolved[name] for name in hardware.SETTINGS if name in resolved},
+        "hardware_questions": asked,
+    }
+
+
+def _describe(error: BaseException, package: str) -> dict[str, Any]:
+    described = {"type": type(error).__name__, "message": str(error)} | blame(error, package)
+    # The parser's own values say nothing, and hold every flag.
+    return described | {"values": {}} if isinstance(error, UsageError) else described
+
+
+def _refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+    if message.startswith("unrecognized arguments:"):
+        known = [option for action in parser._actions for option in action.option_strings]
+        for flag in re.findall(r" (--[\w-]+)", message):
+            for close in difflib.get_close_matches(flag, known, n=1, cutoff=0.7):
+                message += f"\nThe nearest flag to {flag} is {close}."
+    raise UsageError(message)
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Other modules only complain, as they are imported, of kernels that they cannot load.
+        about_flags = re.search(r"args|arg_groups|model_config|\.speculative\.", record.name)
+        if about_flags and record.getMessage() not in self.messages:
+            self.messages.append(record.getMessage())
+
+
+def main() -> None:
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # What SGLang prints must not be taken for the answer.
+    question = json.load(sys.stdin)
+    inside.require_tree()
+    if os.path.isdir(question["folder"]):
+        os.chdir(question["folder"])
+    print(json.dumps(examine(question["flags"]), default=str), file=answer, flush=True)
+    os._exit(0)  # Unloading torch takes a second, and nothing is left to save.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""RECORD, the installer's list of a distribution's files. `pip uninstall` removes what it lists."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import functools
+import io
+from collections.abc import Mapping
+
+from patchkit.remote.package import bytecode
+from patchkit.remote.package.install import PACKAGE
+from patchkit.remote.package.manifest import Manifest, sha256
+
+_PREFIX = f"{PACKAGE}/"
+
+
+@functools.lru_cache(1)
+def hashes(record: bytes) -> Manifest:
+    return {
+        path[len(_PREFIX) :]: base64.urlsafe_b64decode(digest[len("sha256=") :] + "=").hex()
+        for path, digest, *_ in _rows(record)
+        if path.startswith(_PREFIX) and digest.startswith("sha256=") and "/__pycache__/" not in path
+    }
+
+
+def rewritten(record: bytes, files: Mapping[str, bytes | None]) -> bytes:
+    """`record` as it would be had the installer written `files`."""
+    if not files:
+        return record
+    rows = {row[0]: row for row in _rows(record)}
+    for path, data in files.items():
+        name = _PREFIX + path
+        names = [name, bytecode.cache_of(name)] if name.endswith(".py") else [name]
+        for stale in names:
+            rows.pop(stale, None)
+        if data is not None:
+            rows.update({name: [name, "", ""] for name in names})
+            digest = base64.urlsafe_b64encode(bytes.fromhex(sha256(data))).rstrip(b"=").decode()
+            rows[name] = [name, f"sha256={digest}", str(len(data))]
+    text = io.StringIO()
+    csv.writer(text).writerows(rows.values())
+    return text.getvalue().encode(errors="surrogateescape")
+
+
+@functools.lru_cache(1)
+def _rows(record: bytes) -> list[list[str]]:
+    text = io.StringIO(record.decode(errors="surrogateescape"), newline="")
+    return [row for row in csv.reader(text) if len(row) >= 2]

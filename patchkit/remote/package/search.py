@@ -1,0 +1,58 @@
+"""Read the installed package's source, for `grep` and `show`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from patchkit.remote.session import Session
+
+MAX_MATCHES = 10_000
+MAX_LINE = 1000
+
+
+def grep(session: Session, pattern: str, globs: list[str]) -> list[tuple[str, int, str]]:
+    return matching_lines(session.install.package, pattern, globs)
+
+
+def read(session: Session, path: str) -> bytes | None:
+    file = session.install.package / path
+    return file.read_bytes() if file.is_file() else None
+
+
+def sources(session: Session, names: list[str]) -> Iterator[tuple[str, bytes]]:
+    """The Python files that hold every one of `names`."""
+    for path, data in _text_files(session.install.package, ["*.py"]):
+        if all(name.encode() in data for name in names):
+            yield path, data
+
+
+def matching_lines(package: Path, pattern: str, globs: list[str]) -> list[tuple[str, int, str]]:
+    """Path, line number and text of each match. One past MAX_MATCHES shows that there are more."""
+    found = []
+    anywhere, in_line = re.compile(pattern, re.MULTILINE).search, re.compile(pattern).search
+    for path, data in _text_files(package, globs):
+        text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+        lines = text.removesuffix("\n").split("\n") if anywhere(text) else []
+        for number, line in enumerate(lines, 1):
+            if in_line(line):
+                found.append((path, number, line[:MAX_LINE]))
+                if len(found) > MAX_MATCHES:
+                    return found
+    return found
+
+
+def _text_files(package: Path, globs: list[str]) -> Iterator[tuple[str, bytes]]:
+    for folder, folders, names in os.walk(package):
+        folders[:] = sorted(set(folders) - {"__pycache__", ".git"})
+        for file in (Path(folder, name) for name in sorted(names)):
+            path = file.relative_to(package).as_posix()
+            wanted = any(fnmatchcase(path, glob) or path.startswith(f"{glob}/") for glob in globs)
+            if (wanted or not globs) and file.is_file():
+                with file.open("rb") as stream:
+                    start = stream.read(8192)
+                    if b"\0" not in start:
+                        yield path, start + stream.read()

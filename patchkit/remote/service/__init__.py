@@ -1,0 +1,1 @@
+"""The service that runs SGLang on a host: its command, its processes and its health."""

@@ -1,0 +1,118 @@
+"""Find the environment that holds SGLang, given nothing but a host."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+
+from patchkit.errors import BadInput, PatchkitError
+from patchkit.remote.errors import indent
+from patchkit.remote.package.install import PACKAGE
+from patchkit.remote.service import servers, systemd
+from patchkit.remote.session import Session
+
+_ROOTS = ("~", "/opt", "/srv", "/app", "/workspace", "/sgl-workspace")
+_BELOW_A_ROOT = (
+    *("*", ".*", "*/venv", "*/.venv", "venvs/*", ".venvs/*", ".virtualenvs/*"),
+    *("envs/*", "*/envs/*", ".conda/envs/*", ".pyenv/versions/*"),
+)
+_WHERE = f"""\
+import sys
+if sys.path[0] == "":
+    del sys.path[0]
+import importlib.util, os
+origin = os.path.realpath(importlib.util.find_spec("{PACKAGE}").origin)
+print("", sys.executable, origin, sep="\\n")
+"""
+
+
+def choose(session: Session, name: str, unit: str | None) -> str:
+    """The Python of the one environment here that has SGLang."""
+    if unit and (python := _python_of(unit)):
+        return python
+    candidates: dict[str, str] = {}
+    for python, how in _candidates():
+        candidates.setdefault(python, how)
+    # Any user can start a process that looks like SGLang. Running its "Python" unasked would
+    # hand that user our rights.
+    foreign = [p for p, how in candidates.items() if how == "running" and not _trusted(p)]
+    found = _with_sglang([python for python in candidates if python not in foreign])
+    if len(found) == 1 and not foreign:
+        return next(iter(found.values()))
+    if not found and not foreign:
+        raise BadInput(
+            "found no environment with SGLang (looked at running servers, systemd units, PATH "
+            "and the usual venv and conda places)",
+            f"name it, as {name}:/path/to/venv.",
+        )
+    listed = [(found[python], candidates[python]) for python in found]
+    listed += [(python, "running, as another user") for python in foreign]
+    lines = [f"{name}:{_short(python)}  ({how})" for python, how in listed]
+    what = "several environments have SGLang" if len(lines) > 1 else "SGLang is another user's"
+    raise BadInput(
+        f"{what}\n{indent(lines)}",
+        f"name the one you mean, or set `python` under [hosts.{name}] in patchkit.toml.",
+    )
+
+
+def _candidates() -> Iterator[tuple[str, str]]:
+    for unit in systemd.units_naming(PACKAGE):
+        with suppress(PatchkitError):
+            if python := _python_of(unit):
+                yield python, f"unit {unit}"
+    for program in ("python3", "python", PACKAGE):
+        if path := shutil.which(program):
+            yield (path if program != PACKAGE else f"{os.path.dirname(path)}/python"), "on PATH"
+    roots = [glob.escape(os.path.expanduser(root)) for root in _ROOTS]
+    for pattern in ["/*venv*", *(f"{root}/{below}" for root in roots for below in _BELOW_A_ROOT)]:
+        for prefix in sorted(glob.glob(pattern)):
+            if glob.glob(f"{glob.escape(prefix)}/lib/python3*/site-packages/{PACKAGE}[-.]*"):
+                yield f"{prefix}/bin/python", "a usual place"
+    for server in servers.running():
+        if server.launch.python and not server.launch.shadow:
+            yield server.launch.python, "running"
+
+
+def _python_of(name: str) -> str | None:
+    unit = systemd.show(name)
+    launch = servers.read_launch(unit.command, unit.environment, unit.folder)
+    return launch.python if launch and launch.python and os.path.exists(launch.python) else None
+
+
+def _trusted(python: str) -> bool:
+    try:
+        return os.stat(os.path.dirname(python)).st_uid in (0, os.getuid())
+    except OSError:
+        return True  # It is gone, and will not start either.
+
+
+def _with_sglang(pythons: list[str]) -> dict[str, str]:
+    """Map one candidate for each copy of the package to the program that it really is."""
+    asked = {}
+    for python in pythons:
+        with suppress(OSError):
+            asked[python] = subprocess.Popen(
+                [python, "-B", "-c", _WHERE],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+    by_package: dict[str, tuple[str, str]] = {}
+    for python, process in asked.items():
+        try:
+            lines = os.fsdecode(process.communicate(timeout=20)[0]).splitlines()
+        except subprocess.TimeoutExpired:
+            process.kill()
+            continue
+        if process.returncode == 0 and len(lines) >= 2:
+            by_package.setdefault(lines[-1], (python, lines[-2]))
+    return dict(by_package.values())
+
+
+def _short(python: str) -> str:
+    prefix = os.path.dirname(os.path.dirname(python))
+    return prefix if os.path.exists(f"{prefix}/pyvenv.cfg") else python

@@ -1,0 +1,51 @@
+"""What an operation knows of the command that it serves."""
+
+from __future__ import annotations
+
+import importlib.util
+import select
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from patchkit.errors import CheckFailed
+from patchkit.remote.package.install import Install, locate
+
+
+class Session:
+    """`name` is the host's name as the user typed it, for hints."""
+
+    def __init__(self, send: Callable[[str, Any], None], line: int | None = None) -> None:
+        self.send = send
+        self.name = "HOST"
+        self.heartbeat = 0.25
+        self.warnings: list[str] = []
+        self.completed_rollback = False
+        # The trials that have passed during this command.
+        self.passed: set[object] = set()
+        # The descriptor that requests arrive on. During an operation only its end can arrive.
+        self.line = line
+
+    @cached_property
+    def install(self) -> Install:
+        """The SGLang that this Python imports. Raises a PatchkitError if there is none."""
+        return locate()
+
+    def note(self, text: str) -> None:
+        self.send("note", text)
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:  # A fleet's hosts are checked twice.
+            self.warnings.append(text)
+            self.send("warning", text)
+
+    def require_connection(self) -> None:
+        """Stop work that nobody is waiting for any more."""
+        if self.line is not None and select.select([self.line], [], [], 0)[0]:
+            raise CheckFailed("the connection dropped")
+
+
+def source_of(module: str) -> str:
+    """The text of one of the agent's modules, for those that run as programs of their own."""
+    spec: Any = importlib.util.find_spec(f"{__package__}.{module}")
+    return spec.loader.get_source(spec.name)
