@@ -23,6 +23,11 @@ class Receipt:
     device: str | None = None  # "cpu" or "cuda"; None without a launch.
     device_name: str | None = None
     host: str | None = None
+    card: str | None = None  # The GPU's model.
+    ranks: int = 1  # How many tensor-parallel processes served the model.
+    model: str | None = None  # None is the smoke test's own, generated model.
+    draft: str | None = None
+    flags: tuple[str, ...] = ()  # The user's own server flags, with secrets masked.
 
     @property
     def launched(self) -> bool:
@@ -34,7 +39,8 @@ def find(workspace: Workspace, tree_id: str) -> Receipt | None:
     with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
         fields = json.loads(_file(workspace, tree_id).read_bytes())
         if fields.pop("format") == FORMAT and fields["tree_id"] == tree_id:
-            return Receipt(**fields | {key: tuple(fields[key]) for key in ("rungs", "smoked")})
+            lists = {key: tuple(fields[key]) for key in ("rungs", "smoked")}
+            return Receipt(**fields | lists | {"flags": tuple(fields.get("flags", ()))})
     return None
 
 

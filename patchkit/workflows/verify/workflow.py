@@ -34,6 +34,11 @@ class Report:
     device: str | None = None
     device_name: str | None = None
     host: str | None = None
+    card: str | None = None
+    ranks: int = 1
+    model: str | None = None
+    draft: str | None = None
+    flags: tuple[str, ...] = ()
     receipt: Receipt | None = None
     log: Path | None = None  # The server's.
 
@@ -126,4 +131,9 @@ def _receipt(report: Report) -> Receipt:
         device=report.device,
         device_name=report.device_name,
         host=report.host,
+        card=report.card,
+        ranks=report.ranks,
+        model=report.model,
+        draft=report.draft,
+        flags=report.flags,
     )
