@@ -37,14 +37,24 @@ def layout_kernel(  # type: ignore[no-untyped-def]
         tl.store(positions + first + node, prefix + depth, mask=is_node)
 
     if next_token is not None:
-        mine = tl.load(parents + first + node, mask=node < real_width, other=-1).to(tl.int32)
-        theirs = tl.load(parents + first + other, mask=other < real_width, other=-1).to(tl.int32)
+        mine = tl.load(parents + first + node, mask=node < real_width, other=-1).to(
+            tl.int32
+        )
+        theirs = tl.load(parents + first + other, mask=other < real_width, other=-1).to(
+            tl.int32
+        )
         theirs = tl.where(request < batch, theirs, other - 1)
         child = tl.min(tl.where(theirs == node, other, width), axis=1)[:, None]
         is_sibling = (theirs == mine) & (mine >= 0) & (other > node)
         sibling = tl.min(tl.where(is_sibling, other, width), axis=1)[:, None]
-        tl.store(next_token + first + node, tl.where(child < width, child, -1), mask=is_node)
-        tl.store(next_sibling + first + node, tl.where(sibling < width, sibling, -1), mask=is_node)
+        tl.store(
+            next_token + first + node, tl.where(child < width, child, -1), mask=is_node
+        )
+        tl.store(
+            next_sibling + first + node,
+            tl.where(sibling < width, sibling, -1),
+            mask=is_node,
+        )
 
     if mask is not None:
         start = first * width
@@ -54,7 +64,9 @@ def layout_kernel(  # type: ignore[no-untyped-def]
             done = 0
             while done < request:
                 earlier = done + tl.arange(0, 128)
-                lengths = tl.load(prefix_lens + earlier, mask=earlier < request, other=0)
+                lengths = tl.load(
+                    prefix_lens + earlier, mask=earlier < request, other=0
+                )
                 start += tl.sum(lengths.to(tl.int64), axis=0) * width
                 done += 128
         line = start + node * (prefix + width)
@@ -64,14 +76,22 @@ def layout_kernel(  # type: ignore[no-untyped-def]
         climbed = 0
         while climbed < max_depth:
             known = (ancestor >= 0) & (ancestor < real_width)
-            ancestor = tl.load(parents + first + ancestor, mask=known, other=-1).to(tl.int32)
+            ancestor = tl.load(parents + first + ancestor, mask=known, other=-1).to(
+                tl.int32
+            )
             visible = visible | (other == ancestor)
             climbed += 1
         if window is not None:
-            level = tl.load(depths + first + other, mask=other < real_width, other=0).to(tl.int32)
-            visible = visible & (depth - tl.where(request < batch, level, other) <= window)
+            level = tl.load(
+                depths + first + other, mask=other < real_width, other=0
+            ).to(tl.int32)
+            visible = visible & (
+                depth - tl.where(request < batch, level, other) <= window
+            )
         cell = line + prefix + other
-        tl.store(mask + cell, visible, mask=is_node & (other < width) & (cell < capacity))
+        tl.store(
+            mask + cell, visible, mask=is_node & (other < width) & (cell < capacity)
+        )
 
         if corners is not None:
             tl.store(corners + 2 * request, start + prefix)
@@ -94,7 +114,11 @@ def erase_trees_kernel(  # type: ignore[no-untyped-def]
     request = tl.program_id(0).to(tl.int64)
     node = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     other = tl.arange(0, NODES)[None, :]
-    cell = tl.load(corners + 2 * request) + node * tl.load(corners + 2 * request + 1) + other
+    cell = (
+        tl.load(corners + 2 * request)
+        + node * tl.load(corners + 2 * request + 1)
+        + other
+    )
     tl.store(mask + cell, 1, mask=(node < width) & (other < width) & (cell < capacity))
 
 
@@ -138,11 +162,15 @@ def write_layout(
     """
     requests, width = len(prefix_lens), tree.width
     if requests < tree.batch:
-        raise ValueError(f"{tree.batch} trees need as many prefix lengths, got {requests}")
+        raise ValueError(
+            f"{tree.batch} trees need as many prefix lengths, got {requests}"
+        )
     if prefix not in get_args(Prefix):
         raise ValueError(f"prefix must be one of {get_args(Prefix)}, got {prefix!r}")
     if (next_token is None) != (next_sibling is None):
-        raise ValueError("next_token and next_sibling go together: give both or neither")
+        raise ValueError(
+            "next_token and next_sibling go together: give both or neither"
+        )
     if mask is not None and mask.element_size() != 1:
         raise ValueError(f"the mask must be bool or uint8, got {mask.dtype}")
     _check_buffer("positions", positions, requests * width)
@@ -203,11 +231,15 @@ class Layout(NamedTuple):
     next_sibling: torch.Tensor  # [N, W]
 
 
-def layout_reference(tree: Tree, prefix_lens: torch.Tensor, window: int | None = None) -> Layout:
+def layout_reference(
+    tree: Tree, prefix_lens: torch.Tensor, window: int | None = None
+) -> Layout:
     width = tree.width
     chains = [list(range(-1, width - 1))] * (len(prefix_lens) - tree.batch)
     parts = []
-    for parents, prefix in zip(tree.parents.tolist() + chains, prefix_lens.tolist(), strict=True):
+    for parents, prefix in zip(
+        tree.parents.tolist() + chains, prefix_lens.tolist(), strict=True
+    ):
         visible = torch.eye(width, dtype=torch.bool)
         child, sibling = [-1] * width, [-1] * width
         for node, parent in enumerate(parents):
@@ -219,6 +251,13 @@ def layout_reference(tree: Tree, prefix_lens: torch.Tensor, window: int | None =
         positions = prefix + visible.sum(1) - 1
         mask = torch.cat([visible.new_ones((width, prefix)), visible], dim=1)
         if window is not None:
-            mask &= positions[:, None] - torch.cat([torch.arange(prefix), positions]) <= window
-        parts.append((positions, mask.flatten(), torch.tensor([child]), torch.tensor([sibling])))
-    return Layout(*(torch.cat(part).to(prefix_lens.device) for part in zip(*parts, strict=True)))
+            mask &= (
+                positions[:, None] - torch.cat([torch.arange(prefix), positions])
+                <= window
+            )
+        parts.append(
+            (positions, mask.flatten(), torch.tensor([child]), torch.tensor([sibling]))
+        )
+    return Layout(
+        *(torch.cat(part).to(prefix_lens.device) for part in zip(*parts, strict=True))
+    )

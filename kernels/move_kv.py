@@ -31,8 +31,12 @@ def move_kv_kernel(  # type: ignore[no-untyped-def]
     while node >= 0:
         if node != place:
             here, there = request * width + node, request * width + place
-            source = tl.where(windowed, tl.load(window_slots + here), tl.load(slots + here))
-            target = tl.where(windowed, tl.load(window_slots + there), tl.load(slots + there))
+            source = tl.where(
+                windowed, tl.load(window_slots + here), tl.load(slots + here)
+            )
+            target = tl.where(
+                windowed, tl.load(window_slots + there), tl.load(slots + there)
+            )
             values = tl.load(base + source.to(tl.int64) * stride + word, mask=inside)
             tl.store(base + target.to(tl.int64) * stride + word, values, mask=inside)
             tl.debug_barrier()
@@ -48,18 +52,30 @@ class KVMover:
     """
 
     def __init__(
-        self, buffers: Sequence[torch.Tensor], window_buffers: Sequence[torch.Tensor] = ()
+        self,
+        buffers: Sequence[torch.Tensor],
+        window_buffers: Sequence[torch.Tensor] = (),
     ) -> None:
         # The table holds bare addresses; this keeps their memory alive.
         self._buffers = [*buffers, *window_buffers]
         self._windowed = bool(window_buffers)
         if not self._buffers or not all(x[0].is_contiguous() for x in self._buffers):
-            raise ValueError("moving KV needs buffers of shape [slots, ...] with contiguous slots")
+            raise ValueError(
+                "moving KV needs buffers of shape [slots, ...] with contiguous slots"
+            )
         spans = [
-            (x.data_ptr(), x.stride(0) * x.element_size(), x[0].numel() * x.element_size())
+            (
+                x.data_ptr(),
+                x.stride(0) * x.element_size(),
+                x[0].numel() * x.element_size(),
+            )
             for x in self._buffers
         ]
-        unit = next(size for size in _WORDS if all(n % size == 0 for span in spans for n in span))
+        unit = next(
+            size
+            for size in _WORDS
+            if all(n % size == 0 for span in spans for n in span)
+        )
         self._word = _WORDS[unit]
         self._longest = max(size for _, _, size in spans) // unit
         self._table = torch.tensor(
@@ -72,14 +88,19 @@ class KVMover:
         )
 
     def move(
-        self, path: torch.Tensor, slots: torch.Tensor, window_slots: torch.Tensor | None = None
+        self,
+        path: torch.Tensor,
+        slots: torch.Tensor,
+        window_slots: torch.Tensor | None = None,
     ) -> None:
         """Copy slot `slots[b, path[b, i]]` to `slots[b, i]` in every buffer, in one launch.
 
         `path` [B, L] is `Accepted.path`; `slots` and `window_slots` are [B, W], or that flattened.
         """
         if self._windowed and window_slots is None:
-            raise ValueError("sliding-window buffers need their own slots: pass window_slots")
+            raise ValueError(
+                "sliding-window buffers need their own slots: pass window_slots"
+            )
         batch, columns = path.shape
         count = len(self._buffers)
         block = tiling.columns_per_tile(self._longest, 512)

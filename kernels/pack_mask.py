@@ -26,13 +26,19 @@ def pack_mask_kernel(  # type: ignore[no-untyped-def]
     done = 0
     while done < request:
         earlier = done + tl.arange(0, 128)
-        keys = tl.load(key_starts + earlier + 1, mask=earlier < request, other=0).to(tl.int64)
+        keys = tl.load(key_starts + earlier + 1, mask=earlier < request, other=0).to(
+            tl.int64
+        )
         keys -= tl.load(key_starts + earlier, mask=earlier < request, other=0)
         start += tl.sum((keys * width + 7) // 8, axis=0)
         done += 128
     if tl.program_id(1) == 0:
         tl.store(byte_starts + request, start)
-        tl.store(byte_starts + request + 1, start + size, mask=request + 1 == tl.num_programs(0))
+        tl.store(
+            byte_starts + request + 1,
+            start + size,
+            mask=request + 1 == tl.num_programs(0),
+        )
 
     bit = tl.arange(0, 8)[None, :]
     offset = tl.program_id(1).to(tl.int64) * BYTES
@@ -42,7 +48,9 @@ def pack_mask_kernel(  # type: ignore[no-untyped-def]
         place = first_key * width + cell
         seen = tl.load(mask + place, mask=(cell < count) & (place < cells), other=1)
         bits = tl.sum(((seen != 0) & (cell < count)).to(tl.int32) << bit, axis=1)
-        tl.store(packed + start + byte, bits, mask=(byte < size) & (start + byte < capacity))
+        tl.store(
+            packed + start + byte, bits, mask=(byte < size) & (start + byte < capacity)
+        )
         offset += tl.num_programs(1) * BYTES
 
 
@@ -62,7 +70,9 @@ def pack_mask(
         byte_starts: [N + 1] or longer; where each request's bits start, and where the last end.
     """
     if len(byte_starts) < len(key_starts):
-        raise ValueError(f"byte_starts must hold {len(key_starts)} values, got {len(byte_starts)}")
+        raise ValueError(
+            f"byte_starts must hold {len(key_starts)} values, got {len(byte_starts)}"
+        )
     if mask.element_size() != 1 or packed.dtype != torch.uint8:
         raise ValueError(f"masks must hold bytes, got {mask.dtype} and {packed.dtype}")
     programs = 1 if tiling.WIDE_TILES else _PROGRAMS_A_REQUEST
@@ -79,6 +89,8 @@ def pack_mask_reference(
     parts, starts = [], [0]
     for block in mask.split((key_starts.diff() * width).tolist()):
         cells = torch.cat([block, block.new_zeros(-len(block) % 8)]).view(-1, 8)
-        parts.append((cells * 2 ** torch.arange(8, device=mask.device)).sum(1).to(torch.uint8))
+        parts.append(
+            (cells * 2 ** torch.arange(8, device=mask.device)).sum(1).to(torch.uint8)
+        )
         starts.append(starts[-1] + len(cells))
     return torch.cat(parts), key_starts.new_tensor(starts)

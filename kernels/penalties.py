@@ -49,12 +49,16 @@ def penalize_kernel(  # type: ignore[no-untyped-def]
     frequency = tl.load(weights + 3 * entry, mask=penalized, other=0.0)
     presence = tl.load(weights + 3 * entry + 1, mask=penalized, other=0.0)
     repetition = tl.load(weights + 3 * entry + 2, mask=penalized, other=1.0)
-    banned = tl.load(stops + entry * vocab + token, mask=inside & (short_by > 0), other=0)
+    banned = tl.load(
+        stops + entry * vocab + token, mask=inside & (short_by > 0), other=0
+    )
     cell = logits + row * row_stride + token
     values = tl.load(cell, mask=inside, other=0.0).to(tl.float32)
     lowered = values - (frequency * count.to(tl.float32) + presence)
     scaled = tl.where(lowered < 0.0, lowered * repetition, lowered / repetition)
-    values = tl.where(banned != 0, NEGATIVE_INFINITY, tl.where(count > 0, scaled, values))
+    values = tl.where(
+        banned != 0, NEGATIVE_INFINITY, tl.where(count > 0, scaled, values)
+    )
     tl.store(cell, values, mask=inside)
 
 
@@ -72,7 +76,9 @@ def record_path_kernel(  # type: ignore[no-untyped-def]
     repeats = tl.full((ROWS, LANES), 0, tl.int32)
     leads = (token >= 0) & (token < vocab)
     for place in range(LONGEST):
-        other = tl.load(inputs + request * columns + place, mask=length > place, other=-2)
+        other = tl.load(
+            inputs + request * columns + place, mask=length > place, other=-2
+        )
         repeats += (token == other).to(tl.int32)
         leads = leads & ((token != other) | (lane <= place))
     cell = counts + entry * vocab + token
@@ -134,5 +140,7 @@ def record_path_reference(accepted: Accepted, penalties: Penalties) -> None:
     for request, entry in enumerate(penalties.entries.tolist()):
         if entry >= 0:
             tokens = accepted.inputs[request, : accepted.lengths[request]]
-            penalties.counts[entry] += tokens.bincount(minlength=penalties.counts.shape[1])
+            penalties.counts[entry] += tokens.bincount(
+                minlength=penalties.counts.shape[1]
+            )
             penalties.missing[entry] -= len(tokens)

@@ -18,7 +18,9 @@ from .keys import FLOAT_MAX, NEGATIVE_INFINITY, comparable, pack, unpack
 @triton.jit
 def _read(line, token, live, VOCAB: tl.constexpr):  # type: ignore[no-untyped-def]
     """A tile of logits, and the keys that rank them."""
-    values = comparable(tl.load(line + token, mask=live & (token < VOCAB), other=NEGATIVE_INFINITY))
+    values = comparable(
+        tl.load(line + token, mask=live & (token < VOCAB), other=NEGATIVE_INFINITY)
+    )
     return values, pack(values, token)
 
 
@@ -31,7 +33,9 @@ def sample_kernel(  # type: ignore[no-untyped-def]
     live = row < rows
     line = logits + row * row_stride
     lane = tl.arange(0, BLOCK)[None, :]
-    temperature = tl.load(temperatures + row // width, mask=live, other=1.0).to(tl.float32)
+    temperature = tl.load(temperatures + row // width, mask=live, other=1.0).to(
+        tl.float32
+    )
     top_k = tl.load(top_ks + row // width, mask=live, other=1)
     top_p = tl.load(top_ps + row // width, mask=live, other=1.0).to(tl.float32)
     min_p = tl.load(min_ps + row // width, mask=live, other=0.0).to(tl.float32)
@@ -66,7 +70,9 @@ def sample_kernel(  # type: ignore[no-untyped-def]
             drawn = tl.minimum(drawn, hit)
             target -= tl.sum(weights, axis=1)[:, None]
         # Rounding can leave the target just past the last weight: the best token takes that.
-        value, floor = _read(line, tl.where(drawn < VOCAB, drawn, unpack(best)[1]), pending, VOCAB)
+        value, floor = _read(
+            line, tl.where(drawn < VOCAB, drawn, unpack(best)[1]), pending, VOCAB
+        )
         chosen = tl.where(pending, floor, chosen)
 
         pending = pending & limited
@@ -75,7 +81,9 @@ def sample_kernel(  # type: ignore[no-untyped-def]
         if tl.max(pending.to(tl.int32)) > 0:
             for start in range(0, VOCAB, BLOCK):
                 values, keys = _read(line, start + lane, pending, VOCAB)
-                weights = tl.where(keys > floor, tl.exp((values - peak) / temperature), 0.0)
+                weights = tl.where(
+                    keys > floor, tl.exp((values - peak) / temperature), 0.0
+                )
                 ahead += tl.sum((keys > floor).to(tl.int32), axis=1)[:, None]
                 mass += tl.sum(weights, axis=1)[:, None]
         limit = tl.where(tl.where(top_p < 1.0, mass, 0.0) > top_p * total, 0, top_k)
@@ -125,7 +133,9 @@ def sample_probabilities_reference(
         for x in (temperatures.flatten(), top_ks, top_ps, min_ps)
     )
     values = logits.double().nan_to_num(nan=-math.inf, neginf=-math.inf)
-    ranked, order = (values / temperature).softmax(1).sort(dim=1, descending=True, stable=True)
+    ranked, order = (
+        (values / temperature).softmax(1).sort(dim=1, descending=True, stable=True)
+    )
     kept = torch.arange(logits.shape[1], device=logits.device) < top_k.clamp(min=1)
     kept &= (ranked.cumsum(1) - ranked <= top_p) & (ranked >= ranked[:, :1] * min_p)
     weights = torch.zeros_like(ranked).scatter(1, order, ranked * kept)

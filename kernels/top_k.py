@@ -23,7 +23,9 @@ class Shortlist(NamedTuple):
 
     def best(self, k: int) -> "Shortlist":
         """The `k` best of shards that have been joined."""
-        return Shortlist(self.keys.topk(min(k, self.keys.shape[1])).values, self.normalizers)
+        return Shortlist(
+            self.keys.topk(min(k, self.keys.shape[1])).values, self.normalizers
+        )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -63,10 +65,14 @@ def gather_groups_kernel(  # type: ignore[no-untyped-def]
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (column < count * GROUP)
-    _, group = unpack(tl.load(best_groups + row * count + column // GROUP, mask=inside, other=-1))
+    _, group = unpack(
+        tl.load(best_groups + row * count + column // GROUP, mask=inside, other=-1)
+    )
     token = group * GROUP + column % GROUP
     values = tl.load(
-        logits + row * row_stride + token, mask=inside & (token < valid), other=NEGATIVE_INFINITY
+        logits + row * row_stride + token,
+        mask=inside & (token < valid),
+        other=NEGATIVE_INFINITY,
     )
     keys = pack(comparable(values), first_token + token)
     tl.store(candidates + row * count * GROUP + column, keys, mask=inside)
@@ -80,7 +86,9 @@ def normalize_kernel(  # type: ignore[no-untyped-def]
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     part = tl.arange(0, PARTS)[None, :]
     partial = tl.load(
-        normalizers + row * parts + part, mask=(row < rows) & (part < parts), other=-FLOAT_MAX
+        normalizers + row * parts + part,
+        mask=(row < rows) & (part < parts),
+        other=-FLOAT_MAX,
     )
     peak = tl.max(partial, axis=1)[:, None]
     log_mass = tl.log(tl.sum(tl.exp(partial - peak), axis=1))[:, None]
@@ -102,7 +110,9 @@ def shortlist(
     rows, columns = logits.shape
     valid = columns if valid is None else valid
     if k < 1 or columns < 1:
-        raise ValueError(f"top-k needs a positive k and some logits, got {k} of {columns}")
+        raise ValueError(
+            f"top-k needs a positive k and some logits, got {k} of {columns}"
+        )
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     k = min(k, columns)
@@ -155,7 +165,9 @@ def top_log_probs(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Ten
     return normalize(shortlist(logits, k))
 
 
-def top_log_probs_reference(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+def top_log_probs_reference(
+    logits: torch.Tensor, k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     values = logits.float().nan_to_num(nan=-math.inf, neginf=-math.inf)
     token_ids = values.argsort(dim=1, descending=True, stable=True)[:, :k]
     log_probs = values.log_softmax(1).nan_to_num(nan=-math.inf, neginf=-math.inf)

@@ -57,8 +57,12 @@ def build_tree_kernel(  # type: ignore[no-untyped-def]
     # Lane i holds the score and offer of node i, and the offer that became node i + 1. The last
     # node offers nothing, so a budget of 64 fits 64 lanes.
     lane = tl.arange(0, NODES)[None, :]
-    first = tl.load(log_probs + table, mask=live, other=NEGATIVE_INFINITY).to(tl.float32)
-    offers = pack(comparable(tl.where(lane == 0, first, NEGATIVE_INFINITY)), lane << PARENT_SHIFT)
+    first = tl.load(log_probs + table, mask=live, other=NEGATIVE_INFINITY).to(
+        tl.float32
+    )
+    offers = pack(
+        comparable(tl.where(lane == 0, first, NEGATIVE_INFINITY)), lane << PARENT_SHIFT
+    )
     scores = tl.full((ROWS, NODES), 0.0, tl.float32)
     placed = offers
 
@@ -70,8 +74,12 @@ def build_tree_kernel(  # type: ignore[no-untyped-def]
         below = depth + 1
         found = tl.where(score > NEGATIVE_INFINITY, request, batch) < batch
         level = log_probs + table + depth * k
-        sibling = tl.load(level + rank + 1, mask=found & (rank + 1 < k), other=NEGATIVE_INFINITY)
-        child = tl.load(level + k, mask=found & (below < positions), other=NEGATIVE_INFINITY)
+        sibling = tl.load(
+            level + rank + 1, mask=found & (rank + 1 < k), other=NEGATIVE_INFINITY
+        )
+        child = tl.load(
+            level + k, mask=found & (below < positions), other=NEGATIVE_INFINITY
+        )
 
         is_new = lane == node
         scores = tl.where(is_new, score, scores)
@@ -90,19 +98,31 @@ def build_tree_kernel(  # type: ignore[no-untyped-def]
     source = top_tokens + table + above * k + (placed_tag & RANK_BITS)
     root = request * (budget + 1)
     slot = root + 1 + lane
-    tl.store(token_ids + slot, tl.load(source, mask=inside & (parent >= 0), other=0), mask=inside)
+    tl.store(
+        token_ids + slot,
+        tl.load(source, mask=inside & (parent >= 0), other=0),
+        mask=inside,
+    )
     tl.store(parents + slot, parent, mask=inside)
     tl.store(depths + slot, tl.where(parent >= 0, above + 1, 0), mask=inside)
     if roots is None:
         tl.store(token_ids + root, 0, mask=live)
     else:
-        tl.store(token_ids + root, tl.load(roots + request * root_stride, mask=live), mask=live)
+        tl.store(
+            token_ids + root,
+            tl.load(roots + request * root_stride, mask=live),
+            mask=live,
+        )
     tl.store(parents + root, -1, mask=live)
     tl.store(depths + root, 0, mask=live)
 
 
 def _check(log_probs: torch.Tensor, token_ids: torch.Tensor, budget: int) -> None:
-    if log_probs.dim() != 3 or log_probs.shape != token_ids.shape or 0 in log_probs.shape[1:]:
+    if (
+        log_probs.dim() != 3
+        or log_probs.shape != token_ids.shape
+        or 0 in log_probs.shape[1:]
+    ):
         raise ValueError(
             "log-probabilities and token ids must both be [batch, depth, k] with depth and k "
             f"positive, got {list(log_probs.shape)} and {list(token_ids.shape)}"
@@ -110,7 +130,9 @@ def _check(log_probs: torch.Tensor, token_ids: torch.Tensor, budget: int) -> Non
     if not 1 <= budget <= MAX_BUDGET:
         raise ValueError(f"the budget must be from 1 to {MAX_BUDGET}, got {budget}")
     if log_probs.shape[1] > MAX_DEPTH:
-        raise ValueError(f"the depth must be at most {MAX_DEPTH}, got {log_probs.shape[1]}")
+        raise ValueError(
+            f"the depth must be at most {MAX_DEPTH}, got {log_probs.shape[1]}"
+        )
 
 
 def build_tree(
@@ -127,9 +149,12 @@ def build_tree(
     _check(top_log_probs, top_token_ids, budget)
     batch, positions, k = top_log_probs.shape
     if root_tokens is not None and root_tokens.shape != (batch,):
-        raise ValueError(f"root tokens must be [{batch}], got {list(root_tokens.shape)}")
+        raise ValueError(
+            f"root tokens must be [{batch}], got {list(root_tokens.shape)}"
+        )
     token_ids, parents, depths = (
-        top_token_ids.new_empty((batch, budget + 1), dtype=torch.int64) for _ in range(3)
+        top_token_ids.new_empty((batch, budget + 1), dtype=torch.int64)
+        for _ in range(3)
     )
     lanes = triton.next_power_of_2(budget)
     step = tiling.rows_per_program(batch, lanes)
@@ -152,9 +177,16 @@ def build_tree_reference(
     _check(top_log_probs, top_token_ids, budget)
     batch, positions, _ = top_log_probs.shape
     roots = [0] * batch if root_tokens is None else root_tokens.tolist()
-    tables = zip(top_log_probs.float().tolist(), top_token_ids.tolist(), roots, strict=True)
-    nodes = [_heap_tree(log_probs, tokens, root, budget) for log_probs, tokens, root in tables]
-    columns = top_token_ids.new_tensor(nodes, dtype=torch.int64).view(batch, budget + 1, 3)
+    tables = zip(
+        top_log_probs.float().tolist(), top_token_ids.tolist(), roots, strict=True
+    )
+    nodes = [
+        _heap_tree(log_probs, tokens, root, budget)
+        for log_probs, tokens, root in tables
+    ]
+    columns = top_token_ids.new_tensor(nodes, dtype=torch.int64).view(
+        batch, budget + 1, 3
+    )
     token_ids, parents, depths = columns.permute(2, 0, 1).contiguous()
     return Tree(token_ids, parents, depths, min(positions, budget))
 

@@ -15,12 +15,16 @@ class Accepted(NamedTuple):
 
     lengths: torch.Tensor  # [B] int32: nodes on the path
     path: torch.Tensor  # [B, L] those nodes, then -1
-    rows: torch.Tensor  # [B, L] b * W + node, then the root's row, so that a gather is safe
+    rows: (
+        torch.Tensor
+    )  # [B, L] b * W + node, then the root's row, so that a gather is safe
     inputs: torch.Tensor  # [B, L] the nodes' own tokens, then 0
     tokens: torch.Tensor  # [B, L] the target's picks at them, then 0
     bonus: torch.Tensor  # [B] the last pick, which no child carried
     last_node: torch.Tensor  # [B]
-    counts: torch.Tensor  # [B, 3] nodes under the root, accepted depth, 1 if off the chain
+    counts: (
+        torch.Tensor
+    )  # [B, 3] nodes under the root, accepted depth, 1 if off the chain
 
     @property
     def off_chain(self) -> torch.Tensor:
@@ -38,7 +42,9 @@ def walk_kernel(  # type: ignore[no-untyped-def]
     live = request < batch
     first = request * width
     node = 1 + tl.arange(0, NODES)[None, :]
-    parent = tl.load(parents + first + node, mask=live & (node < width), other=-1).to(tl.int32)
+    parent = tl.load(parents + first + node, mask=live & (node < width), other=-1).to(
+        tl.int32
+    )
     filled = parent >= 0
     wanted = tl.load(picks + first + parent, mask=filled, other=-1)
     carried = tl.load(token_ids + first + node, mask=filled, other=-2)
@@ -67,12 +73,16 @@ def walk_kernel(  # type: ignore[no-untyped-def]
     cell = request * columns + column
     tl.store(path + cell, trail, mask=inside)
     tl.store(rows + cell, row, mask=inside)
-    tl.store(inputs + cell, tl.load(token_ids + row, mask=on_path, other=0), mask=inside)
+    tl.store(
+        inputs + cell, tl.load(token_ids + row, mask=on_path, other=0), mask=inside
+    )
     tl.store(tokens + cell, tl.load(picks + row, mask=on_path, other=0), mask=inside)
     tl.store(lengths + request, depth + 1, mask=live)
     tl.store(bonus + request, tl.load(picks + first + current, mask=live), mask=live)
     tl.store(last_node + request, current, mask=live)
-    tl.store(counts + 3 * request, tl.sum(filled.to(tl.int32), axis=1)[:, None], mask=live)
+    tl.store(
+        counts + 3 * request, tl.sum(filled.to(tl.int32), axis=1)[:, None], mask=live
+    )
     tl.store(counts + 3 * request + 1, depth, mask=live)
     tl.store(counts + 3 * request + 2, off_chain, mask=live)
 
@@ -85,7 +95,9 @@ def walk(tree: Tree, picks: torch.Tensor, columns: int | None = None) -> Accepte
     batch, width = tree.batch, tree.width
     columns = tree.max_depth + 1 if columns is None else columns
     if columns <= tree.max_depth:
-        raise ValueError(f"a path can have {tree.max_depth + 1} nodes, more than {columns}")
+        raise ValueError(
+            f"a path can have {tree.max_depth + 1} nodes, more than {columns}"
+        )
     if picks.numel() != batch * width:
         raise ValueError(f"picks must be [{batch}, {width}], got {list(picks.shape)}")
     empty = tree.parents.new_empty
@@ -99,7 +111,10 @@ def walk(tree: Tree, picks: torch.Tensor, columns: int | None = None) -> Accepte
         last_node=empty(batch),
         counts=empty((batch, 3)),
     )
-    lanes, column_lanes = triton.next_power_of_2(width - 1), triton.next_power_of_2(columns)
+    lanes, column_lanes = (
+        triton.next_power_of_2(width - 1),
+        triton.next_power_of_2(columns),
+    )
     widest = max(lanes, column_lanes)
     step = tiling.rows_per_program(batch, widest)
     walk_kernel[(triton.cdiv(batch, step),)](
@@ -109,11 +124,16 @@ def walk(tree: Tree, picks: torch.Tensor, columns: int | None = None) -> Accepte
     return accepted
 
 
-def walk_reference(tree: Tree, picks: torch.Tensor, columns: int | None = None) -> Accepted:
+def walk_reference(
+    tree: Tree, picks: torch.Tensor, columns: int | None = None
+) -> Accepted:
     columns = tree.max_depth + 1 if columns is None else columns
     results = []
     for request, wanted in enumerate(picks.view(tree.batch, tree.width).tolist()):
-        parents, tokens = tree.parents[request].tolist(), tree.token_ids[request].tolist()
+        parents, tokens = (
+            tree.parents[request].tolist(),
+            tree.token_ids[request].tolist(),
+        )
         path, off_chain = [0], False
         for node, parent in enumerate(parents):
             if parent == path[-1] and tokens[node] == wanted[parent]:
@@ -132,5 +152,7 @@ def walk_reference(tree: Tree, picks: torch.Tensor, columns: int | None = None) 
                 [sum(parent >= 0 for parent in parents), len(path) - 1, int(off_chain)],
             )
         )
-    lengths, *others = (torch.tensor(x, device=picks.device) for x in zip(*results, strict=True))
+    lengths, *others = (
+        torch.tensor(x, device=picks.device) for x in zip(*results, strict=True)
+    )
     return Accepted(lengths.int(), *others)

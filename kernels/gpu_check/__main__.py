@@ -14,21 +14,25 @@ def _not_checked(cause: str, hint: str) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    argparse.ArgumentParser("python -m kernels.gpu_check", description=__doc__).parse_args(
-        arguments
-    )
+    argparse.ArgumentParser(
+        "python -m kernels.gpu_check", description=__doc__
+    ).parse_args(arguments)
     try:
         import torch
         import triton
     except ImportError as error:
-        return _not_checked(f"{sys.executable} has no {error.name}", "use the Python of SGLang.")
+        return _not_checked(
+            f"{sys.executable} has no {error.name}", "use the Python of SGLang."
+        )
     if not torch.cuda.is_available():
         return _not_checked(
             f"torch {torch.__version__} sees no GPU",
             "run this on a GPU host. `make test` checks the kernels under Triton's interpreter.",
         )
     if triton.knobs.runtime.interpret:
-        return _not_checked("Triton would interpret the kernels", "unset TRITON_INTERPRET.")
+        return _not_checked(
+            "Triton would interpret the kernels", "unset TRITON_INTERPRET."
+        )
 
     from .replay import capture_cuda_graph
     from .report import Plan, run

@@ -27,7 +27,9 @@ def check_top_k(inputs: Inputs, size: Size) -> None:
     # bfloat16 has so few values that ties are many.
     for values in (logits, logits.bfloat16()):
         log_probs, token_ids = top_k.top_log_probs(values, size.budget)
-        expected_log_probs, expected_ids = top_k.top_log_probs_reference(values, size.budget)
+        expected_log_probs, expected_ids = top_k.top_log_probs_reference(
+            values, size.budget
+        )
         assert_same(token_ids, expected_ids)
         assert_close(log_probs, expected_log_probs, rtol=0, atol=1e-4)
 
@@ -36,7 +38,10 @@ def check_tree(inputs: Inputs, size: Size) -> None:
     roots = inputs.integers(size.vocab, size.batch, 2)[:, 0]
     for k in (size.budget, 1):
         arguments = *inputs.candidates(size.batch, size.depth, k), size.budget, roots
-        assert_same(vars(tree.build_tree(*arguments)), vars(tree.build_tree_reference(*arguments)))
+        assert_same(
+            vars(tree.build_tree(*arguments)),
+            vars(tree.build_tree_reference(*arguments)),
+        )
 
 
 def check_layout(inputs: Inputs, size: Size) -> None:
@@ -52,9 +57,14 @@ def check_layout(inputs: Inputs, size: Size) -> None:
 def check_mask_buffer(inputs: Inputs, size: Size) -> None:
     width = size.budget + 1
     capacity = size.batch * width * (width + 150)
-    buffer = layout.MaskBuffer(torch.empty(capacity, dtype=torch.bool, device=inputs.device))
+    buffer = layout.MaskBuffer(
+        torch.empty(capacity, dtype=torch.bool, device=inputs.device)
+    )
     for batch, budget in ((size.batch, size.budget), (1, 1), (size.batch, size.budget)):
-        trees, prefix_lens = inputs.tree(batch, size.depth, budget), inputs.integers(150, batch)
+        trees, prefix_lens = (
+            inputs.tree(batch, size.depth, budget),
+            inputs.integers(150, batch),
+        )
         buffer.write(trees, prefix_lens)
         expected = layout.layout_reference(trees, prefix_lens).mask
         padding = expected.new_ones(capacity - len(expected))
@@ -76,7 +86,9 @@ def check_walk(inputs: Inputs, size: Size) -> None:
     trees = inputs.tree(size.batch, size.depth, size.budget)
     picks = inputs.picks(trees)
     for columns in (None, trees.width):
-        assert_same(walk.walk(trees, picks, columns), walk.walk_reference(trees, picks, columns))
+        assert_same(
+            walk.walk(trees, picks, columns), walk.walk_reference(trees, picks, columns)
+        )
 
 
 def check_move_kv(inputs: Inputs, size: Size) -> None:
@@ -84,7 +96,10 @@ def check_move_kv(inputs: Inputs, size: Size) -> None:
     path = walk.walk_reference(trees, inputs.picks(trees)).path
     count = size.batch * trees.width
     slots, window_slots = (inputs.distinct(count + 9, count) for _ in range(2))
-    buffers = [inputs.logits(count + 9, *shape).bfloat16() for shape in ((9, 128), (2, 6), (2, 8))]
+    buffers = [
+        inputs.logits(count + 9, *shape).bfloat16()
+        for shape in ((9, 128), (2, 6), (2, 8))
+    ]
     expected = [buffer.clone() for buffer in buffers]
     move_kv.KVMover(buffers[:2], buffers[2:]).move(path, slots, window_slots)
     move_kv.move_kv_reference(expected[:2], path, slots)
@@ -118,7 +133,9 @@ def assert_drawn_from(tokens: torch.Tensor, probabilities: torch.Tensor) -> None
     gap = float(excess[probabilities.argsort()].cumsum(0).abs().max())
     allowed = math.sqrt(math.log(2e6) / (2 * len(tokens)))
     if gap > allowed:
-        raise AssertionError(f"the draws are {gap:.3f} off their distribution, over {allowed:.3f}")
+        raise AssertionError(
+            f"the draws are {gap:.3f} off their distribution, over {allowed:.3f}"
+        )
 
 
 # Temperature, top-k, top-p, min-p.
@@ -135,10 +152,14 @@ SETTINGS = [
 def check_sample(inputs: Inputs, size: Size, draws: int = 2000) -> None:
     # Several tiles long, yet small enough to repeat for every draw.
     logits = inputs.logits(len(SETTINGS), min(size.vocab, 10_007))
-    settings = [torch.tensor(x, device=inputs.device) for x in zip(*SETTINGS, strict=True)]
+    settings = [
+        torch.tensor(x, device=inputs.device) for x in zip(*SETTINGS, strict=True)
+    ]
     expected = sample.sample_probabilities_reference(logits, *settings)
     torch.manual_seed(0)
-    tokens = sample.sample(logits.repeat_interleave(draws, dim=0), *settings).view(-1, draws)
+    tokens = sample.sample(logits.repeat_interleave(draws, dim=0), *settings).view(
+        -1, draws
+    )
     for drawn, probabilities in zip(tokens, expected, strict=True):
         assert_drawn_from(drawn, probabilities)
 

@@ -20,9 +20,13 @@ class Inputs:
     def logits(self, *shape: int) -> torch.Tensor:
         return (3 * torch.randn(shape, generator=self._generator)).to(self.device)
 
-    def candidates(self, batch: int, depth: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def candidates(
+        self, batch: int, depth: int, k: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Log-probabilities and token ids [batch, depth, k], peaked enough for deep trees."""
-        log_probs, token_ids = (2 * self.logits(batch, depth, k + 16)).log_softmax(2).topk(k)
+        log_probs, token_ids = (
+            (2 * self.logits(batch, depth, k + 16)).log_softmax(2).topk(k)
+        )
         return log_probs, token_ids
 
     def tree(self, batch: int, depth: int, budget: int, k: int | None = None) -> Tree:

@@ -55,7 +55,9 @@ class _StaticStep:
         trees = tree.build_tree(*self._candidates(), self.size.budget, self.roots)
         self.mask.write(trees, self.prefix_lens, positions=self.positions)
         penalties.penalize(self.logits, trees, self.tables)
-        picks = sample.sample(self.logits, self.ones, self.ones.int(), self.ones, self.ones * 0)
+        picks = sample.sample(
+            self.logits, self.ones, self.ones.int(), self.ones, self.ones * 0
+        )
         self.accepted = walk.walk(trees, picks)
         penalties.record_path(trees, self.accepted, self.tables)
         self.mover.move(self.accepted.path, self.slots)
@@ -65,7 +67,9 @@ class _StaticStep:
         inputs = self.inputs
         self.draft_logits.copy_(inputs.logits(*self.draft_logits.shape))
         self.prefix_lens.copy_(inputs.integers(_LONGEST_PREFIX, self.size.batch))
-        trees = tree.build_tree_reference(*self._candidates(), self.size.budget, self.roots)
+        trees = tree.build_tree_reference(
+            *self._candidates(), self.size.budget, self.roots
+        )
         self.logits.zero_().scatter_(1, inputs.picks(trees).view(-1, 1), 100.0)
 
         logits, cache = self.logits.clone(), self.cache.clone()

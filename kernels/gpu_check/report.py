@@ -21,7 +21,9 @@ class Plan:
         Size(batch=2, depth=15, budget=1024, vocab=4_099),
     )
     timed: Sequence[Size] = tuple(
-        Size(batch, 15, budget, 151_936) for budget in (16, 64, 256) for batch in (1, 4, 16, 64)
+        Size(batch, 15, budget, 151_936)
+        for budget in (16, 64, 256)
+        for batch in (1, 4, 16, 64)
     )
     rounds: int = 9
     calls: int = 50
@@ -37,7 +39,9 @@ def _run_checks(device: str, capture: Capture, plan: Plan) -> list[str]:
         # A kernel that does not compile or launch has failed too, and the others still count.
         except Exception as error:
             failed.append(name)
-            print(f"FAILED  {name} at {size}\n{type(error).__name__}: {error}", flush=True)
+            print(
+                f"FAILED  {name} at {size}\n{type(error).__name__}: {error}", flush=True
+            )
         else:
             print(f"ok      {name}", flush=True)
     return failed
@@ -55,7 +59,13 @@ def run(device: str, capture: Capture, plan: Plan) -> bool:
         misses += result.misses()
         print(result, flush=True)
     if misses:
-        print("\nThe kernels are right, but miss their speed target at", *misses, sep="\n  ")
+        print(
+            "\nThe kernels are right, but miss their speed target at",
+            *misses,
+            sep="\n  ",
+        )
     else:
-        print("\npassed: the kernels are right, replay in a graph and meet their speed target.")
+        print(
+            "\npassed: the kernels are right, replay in a graph and meet their speed target."
+        )
     return not misses

@@ -55,14 +55,21 @@ def _microseconds(step: Step, device: str, rounds: int, calls: int) -> float:
     return statistics.median(samples) * 1e6
 
 
-def measure(inputs: Inputs, size: Size, capture: Capture, rounds: int, calls: int) -> Timing:
+def measure(
+    inputs: Inputs, size: Size, capture: Capture, rounds: int, calls: int
+) -> Timing:
     """Take the median of `rounds`, each of `calls` steps on the device or of one on the host."""
     prefix, width = 2048, size.budget + 1
     logits = inputs.logits(size.depth, size.vocab).bfloat16().repeat(size.batch, 1)
     candidates = inputs.candidates(size.batch, size.depth, size.budget)
     picks = inputs.picks(tree.build_tree_reference(*candidates, size.budget))
-    prefix_lens, positions = picks.new_full((size.batch,), prefix), torch.empty_like(picks)
-    mask = layout.MaskBuffer(picks.new_empty(picks.numel() * (prefix + width), dtype=torch.bool))
+    prefix_lens, positions = (
+        picks.new_full((size.batch,), prefix),
+        torch.empty_like(picks),
+    )
+    mask = layout.MaskBuffer(
+        picks.new_empty(picks.numel() * (prefix + width), dtype=torch.bool)
+    )
 
     def step() -> None:
         trees = tree.build_tree(*candidates, size.budget)
@@ -77,6 +84,8 @@ def measure(inputs: Inputs, size: Size, capture: Capture, rounds: int, calls: in
         size,
         device=timed(capture(step)),
         launched=timed(step),
-        host_heap=timed(lambda: tree.build_tree_reference(*candidates, size.budget), calls=1),
+        host_heap=timed(
+            lambda: tree.build_tree_reference(*candidates, size.budget), calls=1
+        ),
         top_k=timed(capture(lambda: top_k.top_log_probs(logits, size.budget))),
     )
