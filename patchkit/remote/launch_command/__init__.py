@@ -1,0 +1,5 @@
+"""Read the command that starts an SGLang server, and change its flags.
+
+`command` reads a list of arguments, `shell` a shell script, and `unit` a systemd unit. Nothing
+is ever run. Finding a host's environment uses this package, so it also works on Python 3.8.
+"""

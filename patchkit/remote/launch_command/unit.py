@@ -1,0 +1,247 @@
+"""The command that a systemd unit starts, read as systemd.syntax(7) and .service(5) say."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from patchkit.errors import BadInput
+from patchkit.remote.launch_command import shell
+from patchkit.remote.launch_command.command import Command, Word, assignments_in, rewrite_flags
+from patchkit.remote.text import decode
+
+MAX_BYTES = 1 << 20
+_KEYS = ("ExecStart", "Environment", "EnvironmentFile", "WorkingDirectory")
+_PASS_FLAGS = "or pass the server's flags after `--`, without --unit."
+_PREFIXES = re.compile(r"[-@:+!|]*")
+
+_PIECE = r"""\\.|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_WORD = re.compile(rf"""\s*((?:{_PIECE}|[^\s"'\\])+)""", re.DOTALL)
+_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|[0-7]{3}|u[0-9a-fA-F]{4}|[abfnrtv\\\"'s;])")
+_FILE_VALUE = re.compile(
+    r"""(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(?:'([^']*)'|"((?:\\(?s:.)|[^"\\])*)"|((?:\\(?s:.)|.)*))"""
+)
+
+
+class UnitFile(NamedTuple):
+    """The settings of a unit's [Service] section that decide what it runs, as they are written.
+
+    The name of `path` fills in specifiers such as %i.
+    """
+
+    path: Path
+    settings: Mapping[str, Sequence[str]]
+
+    @classmethod
+    def parse(cls, path: Path, text: str) -> UnitFile:
+        settings: dict[str, list[str]] = {key: [] for key in _KEYS}
+        section = ""
+        for line in _logical_lines(text, path):
+            key, _, value = (part.strip() for part in line.partition("="))
+            if line.startswith("["):
+                section = line
+            elif section == "[Service]" and key in settings:
+                if value:
+                    settings[key].append(value)
+                else:  # This is how a drop-in replaces a command.
+                    settings[key].clear()
+        return cls(path, settings)
+
+    def environment(self) -> dict[str, str]:
+        lines = self.settings["Environment"]
+        env = assignments_in(self._filled(w) for line in lines for w in self._split(line))
+        for value in self.settings["EnvironmentFile"]:
+            env.update(_environment_file(self._filled(value), self.path))
+        return env
+
+    def folder(self) -> str:
+        written = "".join(self.settings["WorkingDirectory"][-1:]).lstrip("-")
+        return os.path.expanduser(self._filled(written)) or "/"
+
+    def arguments(self, env: Mapping[str, str]) -> list[list[str]]:
+        """Each ExecStart= as systemd would run it."""
+        lines = self.settings["ExecStart"]
+        return [[v for word in self._words(line, env) for v in word.values] for line in lines]
+
+    def with_flags(self, flags: Sequence[str]) -> list[str] | None:
+        """The ExecStart= lines, with `flags` in place of the server's flags of the same name.
+
+        Variables and specifiers stay unexpanded. None if no line shows the server's command.
+        """
+        env, lines = self.environment(), list(self.settings["ExecStart"])
+        for number, line in enumerate(lines):
+            if (rewritten := self._line_with_flags(line, flags, env)) is not None:
+                return [*lines[:number], rewritten, *lines[number + 1 :]]
+        return None
+
+    def _line_with_flags(
+        self, line: str, flags: Sequence[str], env: Mapping[str, str]
+    ) -> str | None:
+        dollar = "$$" if _expands_variables(line) else "$"
+        literal = [flag.replace("%", "%%").replace("$", dollar) for flag in flags]
+        words = self._words(line, env)
+        if (rewritten := rewrite_flags(line, words, literal, quote)) is not None:
+            return rewritten
+        written = [_unquoted(line[word.start : word.end]) for word in words]
+        at = shell.inline_script(written)
+        if at is None or (script := shell.with_flags(written[at], literal, env)) is None:
+            return None
+        return line[: words[at].start] + quote(script) + line[words[at].end :]
+
+    def _words(self, line: str, env: Mapping[str, str]) -> list[Word]:
+        """The words of an ExecStart= line, up to a `;` that would start another command."""
+        words = []
+        spans = self._spans(line, len(_prefixes(line)))
+        for span in takewhile(lambda span: span[1] != ";", spans):
+            text = self._filled(_unquoted(span[1]))
+            if not _expands_variables(line):
+                words.append(Word(*span.span(1), [text], False))
+            elif re.fullmatch(r"\$\w+", text):  # Alone, $NAME becomes any number of words.
+                words.append(Word(*span.span(1), self._split(env.get(text[1:], "")), True))
+            else:
+                value = re.sub(
+                    r"\$\$|\$\{(\w+)\}", lambda m: env.get(m[1], "") if m[1] else "$", text
+                )
+                words.append(Word(*span.span(1), [value], text.startswith("${")))
+        return words
+
+    def _split(self, text: str) -> list[str]:
+        return [_unquoted(span[1]) for span in self._spans(text)]
+
+    def _spans(self, text: str, at: int = 0) -> list[re.Match[str]]:
+        spans = []
+        while match := _WORD.match(text, at):
+            spans.append(match)
+            at = match.end()
+        if text[at:].strip():
+            raise BadInput(f"{self.path} has a quote that is never closed", "close it.")
+        return spans
+
+    def _filled(self, value: str) -> str:
+        """Fill in the specifiers that the file's name settles, and the home folder."""
+        prefix, _, instance = self.path.stem.partition("@")
+        known = {"%": "%", "n": self.path.name, "N": self.path.stem, "p": prefix}
+        known["h"] = os.path.expanduser("~")
+        if instance:
+            known.update(i=instance, I=instance.replace("-", "/"))
+        return re.sub(r"%(.)", lambda match: known.get(match[1], match[0]), value)
+
+
+def read_unit(path: Path, text: str | None = None) -> Command:
+    """The server's command, or an error where the unit's text alone does not settle it.
+
+    `text` stands for the file and its drop-ins, as `systemctl cat` prints them.
+    """
+    unit = UnitFile.parse(path, unit_text(path) if text is None else text)
+    env = unit.environment()
+    if not unit.settings["ExecStart"]:
+        raise BadInput(
+            f"{path} has no ExecStart= in a [Service] section", f"name the unit, {_PASS_FLAGS}"
+        )
+    for arguments in unit.arguments(env):
+        reader = shell.ScriptReader(env, unit.folder(), open_files=False)
+        for command in reader.commands(arguments):
+            if reader.texts and (unknown := list(filter(shell.is_uncertain, command.flags))):
+                raise BadInput(
+                    f"only a shell can say what {unknown[0]} in {path} stands for",
+                    f"set it with Environment=, {_PASS_FLAGS}",
+                )
+            return command
+    raise BadInput(
+        f"ExecStart= in {path} runs neither `python -m sglang.launch_server` nor `sglang serve`",
+        f"patchkit does not run wrapper scripts: start SGLang from the unit, {_PASS_FLAGS}",
+    )
+
+
+def unit_text(path: Path) -> str:
+    """The unit's file, then the drop-ins beside it."""
+    drop_ins = sorted(path.parent.joinpath(f"{path.name}.d").glob("*.conf"))
+    return "\n\n".join(map(read_text, [path, *drop_ins]))
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            return as_text(stream.read(MAX_BYTES + 1), path)
+    except OSError as error:
+        hint = "check the path. With --on HOST, a file that is not here is read there."
+        raise BadInput(f"cannot read {path}: {error.strerror}", hint) from error
+
+
+def as_text(data: bytes, name: object) -> str:
+    """A unit's bytes as text. Those of another encoding, as in a Latin-1 comment, are kept."""
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"{name} is over the limit of 1 MiB", "name a systemd unit file.")
+    try:
+        text = decode(data, "surrogateescape")
+    except UnicodeError as error:
+        raise BadInput(f"{name} is not text", "save it as UTF-8.") from error
+    if "\0" in text:
+        raise BadInput(f"{name} is not UTF-8 text", "save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def quote(word: str) -> str:
+    """One word of a unit's setting. The caller has doubled any % and $ that are to stay."""
+    if re.fullmatch(r"[\w@%+=:,./-]+", word, re.ASCII):
+        return word
+    escaped = re.sub(r'[\\"]', r"\\\g<0>", word)
+    return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda m: f"\\x{ord(m[0]):02x}", escaped) + '"'
+
+
+def _prefixes(line: str) -> str:
+    return _PREFIXES.findall(line)[0]
+
+
+def _expands_variables(line: str) -> bool:
+    return ":" not in _prefixes(line)
+
+
+def _logical_lines(text: str, path: Path) -> Iterator[str]:
+    parts: list[str] = []
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        if line.lstrip()[:1] in ("#", ";"):  # Also in the middle of a continued line.
+            continue
+        if (len(line) - len(line.rstrip("\\"))) % 2:
+            parts.append(line[:-1])
+        elif line.rstrip().endswith(" \\"):
+            raise BadInput(
+                f"{path}:{number}: there is a blank after the backslash",
+                "remove it: a line is continued when it ends in the backslash.",
+            )
+        else:
+            yield " ".join([*parts, line]).strip()
+            parts = []
+
+
+def _unquoted(word: str) -> str:
+    special = {"s": " ", ";": ";"}
+
+    def piece(match: re.Match[str]) -> str:
+        text = match[0][1:-1] if match[0][0] in "\"'" else match[0]
+        return _ESCAPE.sub(
+            lambda m: special.get(m[1]) or codecs.decode(m[0], "unicode_escape"), text
+        )
+
+    return re.sub(f"{_ESCAPE.pattern}|{_PIECE}", piece, word)
+
+
+def _environment_file(value: str, unit: Path) -> dict[str, str]:
+    pattern = Path(value.lstrip("-"))
+    files = sorted(pattern.parent.glob(pattern.name)) if pattern.name else []
+    if not files and not value.startswith("-"):
+        raise BadInput(
+            f"{unit} needs EnvironmentFile={value}, which is not here",
+            "check the unit where it runs, with --on HOST.",
+        )
+    env = {}
+    for file in files:
+        for name, single, double, plain in _FILE_VALUE.findall(read_text(file)):
+            quoted = re.sub(r'\\([\\"`$])|\\\n', r"\1", double)
+            env[name] = single or quoted or re.sub(r"\\(.)|\\\n", r"\1", plain.strip())
+    return env

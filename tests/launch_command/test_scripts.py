@@ -1,0 +1,65 @@
+import pytest
+
+from patchkit.remote.launch_command.command import command_in
+from patchkit.remote.launch_command.shell import ScriptReader
+
+SERVER = "python3 -m sglang.launch_server"
+
+
+def read(tmp_path, script, *arguments, **env):
+    (tmp_path / "start").write_text(f"#!/bin/bash\n{script}\n")
+    reader = ScriptReader(env, str(tmp_path), open_files=True)
+    return reader.commands(["/usr/bin/nice", "./start", *arguments])
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        (f"# It's the server.\nexec {SERVER} \\\n  --tp 2 >>log 2>&1 &", ["--tp", "2"]),
+        (f'TP=2 MORE="--a  b"\n{SERVER} --tp=$TP $MORE "$MORE"', ["--tp=2", "--a", "b", "--a  b"]),
+        (f"{SERVER} --port ${{PORT:-1}} '$X' \"$@\"", ["--port", "1", "$X", "--b", "c d"]),
+        (f"{SERVER} --tp $(nproc) $UNSET", ["--tp", "$(nproc)", "$UNSET"]),
+        (f"pkill -f sglang.launch_server; echo {SERVER} --no; {SERVER} --yes", ["--yes"]),
+        (f"bash -lc '{SERVER} --tp 2 | tee log'", ["--tp", "2"]),
+        ("uv run sglang serve Qwen/Q --model-type llm", ["--model-path", "Qwen/Q"]),
+        ("python /src/python/sglang/launch_server.py --tp 2", ["--tp", "2"]),
+    ],
+)
+def test_the_flags_are_those_that_the_shell_would_pass(tmp_path, script, flags):
+    [command] = read(tmp_path, script, "--b", "c d")
+    assert list(command.flags) == flags
+
+
+def test_an_activated_venv_a_sourced_file_and_a_change_of_folder_are_followed(tmp_path):
+    for name in ("venv/bin/python3", "srv/copy/sglang/__init__.py"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch(0o755)
+    (tmp_path / "settings").write_text("export PYTHONPATH=copy\n")
+    [command] = read(
+        tmp_path, f"source ~/venv/bin/activate; . settings; cd srv && {SERVER}", HOME=str(tmp_path)
+    )
+    assert command.python == f"{tmp_path}/venv/bin/python3"
+    assert command.shadow == tmp_path / "srv/copy/sglang"
+
+
+def test_a_script_that_calls_itself_is_not_read_for_ever(tmp_path):
+    assert read(tmp_path, "./start; ./start") == []
+
+
+@pytest.mark.parametrize(
+    ("line", "python"),
+    [
+        ("/opt/v/bin/sglang serve", "/opt/v/bin/python"),
+        ("timeout 5 v/bin/python3.11 -um sglang.launch_server", "/srv/v/bin/python3.11"),
+        ("uv run python3 -m sglang.launch_server", None),
+    ],
+)
+def test_the_python_is_named_only_where_the_command_settles_it(line, python):
+    assert command_in(line.split(), {"PATH": "/usr/bin:/bin"}, "/srv").python == python
+
+
+def test_a_flag_is_in_effect_only_if_no_later_one_overrides_it():
+    command = command_in(f"{SERVER} --a 1 --b=2 3 --c --a 4".split())
+    assert command.has(["--a=4", "--b", "2", "3", "--c"])
+    assert not command.has(["--a", "1"])
+    assert not command.has(["--b", "2"])
