@@ -28,9 +28,7 @@ def test_a_flag_takes_the_place_of_its_namesake_and_variables_stay_unexpanded(be
 
 
 def test_inside_a_shell_the_flags_go_on_the_servers_own_command():
-    start = (
-        "/bin/bash -c '. /v/bin/activate && sglang serve M --mood plain $MORE 2>&1 | tee --mood'"
-    )
+    start = "/bin/sh -c '. /v/bin/activate && sglang serve M --mood plain $MORE 2>&1 | tee --mood'"
     assert rewritten(start, "--mood", "merry") == (
         '/bin/sh -c ". /v/bin/activate && sglang serve M $MORE --mood merry 2>&1 | tee --mood"'
     )

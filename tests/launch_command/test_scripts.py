@@ -35,9 +35,8 @@ def test_an_activated_venv_a_sourced_file_and_a_change_of_folder_are_followed(tm
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).touch(0o755)
     (tmp_path / "settings").write_text("export PYTHONPATH=copy\n")
-    [command] = read(
-        tmp_path, f"source ~/venv/bin/activate; . settings; cd srv && {SERVER}", HOME=str(tmp_path)
-    )
+    script = f"source ~/venv/bin/activate; . settings; cd srv && {SERVER}"
+    [command] = read(tmp_path, script, HOME=str(tmp_path))
     assert command.python == f"{tmp_path}/venv/bin/python3"
     assert command.shadow == tmp_path / "srv/copy/sglang"
 

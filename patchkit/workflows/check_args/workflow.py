@@ -10,8 +10,8 @@ from typing import Any
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
-from patchkit.remote.jobs.check_args.command import Command, assignments_in, command_in
-from patchkit.remote.jobs.check_args.unit import MAX_BYTES, decode, read_unit, unit_text
+from patchkit.remote.launch_command.command import Command, assignments_in, command_in
+from patchkit.remote.launch_command.unit import MAX_BYTES, as_text, read_unit, unit_text
 from patchkit.workflows.jobs import run_job
 from patchkit.workspace import Workspace
 
@@ -69,7 +69,7 @@ def known_fixes() -> list[dict[str, Any]]:
 def _unit(path: Path, on: str | None) -> dict[str, str | None]:
     if str(path) == "-":
         path = Path("standard input")
-        text = decode(sys.stdin.buffer.read(MAX_BYTES + 1), path)
+        text = as_text(sys.stdin.buffer.read(MAX_BYTES + 1), path)
     elif on and not path.exists():
         return {"path": str(path), "text": None}
     else:

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from patchkit.remote.redact import MASK, is_secret
+
 _MAX_LINES = 12
 _MAX_VALUE = 120
 _PLAIN = (type(None), bool, int, float, str)
 # SGLang's names for its arguments, which a reader knows by their fields alone.
 _HOLDERS = re.compile(r"^(self|cfg|view|args|server_args|resolved)\.")
-_SECRET = re.compile(r"(^|[_.])(keys?|password|secret|(auth|access|hf)_token)(_b)?$", re.IGNORECASE)
 
 
 def blame(error: BaseException, package: str) -> dict[str, Any]:
@@ -49,10 +50,6 @@ def blame(error: BaseException, package: str) -> dict[str, Any]:
     }
 
 
-def is_secret(name: str) -> bool:
-    return bool(_SECRET.search(name.replace("-", "_")))
-
-
 def _statements_at(module: ast.Module, line: int) -> list[ast.stmt]:
     """Outermost first. A decorator stands above the line that its definition starts on."""
     return [
@@ -82,7 +79,7 @@ def _values(node: ast.AST, frame: FrameType) -> Iterator[tuple[str, str]]:
         except Exception:  # A global, or a property that cannot be worked out yet.
             return
         if isinstance(value, _PLAIN):
-            shown = "***" if value and is_secret(name) else repr(value)[:_MAX_VALUE]
+            shown = MASK if value and is_secret(name) else repr(value)[:_MAX_VALUE]
             yield _HOLDERS.sub("", name), shown
             return
     for child in ast.iter_child_nodes(node):

@@ -7,7 +7,6 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,12 @@ from patchkit.errors import BadInput
 from patchkit.launch.runtime import Runtime, offline_for
 from patchkit.launch.server import LaunchFailed
 from patchkit.remote.jobs.check_args import hardware
-from patchkit.remote.jobs.check_args.blame import is_secret
-from patchkit.remote.jobs.check_args.command import MODEL_FLAGS, Command
 from patchkit.remote.jobs.check_args.fixes import apply_fix, fix_for
-from patchkit.remote.jobs.check_args.unit import read_unit
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.jobs.stock_model import CONFIG
+from patchkit.remote.launch_command.command import MODEL_FLAGS, Command, flag_values
+from patchkit.remote.launch_command.unit import read_unit
+from patchkit.remote.redact import redact, secrets_in
 
 # A service's values for these would put the probe in another Python, or off this machine.
 _NOT_PASSED = re.compile(r"PYTHON.*|PATH|VIRTUAL_ENV|TMPDIR|PATCHKIT_.*|(SGLANG_)?HOST_IP")
@@ -33,7 +32,7 @@ _NO_VERDICT = re.compile(r"^(ImportError|ModuleNotFoundError):|stand-in")
 def main(job: Job) -> dict[str, Any]:
     request, runtime = job.request, job.runtime
     command = _command(request)
-    secrets = _secrets(command)
+    secrets = secrets_in([*flag_values(command.flags), *command.env.items()])
     with tempfile.TemporaryDirectory(prefix="patchkit-") as scratch:
         given, stand_in = command.value_of(*MODEL_FLAGS), _needs_stand_in(command, request)
         if stand_in:
@@ -77,13 +76,13 @@ def _command(request: Mapping[str, Any]) -> Command:
         for name in [n for n in os.environ if n.startswith(("SGLANG_", "SGL_"))]:
             del os.environ[name]
         if not os.path.isdir(command.folder):
-            command = replace(command, folder=folder)
+            command = command._replace(folder=folder)
     env = {
         name: value
         for name, value in (dict(command.env) | request["env"]).items()
         if not _NOT_PASSED.fullmatch(name) and (request["on"] or not _ONLY_THERE.fullmatch(name))
     }
-    command = replace(command, flags=(*command.flags, *request["flags"]), env=env)
+    command = command._replace(flags=(*command.flags, *request["flags"]), env=env)
     if specifier := re.search(r"%[a-zA-Z]\b", " ".join(command.flags) if unit else ""):
         raise BadInput(
             f"only systemd can say what {specifier[0]} in {unit['path']} stands for",
@@ -155,19 +154,9 @@ def _version(package: Path) -> str | None:
     return found[1] if found else None
 
 
-def _secrets(command: Command) -> list[str]:
-    flags = [flag.partition("=")[0] for flag in command.flags if flag.startswith("--")]
-    values = [command.value_of(flag) for flag in flags if is_secret(flag)]
-    values += [value for name, value in command.env.items() if is_secret(name)]
-    # A shorter one would blank out ordinary words and numbers.
-    return [value for value in values if value and len(value) >= 6]
-
-
 def _hidden(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, dict):
         return {key: _hidden(item, secrets) for key, item in value.items()}
     if isinstance(value, list):
         return [_hidden(item, secrets) for item in value]
-    for secret in secrets if isinstance(value, str) else ():
-        value = value.replace(secret, "***")
-    return value
+    return redact(value, secrets) if isinstance(value, str) else value

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from patchkit.errors import BadInput
-from patchkit.remote.jobs.check_args.unit import read_unit
+from patchkit.remote.launch_command.unit import read_unit
 
 SERVER = "/opt/venv/bin/python -m sglang.launch_server"
 
@@ -92,3 +92,15 @@ def test_a_file_over_the_limit_is_refused(tmp_path):
     (tmp_path / "big").write_bytes(b"#" * ((1 << 20) + 1))
     with pytest.raises(BadInput, match="over the limit"):
         read_unit(tmp_path / "big")
+
+
+def test_a_unit_with_a_latin_1_comment_is_read(tmp_path):
+    text = f"[Service]\n# Géré par Zoë\nExecStart={SERVER} --tp 2\n"
+    (tmp_path / "s.service").write_bytes(text.encode("latin-1"))
+    assert read_unit(tmp_path / "s.service").flags == ("--tp", "2")
+
+
+def test_flags_on_the_second_line_of_a_quoted_value_reach_a_server_started_by_its_file(tmp_path):
+    (tmp_path / "vars").write_text('FLAGS="--tp 2\n  --port 1"\n')
+    start = "ExecStart=/v/bin/python /src/sglang/launch_server.py $FLAGS"
+    assert read(f"EnvironmentFile={tmp_path}/vars", start).flags == ("--tp", "2", "--port", "1")
