@@ -119,9 +119,6 @@ class Overlay:
     def put(self, path: str, file: File) -> None:
         self.update({path: file})
 
-    def delete(self, path: str) -> None:
-        self.update({path: None})
-
     def update(self, changes: Changes) -> None:
         for path, file in changes.items():
             check_path(path)

@@ -1,7 +1,7 @@
 """Read, apply and write diffs.
 
-Text is held as Latin-1 strings, one character a byte, so that any encoding passes through
-unchanged and unidiff, which wants `str`, can parse it.
+A patch and the files that it changes may be in any encoding. unidiff needs `str`, so their lines
+are held with "surrogateescape", which gives every byte back exactly as it came.
 """
 
 from patchkit.diffs.applying import apply_diff

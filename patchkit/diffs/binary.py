@@ -1,4 +1,7 @@
-"""Git's binary patches: base85 lines that hold a deflated file, or a delta against the old one."""
+"""git's binary patches: base85 lines that hold a deflated file, or a delta against the old one.
+
+`git apply` reads these too, but cannot be told to stop at a size limit as it unpacks them.
+"""
 
 from __future__ import annotations
 
@@ -86,10 +89,3 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, at + count + 1
     raise ValueError("endless number")
-
-
-def write_literal(data: bytes) -> list[str]:
-    deflated = zlib.compress(data)
-    chunks = (deflated[at : at + 52] for at in range(0, len(deflated), 52))
-    body = [f"{_LENGTHS[len(c) - 1]}{base64.b85encode(c, pad=True).decode()}\n" for c in chunks]
-    return [f"literal {len(data)}\n", *body, "\n"]

@@ -18,7 +18,7 @@ _HINT = "ask for a unified diff (`git diff`) instead."
 def read_parts(lines: list[str], at: int) -> tuple[list[Part], int]:
     """Read from `*** Begin Patch` at `at` through `*** End Patch`."""
     parts: list[Part] = []
-    carriage = lines[at].endswith("\r\n")
+    crlf = lines[at].endswith("\r\n")
     heading = ""
     at += 1
     while at < len(lines):
@@ -37,7 +37,7 @@ def read_parts(lines: list[str], at: int) -> tuple[list[Part], int]:
         elif parts and text.startswith("@@"):
             heading = "" if re.match(r"@@ -\d", text) else text.strip("@ ")
         elif parts and end > at:
-            _add_hunk(parts[-1], hunks.tidy(lines[at:end], carriage), heading)
+            _add_hunk(parts[-1], hunks.tidy(lines[at:end], crlf), heading)
             parts[-1].last_line = end
             at = end - 1
         elif parts and text not in ("", "*** End of File"):
@@ -50,6 +50,8 @@ def read_parts(lines: list[str], at: int) -> tuple[list[Part], int]:
 
 def _add_hunk(part: Part, body: list[str], heading: str) -> None:
     try:
-        part.hunks.append(replace(hunks.parse(body, None, len(part.hunks) + 1), heading=heading))
+        part.hunks.append(
+            replace(hunks.from_body(body, None, len(part.hunks) + 1), heading=heading)
+        )
     except Flaw as flaw:
         part.flaw = flaw

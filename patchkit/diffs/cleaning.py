@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 
 from patchkit.diffs import limits
 from patchkit.diffs.model import split_lines
 from patchkit.errors import BadInput
+from patchkit.remote.text import decode
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"BZh9", b"\x28\xb5\x2f\xfd")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _COLOURED_HEADER = re.compile(r"^[ \t]*+\x1b\[[0-9;]*+m(?:diff |--- |@@ -\d)", re.MULTILINE)
@@ -29,20 +22,18 @@ def clean(data: bytes) -> tuple[list[str], str | None]:
     limits.check_size(len(data))
     if data.startswith(_PACKED):
         raise BadInput("this is a compressed file, not a patch", "unpack it first.")
+    try:
+        text = decode(data, "surrogateescape")
+    except UnicodeDecodeError as error:
+        problem = f"the patch is truncated or damaged {error.encoding.upper()}"
+        raise BadInput(problem, "save it as UTF-8.") from error
     doubt = None
-    if encoding := _wide_encoding(data):
-        try:
-            data = data.decode(encoding).encode()
-        except UnicodeError:
-            raise BadInput(
-                f"the patch is truncated or damaged {encoding.upper()}", "save it as UTF-8."
-            ) from None
+    if b"\0" in data[:4]:
         doubt = "saving the patch as UTF-16 may have changed the encoding of its text"
-    if b"\n" not in data:
-        data = data.replace(b"\r", b"\n")
-    limits.check_lines(data.count(b"\n"))
-    # Files that were joined with `cat` have a mark each.
-    text = re.sub(r"(?m)^\xef\xbb\xbf", "", data.decode("latin-1"))
+    if "\n" not in text:
+        text = text.replace("\r", "\n")
+    limits.check_lines(text.count("\n"))
+    text = text.replace("\n\ufeff", "\n")  # Files that were joined with `cat` have a mark each.
     if "\x1b" in text and _COLOURED_HEADER.search(text) and not _PLAIN_HUNK.search(text):
         text = _COLOUR.sub("", text)
         doubt = "removing the patch's colours may have removed escape codes from its text"
@@ -63,15 +54,6 @@ def _padding(text: str) -> str | None:
         return None
     widths = {len(run) for run in re.findall(r"(?m)^(?:@@|\+\+\+ ).*[^ \r\n]( +)\r?$", text)}
     return f" {{{widths.pop()}}}" if len(widths) == 1 and min(widths) < 9 else "(?<! ) ++"
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if re.match(rb"([^\0]\0){4}", data):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(\0[^\0]){4}", data) else None
 
 
 def margin_at(lines: list[str], at: int) -> str | None:

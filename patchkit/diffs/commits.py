@@ -1,20 +1,24 @@
-"""Divide an mbox, or the output of `git show` or `git log -p`, into commits."""
+"""Divide an mbox, or the output of `git show` or `git log -p`, into commits.
+
+`git mailsplit` splits an mbox, and the `email` package decodes each mail. `git mailinfo` would end
+the message at a diff that it merely quotes, and keeps the HTML copy of a multipart mail.
+"""
 
 from __future__ import annotations
 
 import email
-import email.errors
-import email.header
-import email.message
+import email.policy
 import re
+import tempfile
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
-from patchkit.diffs.model import bytes_of, lines_of, readable
+from patchkit.diffs.model import bytes_of, lines_of
 from patchkit.errors import BadInput
+from patchkit.git import run_git
 
-_ENVELOPE = re.compile(r"From \S+ +[A-Z][a-z]{2},? .{0,40}\d{4}")
-_FIELD = re.compile(r"[A-Za-z][\w-]*: ")
+_FIELD = re.compile(r"[A-Za-z][\w-]*: ", re.ASCII)
 _COMMIT = re.compile(r"commit [0-9a-f]{7,64}\b")
 _ONE_LINE = re.compile(r"[0-9a-f]{7,64} (?:\((?:HEAD|tag: |origin/)[^)]{0,999}\) )?(.*)")
 _DIFFSTAT = re.compile(r" (\d{1,9}) files? changed")
@@ -31,7 +35,7 @@ class Commit:
     lines: list[str]
     subject: str = ""
     message: str | None = None
-    charset: str | None = None
+    charset: str = "utf-8"
     date: str = ""  # Set for `git log`, which may list the newest commit first.
     file_count: int | None = None  # According to the diffstat.
     number: tuple[int, int] | None = None  # From [PATCH 2/3].
@@ -41,16 +45,11 @@ def split_commits(lines: list[str]) -> list[Commit]:
     if lines and _ONE_LINE.match(lines[0]) and (logged := _one_line_log(lines)):
         return logged
     commits = []
-    for start, end in pairwise([0, *_starts(lines), len(lines)]):
-        chunk = lines[start:end]
-        if not chunk:
-            continue
-        if _COMMIT.match(chunk[0]) and _starts_commit(lines, start):
-            commits.append(_logged(chunk))
-        elif _is_mail(chunk):
-            commits.append(_mailed(chunk))
-        else:
-            commits.append(Commit(chunk))
+    for piece in filter(None, _split_mbox(lines)):
+        first, *others = (piece[a:b] for a, b in pairwise([0, *_log_starts(piece), len(piece)]))
+        if first:
+            commits.append(_mailed(first) if _is_mail(first) else Commit(first))
+        commits += map(_logged, others)
     # Mails arrive in any order.
     numbers = [commit.number for commit in commits if commit.number]
     if len(set(numbers)) == len(commits) and len({total for _, total in numbers}) == 1:
@@ -58,40 +57,52 @@ def split_commits(lines: list[str]) -> list[Commit]:
     return commits
 
 
+def _split_mbox(lines: list[str]) -> list[list[str]]:
+    """Any text above the first mail, and then each mail."""
+    if not any(line.startswith("From ") for line in lines):
+        return [lines]
+    # git takes its input for an mbox only if the first line is like this one.
+    opening = b"From patchkit Mon Sep 17 00:00:00 2001\n"
+    with tempfile.TemporaryDirectory(prefix="patchkit-") as name:
+        run_git(Path(name), "mailsplit", "--keep-cr", "-d9", "-o.", stdin=opening + bytes_of(lines))
+        above, *mails = (lines_of(path.read_bytes()) for path in sorted(Path(name).iterdir()))
+    pieces = [above[1:]]
+    for mail in mails:
+        if _has_fields(mail, 0):
+            pieces.append(mail)
+        else:  # A sentence that starts with "From" and has a time in it.
+            pieces[-1] += mail
+    return pieces
+
+
+def _has_fields(lines: list[str], at: int) -> bool:
+    """A mail or a logged commit has header fields below its first line."""
+    return at + 1 < len(lines) and bool(_FIELD.match(lines[at + 1]))
+
+
+def _log_starts(lines: list[str]) -> list[int]:
+    """A mail's message may list commits above its diffstat, as that of a squash merge does."""
+    starts: list[int] = []
+    in_message = _is_mail(lines)
+    for at, line in enumerate(lines):
+        if _COMMIT.match(line) and _has_fields(lines, at):
+            starts.append(at)
+        elif in_message and line.startswith(_DIFF):
+            in_message = False
+        elif in_message and line.rstrip() == "---":
+            starts.clear()
+    return starts
+
+
 def _one_line_log(lines: list[str]) -> list[Commit]:
     """The commits of `git log -p --oneline`, or none if this is something else."""
     heads = [(at, found[1]) for at, line in enumerate(lines) if (found := _ONE_LINE.match(line))]
     commits = [
-        Commit(lines[start + 1 : end], readable(subject).strip(), "", date="unknown")
+        Commit(lines[start + 1 : end], message_text([subject]).strip(), "", date="unknown")
         for (start, subject), (end, _) in pairwise([*heads, (len(lines), "")])
     ]
     bodies = [commit.lines for commit in commits if commit.lines]
     return commits if all(body[0].startswith(("diff --git ", " ")) for body in bodies) else []
-
-
-def _starts(lines: list[str]) -> list[int]:
-    """A mail's message may list commits above its diffstat, as that of a squash merge does."""
-    starts: list[int] = []
-    in_message, kept = _is_mail(lines), 0
-    for at, line in enumerate(lines):
-        if _starts_commit(lines, at):
-            starts.append(at)
-            if line.startswith("From "):
-                in_message, kept = True, len(starts)
-        elif in_message and line.startswith(_DIFF):
-            in_message = False
-        elif in_message and line.rstrip() == "---":
-            del starts[kept:]
-    return starts
-
-
-def _starts_commit(lines: list[str], at: int) -> bool:
-    return (
-        lines[at].startswith(("From ", "commit "))
-        and at + 1 < len(lines)
-        and bool(_ENVELOPE.match(lines[at]) or _COMMIT.match(lines[at]))
-        and bool(_FIELD.match(lines[at + 1]))
-    )
 
 
 def _head_size(lines: list[str]) -> int:
@@ -105,35 +116,24 @@ def _head_size(lines: list[str]) -> int:
 
 
 def _is_mail(lines: list[str]) -> bool:
-    opens = _ENVELOPE.match(lines[0]) or _FIELD.match(lines[0])
+    opens = lines[0].startswith("From ") or _FIELD.match(lines[0])
     head = lines[: _head_size(lines)]
     return bool(opens) and any(line.lower().startswith("subject:") for line in head)
 
 
 def _logged(lines: list[str]) -> Commit:
-    """Git indents the message, so nothing in it can be taken for the diff."""
+    """git indents the message, so nothing in it can be taken for the diff."""
     start = end = _head_size(lines)
     while end < len(lines) and (lines[end].startswith("    ") or not lines[end].strip()):
         end += 1
-    text = readable("".join(line[4:].rstrip("\r\n") + "\n" for line in lines[start:end]))
+    text = message_text([line[4:] or "\n" for line in lines[start:end]])
     subject, _, message = text.strip().partition("\n")
     dates = [line.partition(":")[2].strip() for line in lines[:start] if "Date: " in line[:12]]
     return Commit(lines[end:], subject, message, date=dates[-1] if dates else "unknown")
 
 
 def _mailed(lines: list[str]) -> Commit:
-    size = _head_size(lines)
-    head = email.message_from_string(readable("".join(lines[:size])))
-    subject = _subject(str(head.get("Subject", "")))
-    body, charset = lines[size:], _charset(head)
-    transfer = str(head.get("Content-Transfer-Encoding", "")).strip().lower()
-    if head.get_content_maintype() == "multipart" or transfer in ("base64", "quoted-printable"):
-        body, charset = _unwrap(lines)
-    if "format=flowed" in str(head.get("Content-Type", "")).lower().replace('"', ""):
-        raise BadInput(
-            "the mail was sent as format=flowed, which changes the spaces in a patch",
-            "ask for it as an attachment, or by `git send-email`.",
-        )
+    subject, body, charset = _decode_mail(lines)
     title = _TAG.sub("", subject) or "(no subject)"
     tag = re.match(r"(?:\[[^\]]{0,80}\] ?)?\[[^\]]{0,80}\b(\d{1,6})/(\d{1,6})\]", subject)
     number = (int(tag[1]), int(tag[2])) if tag else None
@@ -149,39 +149,32 @@ def _mailed(lines: list[str]) -> Commit:
     if not stats:
         return Commit(body, title, charset=charset, number=number)
     at, count = stats[0]
-    return Commit(
-        body[at + 1 :], title, to_text(body[:at], charset), charset, file_count=count, number=number
-    )
+    message = message_text(body[:at], charset)
+    return Commit(body[at + 1 :], title, message, charset, file_count=count, number=number)
 
 
-def _subject(raw: str) -> str:
+def _decode_mail(lines: list[str]) -> tuple[str, list[str], str]:
+    """The subject, the lines of the text and of all attachments, and the text's character set."""
+    size = _head_size(lines)
+    gap = b"\n" if "".join(lines[size : size + 1]).strip() else b""
     try:
-        if "=?" in raw:
-            raw = str(email.header.make_header(email.header.decode_header(raw[:4096])))
-    except (ValueError, LookupError, email.errors.MessageError):
-        pass  # The subject only names the step, so it may stay as it was written.
-    return " ".join(raw.split())
-
-
-def _charset(message: email.message.Message) -> str | None:
-    found = re.search(r'charset="?([\w-]+)', str(message.get("Content-Type", "")), re.ASCII)
-    return found[1] if found else None
-
-
-def _unwrap(lines: list[str]) -> tuple[list[str], str | None]:
-    """Decode a MIME mail's text and attachments."""
-    try:
-        leaves = list(email.message_from_bytes(bytes_of(lines)).walk())
-    except (ValueError, TypeError, RecursionError) as error:
+        mail = email.message_from_bytes(bytes_of(lines[:size]) + gap + bytes_of(lines[size:]))
+        leaves = [leaf for leaf in mail.walk() if leaf.get_content_type() != "text/html"]
+        # The header parser takes quadratic time, so it gets no more than a subject can need.
+        raw = next(value for key, value in mail.raw_items() if key.lower() == "subject")[:4096]
+        subject = " ".join(email.policy.default.header_fetch_parse("Subject", raw).split())
+    except (ValueError, TypeError, RecursionError, StopIteration) as error:
         raise BadInput("the mail's MIME structure is malformed", "save its patch.") from error
+    if str(mail.get_param("format")).lower() == "flowed":
+        raise BadInput(
+            "the mail was sent as format=flowed, which changes the spaces in a patch",
+            "ask for it as an attachment, or by `git send-email`.",
+        )
     body: list[str] = []
-    charset = None
     for leaf in leaves:
-        payload = leaf.get_payload(decode=True)
-        if isinstance(payload, bytes) and payload and leaf.get_content_type() != "text/html":
-            charset = charset or _charset(leaf)
+        if isinstance(payload := leaf.get_payload(decode=True), bytes) and payload:
             body += lines_of(payload if payload.endswith(b"\n") else payload + b"\n")
-    return body, charset
+    return subject, body, next(filter(None, mail.get_charsets()), "utf-8")
 
 
 def _diffstats(body: list[str]) -> list[tuple[int, int]]:
@@ -199,10 +192,9 @@ def _diffstats(body: list[str]) -> list[tuple[int, int]]:
     return found
 
 
-def to_text(lines: list[str], charset: str | None) -> str:
-    """A message, for people to read."""
+def message_text(lines: list[str], charset: str = "utf-8") -> str:
+    """A commit message, for people to read, in the character set that its mail declares."""
     try:
-        text = bytes_of(lines).decode(charset or "utf-8")
-    except (ValueError, LookupError):
-        text = readable("".join(lines))
-    return text.replace("\r\n", "\n")
+        return bytes_of(lines).decode(charset, "replace").replace("\r\n", "\n")
+    except (LookupError, ValueError):  # Mailers declare names such as "unknown-8bit".
+        return message_text(lines)

@@ -24,7 +24,7 @@ def read_hunk(lines: list[str], at: int, part: Part) -> int:
         f"hunk {number} of this context diff is truncated or malformed",
         "make the patch again as a unified diff (`diff -u`).",
     )
-    carriage = lines[at].endswith("\r\n")
+    crlf = lines[at].endswith("\r\n")
     old_start, old_size, old, at = _read_side(lines, at + 1, flaw)
     new_start, new_size, new, at = _read_side(lines, at, flaw)
     if any(line[0] == "!" for line in old) != any(line[0] == "!" for line in new):
@@ -45,7 +45,7 @@ def read_hunk(lines: list[str], at: int, part: Part) -> int:
         else:
             raise flaw
         body += [text + "\n" for text in line[:-1].split("\n")]
-    part.hunks.append(hunks.parse(hunks.tidy(body, carriage), (old_start, new_start), number))
+    part.hunks.append(hunks.from_body(hunks.tidy(body, crlf), (old_start, new_start), number))
     return at
 
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from itertools import product
 
 from patchkit.diffs import cleaning
-from patchkit.diffs.commits import Commit, split_commits, to_text
+from patchkit.diffs.commits import Commit, message_text, split_commits
 from patchkit.diffs.model import Part, Patch
 from patchkit.diffs.scanning import scan
 from patchkit.errors import BadInput
@@ -70,7 +70,7 @@ def _read(commit: Commit) -> Patch:
                 "so it is ambiguous what to apply",
                 "delete the quoted diff from the message.",
             )
-        message = to_text(lines[: parts[0].line - 1] if parts else [], commit.charset)
+        message = message_text(lines[: parts[0].line - 1] if parts else [], commit.charset)
         message = _LEAD_IN.split(message, maxsplit=1)[0]
     elif _HUNK.search(message):
         notes.append("a diff quoted in the commit message is not applied")

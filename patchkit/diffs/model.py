@@ -84,31 +84,22 @@ def split_lines(text: str) -> list[str]:
 
 
 def lines_of(data: bytes) -> list[str]:
-    return split_lines(data.decode("latin-1"))
+    return split_lines(data.decode(errors="surrogateescape"))
 
 
 def bytes_of(lines: list[str]) -> bytes:
-    return "".join(lines).encode("latin-1")
-
-
-def readable(text: str) -> str:
-    """Undo the Latin-1 wrapping of text that a person will read."""
-    try:
-        return text.encode("latin-1").decode()
-    except UnicodeError:
-        return text
+    return "".join(lines).encode(errors="surrogateescape")
 
 
 def excerpt(line: str) -> str:
-    return repr(readable(line.removesuffix("\n"))[:120])
-
-
-def blob_id(data: bytes) -> str:
-    """The name that git gives to this content."""
-    digest = hashlib.sha1(b"blob %d\0" % len(data), usedforsecurity=False)
-    digest.update(data)
-    return digest.hexdigest()
+    return repr(line.removesuffix("\n")[:120])
 
 
 def has_id(data: bytes, abbreviated: str) -> bool:
-    return bool(abbreviated) and blob_id(data).startswith(abbreviated)
+    """Whether git names this content so, in a SHA-1 or a SHA-256 repository."""
+    return bool(abbreviated) and any(
+        hashlib.new(kind, b"blob %d\0%s" % (len(data), data), usedforsecurity=False)
+        .hexdigest()
+        .startswith(abbreviated)
+        for kind in ("sha1", "sha256")
+    )

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from datetime import datetime
 
-_ESCAPES = dict(zip('abtnvfr"\\', '\a\b\t\n\v\f\r"\\', strict=True))
-_ESCAPED = {char: "\\" + letter for letter, char in _ESCAPES.items()}
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"')
+_ESCAPE = re.compile(rb'\\([0-3][0-7]{2}|[abtnvfr"\\])')
 # Where the tab before the label has become spaces.
 _LABEL = re.compile(
     r" (\d{4}-\d\d-\d\d \d\d:|[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d \d\d:"
@@ -17,24 +16,13 @@ _STAMP = re.compile(r"(19(?:69|70)-\d\d-\d\d \d\d:\d\d:\d\d)(?:\.0+)? ?([+-]\d\d
 _ABSENT = re.compile(r"\(nonexistent\)|\(revision 0\)|Thu Jan [ 0]1 00:00:00 1970( \+0000)?")
 
 
-def quote(name: str) -> str:
-    """Spell a name as git does: in quotes and octal unless it is plain ASCII."""
-    raw = name.encode(errors="surrogateescape").decode("latin-1")
-    spelled = "".join(
-        _ESCAPED.get(char, char if " " <= char <= "~" else f"\\{ord(char):03o}") for char in raw
-    )
-    return name if spelled == name else f'"{spelled}"'
-
-
 def unquote(text: str) -> str:
-    if quoted := _QUOTED.fullmatch(text):
-        text = re.sub(r"\\([0-3][0-7]{2}|.)", _unescape, quoted[1])
-    return text.encode("latin-1").decode(errors="surrogateescape")
-
-
-def _unescape(match: re.Match[str]) -> str:
-    code = match[1]
-    return chr(int(code, 8)) if len(code) == 3 else _ESCAPES.get(code, match[0])
+    """git puts an unusual name in quotes, and escapes its bytes as C does."""
+    raw = text.encode(errors="surrogateescape")
+    if _QUOTED.fullmatch(text):
+        raw = _ESCAPE.sub(lambda found: found[0].decode("unicode_escape").encode("latin-1"), raw)
+        raw = raw[1:-1]
+    return raw.decode(errors="surrogateescape")
 
 
 def header_name(text: str) -> tuple[str | None, bool]:

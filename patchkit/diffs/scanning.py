@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 
 from patchkit.diffs import binary, chat_format, context_format, hunks
-from patchkit.diffs.model import Flaw, Part, excerpt
+from patchkit.diffs.model import Flaw, Part, excerpt, has_id
 from patchkit.diffs.names import git_names, header_name, unquote
 from patchkit.errors import BadInput
 
@@ -234,7 +234,7 @@ def _require_content(part: Part, fields: dict[str, str]) -> None:
     if part.hunks:
         return
     if part.old is None:
-        complete = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391".startswith(part.new_id)
+        complete = not part.new_id or has_id(b"", part.new_id)
     elif part.new is None:
         complete = True
     else:

@@ -152,8 +152,7 @@ def _fit_one(patch: Patch, tree: Overlay, in_clone: bool) -> _Fitted:
         return _Fitted(left_out)
     changes = apply_parts(parts, tree)
     _check_encoding(parts, changes, tree)
-    renames = {p.new: p.old for p in parts if p.move == "rename" and p.old and p.new}
-    diff = make_diff(tree, changes, renames=renames)
+    diff = make_diff(tree, changes)
     limits.check_size(len(diff))
     limits.check_lines(diff.count(b"\n"))
     tree.update(changes)

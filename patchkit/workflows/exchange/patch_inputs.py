@@ -97,10 +97,7 @@ def _in_folder(folder: Path) -> list[Path]:
 def _listed(listing: Path) -> Iterator[Path]:
     """Quilt's format: a name and options on each line, and `#` before a comment."""
     limits.check_size(listing.stat().st_size)
-    try:
-        text = decode(listing.read_bytes())
-    except UnicodeDecodeError:
-        text = listing.read_bytes().decode("latin-1")
+    text = decode(listing.read_bytes(), "replace")
     for number, line in enumerate(text.splitlines(), 1):
         words = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].split()
         # The prefix is worked out anyway, so -p has nothing to add.

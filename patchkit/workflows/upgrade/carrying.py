@@ -167,16 +167,12 @@ class _Carrier:
                 lines += merged.lines
                 continue
             self.result.conflicts.append(Conflict(path, len(lines) + 1, cause))
-            lines += [f"<<<<<<< {_wrapped(self.labels[0])}{newline}", *theirs[start:end]]
+            lines += [f"<<<<<<< {self.labels[0]}{newline}", *theirs[start:end]]
             lines += [f"======={newline}", *merged.lines]
-            lines.append(f">>>>>>> {_wrapped(self.labels[1])}{newline}")
+            lines.append(f">>>>>>> {self.labels[1]}{newline}")
         lines += theirs[done:]
         ended = [line if line.endswith("\n") else line + newline for line in lines[:-1]]
         return bytes_of(ended + lines[-1:])
-
-
-def _wrapped(label: str) -> str:
-    return label.encode().decode("latin-1")
 
 
 def _globals(path: str, data: bytes) -> set[str]:

@@ -153,5 +153,5 @@ def _bare_name(region: Region) -> str:
 
 def _likeness(old: Region, new: Region) -> float:
     """The share of the old code, by length, that the new one still has."""
-    keys = {key for key in old.keys if len(key) > 3}
-    return sum(map(len, keys.intersection(new.keys))) / (sum(map(len, keys)) or 1)
+    sizes = {key: len(key) - 1 for key in old.keys if len(key) > 4}  # Each ends in a newline.
+    return sum(sizes.get(key, 0) for key in set(new.keys)) / (sum(sizes.values()) or 1)

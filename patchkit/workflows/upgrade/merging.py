@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from patchkit.diffs.comparing import Edit, compare
+from patchkit.diffs.making import Edit, compare
 from patchkit.workflows.upgrade.regions import Change, Region
 
 _EVIDENCE = 20  # Lines on each side that may show two places to be the same.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from patchkit.codemods.source import FunctionNode, first_line, last_line, parse
-from patchkit.diffs.comparing import Edit, compare
+from patchkit.diffs.making import compare
 from patchkit.diffs.model import lines_of
 from patchkit.errors import DoesNotFit
 
@@ -42,7 +42,7 @@ class Region:
 
     @cached_property
     def keys(self) -> list[str]:
-        return [key_of(line) for line in self.lines]
+        return [key_of(line) + "\n" for line in self.lines]
 
 
 def key_of(line: str) -> str:
@@ -83,40 +83,16 @@ class Change:
 def owned_changes(path: str, before: bytes, after: bytes) -> Iterator[tuple[Change, list[Region]]]:
     """Each change, with the regions that hold it from the file inwards."""
     regions, new = regions_of(path, before), lines_of(after)
-    old, floor = regions[0].lines, 0
+    old = regions[0].lines
+    # git ends an added block at the shallowest line that it can, so a new function does not seem
+    # to be added inside its neighbour.
     for edit in compare(old, new):
-        edit = _slid(edit, old, new, floor)
-        floor = edit.end
         change = Change(edit.start, edit.end, new[edit.new_start : edit.new_end])
         yield change, [regions[0], *(r for r in regions[1:] if _holds(r, change, old))]
 
 
 def _depth(lines: list[str]) -> int:
     return next((len(line) - len(line.lstrip()) for line in lines if line.strip()), 0)
-
-
-def _slid(edit: Edit, old: list[str], new: list[str], floor: int) -> Edit:
-    """A block that ends as the lines above it do can sit higher: take the shallowest start.
-
-    Otherwise a new function can seem to be added inside its neighbour, and would follow it.
-    """
-    if edit.start != edit.end and edit.new_start != edit.new_end:
-        return edit
-    lines, start, end = (new, *edit[2:]) if edit.start == edit.end else (old, *edit[:2])
-    shifts = [0]
-    while (
-        edit.start - len(shifts) >= floor and lines[start - len(shifts)] == lines[end - len(shifts)]
-    ):
-        shifts.append(len(shifts))
-
-    def badness(shift: int) -> tuple[int, bool]:
-        at = start - shift
-        return _depth(lines[at : end - shift]), bool(
-            at and lines[at - 1].strip() and lines[at].strip()
-        )
-
-    best = min(shifts, key=badness)
-    return Edit(*(position - best for position in edit))
 
 
 def _holds(region: Region, change: Change, lines: list[str]) -> bool:

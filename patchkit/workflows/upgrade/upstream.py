@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from patchkit.codemods.index import find_symbols
 from patchkit.codemods.source import FunctionNode
-from patchkit.diffs.model import readable
+from patchkit.diffs.model import bytes_of
 from patchkit.files import Files, Overlay
 from patchkit.workflows.upgrade.following import Follower
 from patchkit.workflows.upgrade.regions import Region, owned_changes, regions_of
@@ -50,7 +50,7 @@ def upstream_changes(patched: Overlay, new: Files) -> list[UpstreamChange]:
 
 
 def _text(region: Region | None) -> list[str]:
-    text = textwrap.dedent(readable("".join(region.lines))) if region else ""
+    text = textwrap.dedent(bytes_of(region.lines).decode(errors="replace")) if region else ""
     return [line + "\n" for line in text.splitlines()]
 
 
