@@ -17,8 +17,10 @@ from typing import Protocol
 from patchkit.errors import BadInput, DoesNotFit
 
 PACKAGE = "sglang"
-# A file on its way to its place. The tilde marks a leftover, should the process be killed.
+# The name of a file while it is being written. If the process is killed, the tilde makes what is
+# left count as an editor's backup.
 PARTIAL = ".patchkit-*~"
+MAX_FILE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,24 @@ class FolderFiles:
         return self._paths
 
     def get(self, path: str) -> File | None:
-        try:
-            with open(f"{self.folder}/{path}", "rb", buffering=0) as stream:
-                mode = os.fstat(stream.fileno()).st_mode
-                return File(stream.readall(), bool(mode & stat.S_IXUSR))
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return None
+        name = f"{self.folder}/{path}"
+        return read_file(name) if os.path.isfile(name) else None
+
+
+def read_file(path: str | Path) -> File:
+    """Read a whole file, unless it is over the size limit."""
+    with open(path, "rb", buffering=0) as stream:
+        status = os.fstat(stream.fileno())
+        check_size(path, status.st_size)
+        return File(stream.readall(), bool(status.st_mode & stat.S_IXUSR))
+
+
+def check_size(name: str | Path, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise BadInput(
+            f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB for one file",
+            "keep models, logs and core dumps outside the package and the series.",
+        )
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:

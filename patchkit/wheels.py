@@ -20,7 +20,7 @@ from packaging.version import InvalidVersion, Version
 
 from patchkit import progress
 from patchkit.errors import BadInput, PatchkitError, Unreachable
-from patchkit.files import PACKAGE, File, Files, belongs_in_package, check_path
+from patchkit.files import PACKAGE, File, Files, belongs_in_package, check_path, check_size
 from patchkit.workspace import cache_dir
 
 MAX_UNPACKED_BYTES = 4 << 30
@@ -65,6 +65,7 @@ class Wheel:
         return File(self._read(entry), bool(entry.external_attr >> 16 & 0o100)) if entry else None
 
     def _read(self, entry: zipfile.ZipInfo) -> bytes:
+        check_size(f"{entry.filename} in {self.path}", entry.file_size)
         try:
             return self._zip.read(entry)
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:

@@ -44,6 +44,11 @@ COMMANDS = {
 
 
 class Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if sys.getfilesystemencoding() != "utf-8":
+            _restart_in_utf8()
+        return super().__call__(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -67,6 +72,15 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             say("error", "red", "interrupted")
             sys.exit(128 + signal.SIGINT)
+
+
+def _restart_in_utf8() -> NoReturn:
+    """Wheels, patches and TOML spell file names in UTF-8, whatever the locale is."""
+    words = (
+        word if os.path.exists(word) else word.encode(errors="surrogateescape")
+        for word in sys.orig_argv[1:]
+    )
+    os.execv(sys.executable, [sys.executable, "-X", "utf8", *words])
 
 
 def _fail(error: PatchkitError) -> NoReturn:

@@ -67,7 +67,7 @@ def test_selectors_see_earlier_edits(tree):
     tree.module("pkg/b.py").append("class Worker: ...")
     with pytest.raises(DoesNotFit, match="2 times"):
         tree.find_class("Worker")
-    tree.files.delete("a.py")
+    tree.files.update({"a.py": None})
     assert tree.find_class("Worker").path == "pkg/b.py"
 
 

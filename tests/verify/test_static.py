@@ -124,7 +124,7 @@ def structure(patchkit):
 
 def test_checks_see_the_patched_tree_and_cannot_change_it_for_each_other(structure):
     checks = (
-        "def check_one(tree):\n    tree.files.delete('srt/new.py')\n"
+        "def check_one(tree):\n    tree.files.update({'srt/new.py': None})\n"
         "def check_two(tree):\n    if not tree.has('NEW'):\n        yield 'gone'\n"
     )
     rung = structure(checks)
