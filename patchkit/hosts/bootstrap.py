@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import shlex
 import zlib
+from collections.abc import Mapping
 
-from patchkit.remote import shipping
-
-# Runs under `python -c`. It prints its argument as the handshake, reads the agent's modules
-# from standard input, and makes them importable. Each is compiled only if it is used.
+# Runs under `python -c`. It prints its argument as the handshake, reads the agent's first files
+# from standard input, and makes them importable. Each request then brings the files that it needs.
 LOADER = """\
 import sys
 if sys.path[0] == "":
@@ -19,19 +17,24 @@ import json, os, zlib
 from importlib.machinery import ModuleSpec
 os.write(1, ("\\npatchkit-%s %d.%d\\n" % (sys.argv[1], *sys.version_info[:2])).encode())
 size = int(sys.stdin.buffer.readline() or sys.exit())
-sources = json.loads(zlib.decompress(sys.stdin.buffer.read(size)))
-class Agent:
+class Shipped:
+    files = json.loads(zlib.decompress(sys.stdin.buffer.read(size)))
+    files = {path: text.encode() for path, text in files.items()}
     def find_spec(self, name, path=None, target=None):
-        if name in sources:
-            return ModuleSpec(name, self, is_package=name + ".__init__" in sources)
+        for end in (".py", "/__init__.py"):
+            if name.replace(".", "/") + end in self.files:
+                origin = "<shipped>/" + name.replace(".", "/") + end
+                return ModuleSpec(name, self, origin=origin, is_package=end != ".py")
     def create_module(self, spec):
         return None
     def exec_module(self, module):
-        name = module.__name__
-        exec(compile(sources[name], "<%s>" % name, "exec"), vars(module))
-    def get_source(self, name):
-        return sources[name]
-sys.meta_path.insert(0, Agent())
+        path = module.__file__ = module.__spec__.origin
+        exec(compile(self.get_data(path), path, "exec"), vars(module))
+    def get_data(self, path):
+        if path.partition("/")[2] not in self.files:
+            raise FileNotFoundError(path)
+        return self.files[path.partition("/")[2]]
+sys.meta_path.insert(0, Shipped())
 from patchkit.remote.agent import serve
 serve()
 """
@@ -60,11 +63,9 @@ def shell_script(python: str | None, nonce: str) -> bytes:
     return script.encode(errors="surrogateescape")
 
 
-@functools.cache
-def packed_agent() -> bytes:
-    sources = {}
-    for path, data in shipping.files().items():
-        name = path.removesuffix(".py").replace("/", ".")
-        sources[name] = sources[name.removesuffix(".__init__")] = data.decode()
-    packed = zlib.compress(json.dumps(sources).encode(), 1)
-    return b"%d\n" % len(packed) + packed
+def packed(files: Mapping[str, bytes]) -> bytes:
+    """What LOADER reads."""
+    data = zlib.compress(
+        json.dumps({p: source.decode() for p, source in files.items()}).encode(), 1
+    )
+    return b"%d\n" % len(data) + data

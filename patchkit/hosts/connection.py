@@ -9,11 +9,12 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from patchkit import errors, progress
+from patchkit.errors import PatchkitError
 from patchkit.hosts import bootstrap
 from patchkit.hosts.channel import Channel
 from patchkit.hosts.host import Host
-from patchkit.remote import protocol
-from patchkit.remote.errors import KINDS
+from patchkit.remote import agent, framing, shipping
+from patchkit.remote.protocol import Caller, Request
 from patchkit.remote.redact import printable
 
 OLDEST_PYTHON = (3, 10)
@@ -50,90 +51,73 @@ def _dial(host: Host) -> Channel:
     return channel
 
 
-class Connection:
+class Connection(Caller):
     """`python` is the path of the environment's Python on the host."""
 
     def __init__(self, host: Host, channel: Channel) -> None:
         self.host = host
+        self.on_event: Callable[[Any], object] = lambda event: None
         self._channel = channel
         self._unsent = b""
+        self._shipped: set[str] = set()
         self._start_agent(OLDEST_PYTHON if host.python else ())
         if not host.python:
-            python = self.call("service.discover.choose", name=host.name, unit=host.service)
-            self._send("become", python=python, code=bootstrap.LOADER, nonce=_NONCE)
+            from patchkit.remote.service import discover
+
+            python = self.call(discover.choose, host.name, host.service or "")
+            self.start(agent.become, python, bootstrap.LOADER, _NONCE)
             self._start_agent(OLDEST_PYTHON)
-        self.python = str(self.call("agent.begin", name=host.name, timeout=host.timeout))
-
-    def call(self, operation: str, /, **arguments: Any) -> Any:
-        """Run `module.function` of the agent. Arguments and result are JSON values and bytes."""
-        [result] = self.stream(operation, **arguments)
-        return result
-
-    def stream(self, operation: str, /, **arguments: Any) -> Iterator[Any]:
-        """Like `call`, for an operation that is a generator. Read it to the end."""
-        self._send(operation, **arguments)
-        while True:
-            match self._receive():
-                case ["item", value]:
-                    yield value
-                case ["result", value]:
-                    yield value
-                    return
-                case ["done", None]:
-                    return
-                case ["alive", None]:
-                    pass
-                case ["note", str(text)]:
-                    self._say(progress.note, text)
-                case ["warning", str(text)]:
-                    self._say(progress.warn, text)
-                case ["error", [str(kind), str(message), str(hint)]] if kind in KINDS:
-                    message = f"{self.host.name}: {printable(message)}"
-                    raise KINDS[kind](message, printable(hint) or None)
-                case _:
-                    raise self.nonsense("a message of an unknown kind")
-
-    @contextmanager
-    def checking(self, what: str) -> Iterator[None]:
-        """Around code that takes a reply apart."""
-        try:
-            yield
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise self.nonsense(f"a malformed {what}") from error
+        self.python = self.call(agent.begin, host.name, host.timeout)
 
     def nonsense(self, what: str) -> errors.Unreachable:
-        """The error for a reply that no agent would give."""
         return errors.Unreachable(
             f"{self.host.name} sent {printable(what)}",
-            "something on the host writes into the connection; look at its login scripts.",
+            "if nothing on the host can have altered the reply, please report this.",
         )
 
-    def _say(self, how: Callable[[str], None], text: str) -> None:
-        how(f"{self.host.name}: {printable(text)}")
+    def _tell(self, kind: str, value: Any) -> None:
+        if kind == "event":
+            self.on_event(value)
+        else:
+            say = progress.note if kind == "note" else progress.warn
+            say(f"{self.host.name}: {printable(str(value))}")
 
-    def _send(self, operation: str, /, **arguments: Any) -> None:
+    def _error(self, kind: type[PatchkitError], message: str, hint: str) -> PatchkitError:
+        return kind(f"{self.host.name}: {printable(message)}", printable(hint) or None)
+
+    def _send(self, request: Request) -> None:
+        needed = shipping.files_for(request.module)
+        files = {path: source for path, source in needed.items() if path not in self._shipped}
         try:
-            message = protocol.encode([operation, arguments], compress=True)
+            message = framing.encode(request._replace(files=files), compress=True)
         except ValueError as error:
             raise errors.BadInput(f"cannot send {error}", "make the change smaller.") from error
         self._channel.write(self._unsent + message)
         self._unsent = b""
+        self._shipped.update(files)
 
     def _receive(self) -> Any:
         try:
-            return protocol.decode(self._channel.read)
+            return framing.decode(self._channel.read)
         except ValueError as error:
-            raise self.nonsense(str(error)) from error
+            raise self._garbled(str(error)) from error
+
+    def _garbled(self, what: str) -> errors.Unreachable:
+        return errors.Unreachable(
+            f"{self.host.name} sent {what}",
+            "something on the host writes into the connection; look at its login scripts.",
+        )
 
     def _start_agent(self, oldest: tuple[int, ...]) -> None:
-        host, agent = self.host, bootstrap.packed_agent()
+        host, files = self.host, shipping.files_for(agent.__name__)
+        # Packed while ssh logs in. It goes with the first request.
+        self._unsent, self._shipped = bootstrap.packed(files), set(files)
         version = self._channel.line_after(f"patchkit-{_NONCE} ".encode())
         hint = "name SGLang's environment, as HOST:/path/to/venv or `python` in patchkit.toml."
         if version == "none":
             place = f" at {host.python}" if host.python else ""
             raise errors.BadInput(f"{host.name} has no Python{place}", hint)
         if not re.fullmatch(r"\d{1,3}\.\d{1,3}", version):
-            raise self.nonsense("a garbled handshake")
+            raise self._garbled("a garbled handshake")
         if tuple(map(int, version.split("."))) < oldest:
             raise errors.BadInput(f"{host.name} runs Python {version}; 3.10 is the oldest", hint)
-        self._unsent = agent  # It goes with the first request.

@@ -9,49 +9,24 @@ import re
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
 from patchkit.files import File, check_path
 from patchkit.hosts.connection import Connection
+from patchkit.remote.deploy.listing import Listing, contents
+from patchkit.remote.deploy.listing import listing as list_package
+from patchkit.remote.package.description import Description, describe
 
 MAX_FILES = 100_000
 MAX_BYTES = 2 << 30
 
 
-@dataclass(frozen=True)
-class Listing:
-    """Hashes by path: `files` as they are, `pristine` as installed, `deployed` as pushed."""
-
-    files: dict[str, str]
-    executable: set[str]
-    pristine: dict[str, str]
-    deployed: dict[str, str | None]
-    # As the installer wrote it. None for an editable install.
-    record: bytes | None
-    series: list[str]
-    # The contents in the host's store, by hash, and whether each is executable.
-    stored: dict[str, bool]
-
-
 def read_listing(connection: Connection) -> Listing:
-    reply = connection.call("deploy.listing.listing")
-    with connection.checking("listing"):
-        entries = reply["files"]
-        listing = Listing(
-            files={path: str(entry[0]) for path, entry in entries.items()},
-            executable={path for path, entry in entries.items() if entry[1]},
-            pristine={path: str(digest) for path, digest in reply["pristine"].items()},
-            deployed={path: digest and str(digest) for path, digest in reply["deployed"].items()},
-            record=None if reply["record"] is None else b"" + reply["record"],
-            series=[str(name) for name in reply["series"]],
-            stored={digest: bool(flag) for digest, flag in reply["stored"].items()},
-        )
-        size = sum(abs(int(entry[2])) for entry in entries.values())
+    listing = connection.call(list_package)
     paths = {*listing.files, *listing.pristine, *listing.deployed}
-    if len(paths) > MAX_FILES or size > MAX_BYTES:
+    if len(paths) > MAX_FILES or listing.size > MAX_BYTES:
         raise BadInput(
             f"the package on {connection.host.name} is over the limit of {MAX_FILES:,} files "
             f"and {MAX_BYTES >> 30} GiB",
@@ -66,17 +41,14 @@ def read_listing(connection: Connection) -> Listing:
     return listing
 
 
-def read_description(connection: Connection) -> tuple[str, str, dict[str, bytes]]:
-    """SGLang's version, Python's version, and the dist-info files."""
-    reply = connection.call("package.description.describe")
-    with connection.checking("description"):
-        version, python, metadata = reply["version"], reply["python"], reply["metadata"]
-        if not re.fullmatch(r"[\w.+!-]{1,100} \d+\.\d+", f"{version} {python}", re.ASCII):
-            raise ValueError
-        for name, data in metadata.items():
-            if not re.fullmatch(r"\w[\w.]*", name) or not isinstance(data, bytes):
-                raise ValueError
-    return str(version), str(python), metadata
+def read_description(connection: Connection) -> Description:
+    found = connection.call(describe)
+    versions = re.fullmatch(
+        r"[\w.+!-]{1,100} \d+\.\d+", f"{found.version} {found.python}", re.ASCII
+    )
+    if not versions or not all(re.fullmatch(r"\w[\w.]*", name) for name in found.metadata):
+        raise connection.nonsense("a malformed description")
+    return found
 
 
 class Download:
@@ -119,26 +91,25 @@ class Download:
     def _receive(self) -> Iterator[None]:
         """Pause after each content but the last, so that nothing can fail once all are here."""
         wanted = [(path, digest) for digest, path in self._wanted.items()]
-        batches = self._connection.stream("deploy.listing.contents", wanted=wanted)
+        batches = self._connection.stream(contents, wanted)
         start, end, hasher = 0, 0, hashlib.sha256()
-        with self._connection.checking("file"):
-            for data, is_last in itertools.chain.from_iterable(batches):
-                path, digest = wanted[len(self._places)]
-                hasher.update(data)
-                end += self._file.write(data)
-                if end > MAX_BYTES or not (data or is_last):
-                    raise ValueError
-                if not is_last:
-                    continue
-                if hasher.hexdigest() != digest:
-                    where = f"{(path or digest)!r} changed on {self._connection.host.name}"
-                    raise Refused(f"{where} while it was being read", "try again.")
-                self._places[digest] = (start, end)
-                start, hasher = end, hashlib.sha256()
-                if len(self._places) < len(wanted):
-                    yield
+        for data, is_last in itertools.chain.from_iterable(batches):
+            hasher.update(data)
+            end += self._file.write(data)
+            if len(self._places) == len(wanted) or end > MAX_BYTES or not (data or is_last):
+                raise self._connection.nonsense("a malformed file")
+            if not is_last:
+                continue
+            path, digest = wanted[len(self._places)]
+            if hasher.hexdigest() != digest:
+                where = f"{(path or digest)!r} changed on {self._connection.host.name}"
+                raise Refused(f"{where} while it was being read", "try again.")
+            self._places[digest] = (start, end)
+            start, hasher = end, hashlib.sha256()
             if len(self._places) < len(wanted):
-                raise ValueError
+                yield
+        if len(self._places) < len(wanted):
+            raise self._connection.nonsense("too few files")
 
 
 class HashedFiles:

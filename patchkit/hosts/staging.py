@@ -8,6 +8,7 @@ from patchkit.files import File, Files
 from patchkit.hosts.connection import Connection, connect
 from patchkit.hosts.host import Host
 from patchkit.hosts.memo import hash_files
+from patchkit.remote import staging
 from patchkit.remote.staging import TREE
 
 _BATCH = 16 << 20
@@ -32,12 +33,12 @@ def run_staged(
     with connect(host) as connection:
         if tree is not None:
             hashes = hash_files(tree)
-            missing = connection.call("staging.copy_tree", files=hashes, version=version)
+            missing = connection.call(staging.copy_tree, files=hashes, version=version)
             wanted = ((f"{TREE}/{path}", tree.get(path)) for path in hashes.keys() & set(missing))
             _send(connection, ((path, file) for path, file in wanted if file))
         _send(connection, ((path, File(data)) for path, data in files.items()))
         status = None
-        for item in connection.stream("staging.run", arguments=argv, timeout=timeout):
+        for item in connection.stream(staging.run, arguments=list(argv), timeout=timeout):
             if isinstance(item, str):
                 on_line(item)
             else:
@@ -53,6 +54,6 @@ def _send(connection: Connection, files: Iterable[tuple[str, File]]) -> None:
         batch[path] = (file.data, file.executable)
         size += len(file.data)
         if size > _BATCH:
-            connection.call("staging.put", files=batch)
+            connection.call(staging.put, files=batch)
             batch, size = {}, 0
-    connection.call("staging.put", files=batch)
+    connection.call(staging.put, files=batch)

@@ -1,4 +1,4 @@
-"""The agent's main loop: read a request, run the operation, send what it gives."""
+"""The main loop of another Python: read a request, run its operation, and send the reply."""
 
 from __future__ import annotations
 
@@ -11,52 +11,68 @@ import threading
 import time
 from contextlib import suppress
 from types import GeneratorType
-from typing import Any
+from typing import IO, Any
 
 from patchkit.errors import PatchkitError
-from patchkit.remote import protocol
+from patchkit.remote import framing, shipping
 from patchkit.remote.errors import as_error, kind_of
+from patchkit.remote.protocol import Request, annotations_of
 from patchkit.remote.redact import redact
 from patchkit.remote.session import Session
+from patchkit.remote.values import parse
+
+
+class _Line:
+    """The two descriptors to whoever sends the requests."""
+
+    def __init__(self, requests: IO[bytes], replies: int) -> None:
+        self._requests, self.replies = requests, replies
+        self.writing, self.busy = threading.Lock(), threading.Event()
+
+    def send(self, kind: str, value: Any) -> None:
+        rest = memoryview(framing.encode([kind, value]))
+        with self.writing, suppress(OSError):  # A transaction outlives its connection.
+            while rest:
+                rest = rest[os.write(self.replies, rest) :]
+
+    def receive(self) -> Any:
+        return framing.decode(self._read)
+
+    def _read(self, size: int) -> bytes:
+        data = self._requests.read(size)
+        if len(data) < size:
+            os._exit(0)
+        return data
 
 
 def serve() -> None:
-    # From here on a stray print goes to stderr and cannot garble a message.
-    output = os.dup(1)
-    os.dup2(2, 1)
+    """Be the agent on a host, on standard input and output."""
+    line = _Line(sys.stdin.buffer, os.dup(1))
+    os.dup2(2, 1)  # From here on a stray print goes to stderr and cannot garble a message.
     # A handler, where SIG_IGN would be inherited by the service that we restart.
     signal.signal(signal.SIGHUP, lambda *_: None)
     gc.set_threshold(100_000)  # Listings are many small objects, with no cycles.
-    writing, busy = threading.Lock(), threading.Event()
-
-    def send(kind: str, value: Any) -> None:
-        rest = memoryview(protocol.encode([kind, value]))
-        # A transaction outlives its connection.
-        with writing, suppress(OSError):
-            while rest:
-                rest = rest[os.write(output, rest) :]
+    session = Session(line.send, line=0)
 
     def beat() -> None:
-        while busy.wait():
+        while line.busy.wait():
             time.sleep(session.heartbeat)
-            if busy.is_set():
-                send("alive", None)
+            if line.busy.is_set():
+                line.send("alive", None)
 
-    session = Session(send, line=0)
     threading.Thread(target=beat, daemon=True).start()
-    while True:
-        operation, arguments = protocol.decode(_read)
-        if operation == "become":
-            writing.acquire()
-            os.dup2(output, 1)
-            _become(**arguments)
-        busy.set()
-        _answer(session, operation, arguments)
-        busy.clear()
+    _answer_all(session, line)
+
+
+def serve_parent(descriptor: int) -> None:
+    """Be a `Worker`, on a socket."""
+    os.set_inheritable(descriptor, False)
+    line = _Line(os.fdopen(descriptor, "rb"), descriptor)
+    _answer_all(Session(line.send), line)
 
 
 def begin(session: Session, name: str, timeout: float) -> str:
-    """The first operation of every command."""
+    """The first operation of every command. Returns the path of this Python."""
     session.name = name
     session.heartbeat = min(timeout / 4, 2)
     with suppress(PatchkitError):  # An environment without SGLang can still be looked at.
@@ -67,23 +83,30 @@ def begin(session: Session, name: str, timeout: float) -> str:
     return sys.executable
 
 
-def _become(python: str, code: str, nonce: str) -> None:
-    """Hand the connection over to another Python."""
+def become(session: Session, python: str, code: str, nonce: str) -> None:
+    """Hand the connection over to another Python. There is no reply."""
     os.execv(python, [python, "-B", "-c", code, nonce])
 
 
-def _read(size: int) -> bytes:
-    data = sys.stdin.buffer.read(size)
-    if len(data) < size:
-        os._exit(0)
-    return data
+def _answer_all(session: Session, line: _Line) -> None:
+    while True:
+        request = Request(*line.receive())
+        if (request.module, request.function) == (__name__, become.__name__):
+            line.writing.acquire()
+            os.dup2(line.replies, 1)
+            become(session, **request.arguments)
+        line.busy.set()
+        _answer(session, request)
+        line.busy.clear()
 
 
-def _answer(session: Session, operation: str, arguments: dict[str, Any]) -> None:
-    module, function = operation.rsplit(".", 1)
+def _answer(session: Session, request: Request) -> None:
     try:
-        run = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-        result = run(session, **arguments)
+        shipping.receive(request.files)
+        operation = getattr(importlib.import_module(request.module), request.function)
+        kinds = annotations_of(operation)
+        arguments = {name: parse(kinds[name], value) for name, value in request.arguments.items()}
+        result = operation(session, **arguments)
         if not isinstance(result, GeneratorType):
             # One message. Without a terminal, ssh holds a second back until the first is
             # acknowledged, which takes 40 ms.
@@ -93,6 +116,6 @@ def _answer(session: Session, operation: str, arguments: dict[str, Any]) -> None
             session.require_connection()
             session.send("item", item)
         session.send("done", None)
-    except Exception as error:
-        failure = as_error(error)
-        session.send("error", [kind_of(failure), redact(failure.message), failure.hint or ""])
+    except Exception as caught:
+        error = as_error(caught)
+        session.send("error", [kind_of(error), redact(error.message), error.hint or ""])

@@ -1,62 +1,123 @@
-"""Messages between patchkit and the agent: JSON in which bytes may stand for any value.
+"""Typed requests and replies between patchkit and another Python.
 
-A message is a header, the JSON text, and the bytes that it refers to. Both ends run the same
-copy of this module, so the format needs no version.
+A request is a call of an *operation*: a function in `patchkit.remote` whose first parameter is
+a `Session`, and which returns or yields its reply. Its annotations are the protocol. mypy checks
+the call against them, and each side parses what it receives by them (see `values`):
+
+    def read(session: Session, path: str) -> bytes | None: ...    # runs on the host
+
+    data = connection.call(search.read, "srt/server_args.py")
+
+Each message is `[kind, value]`. A request is answered by any number of `note`, `warning`, `event`
+and `alive` messages, and then by `result`, by `item`s and `done`, or by `error`.
 """
 
 from __future__ import annotations
 
-import json
-import struct
-import zlib
-from collections.abc import Callable
-from typing import Any
+import functools
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-MAX_MESSAGE = 256 << 20
-_HEADER = struct.Struct(">?II")  # Compressed? Then the size of the body, and of its JSON.
-_BYTES = "\0"  # No path can be this key.
+from patchkit.errors import PatchkitError
+from patchkit.remote.errors import KINDS
+from patchkit.remote.values import Mismatch, parse
 
+if TYPE_CHECKING:
+    from typing import Concatenate, ParamSpec, TypeVar
 
-def encode(value: Any, *, compress: bool = False) -> bytes:
-    attached = bytearray()
+    from patchkit.remote.session import Session
 
-    def attach(data: bytes) -> dict[str, tuple[int, int]]:
-        attached.extend(data)
-        return {_BYTES: (len(attached) - len(data), len(attached))}
-
-    text = json.dumps(value, default=attach, separators=(",", ":")).encode()
-    body = text + attached
-    _check_size(len(body))
-    if compress:
-        body = zlib.compress(body, 1)
-    return _HEADER.pack(compress, len(body), len(text)) + body
+    P = ParamSpec("P")
+    R = TypeVar("R")
 
 
-def decode(read: Callable[[int], bytes]) -> Any:
-    """Read one message. Raises ValueError if it is garbled or too large."""
-    compressed, size, text_size = _HEADER.unpack(read(_HEADER.size))
-    _check_size(size)
-    body = read(size)
+class Request(NamedTuple):
+    """`files` are the sources that the operation needs and that were not sent before."""
 
-    def detach(value: dict[str, Any]) -> Any:
-        if _BYTES not in value:
-            return value
-        start, end = value[_BYTES]
-        # Each byte once, or the limit would be no bound.
-        if not position[0] == start <= end <= len(body) - text_size:
-            raise ValueError
-        position[0] = end
-        return body[text_size + start : text_size + end]
-
-    position = [0]
-    try:
-        if compressed:
-            body = zlib.decompressobj().decompress(body, MAX_MESSAGE)
-        return json.loads(body[:text_size], object_hook=detach)
-    except (ValueError, TypeError, RecursionError, zlib.error) as error:
-        raise ValueError("a garbled message") from error
+    module: str
+    function: str
+    arguments: dict[str, Any]
+    files: dict[str, bytes]
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_MESSAGE:
-        raise ValueError(f"a message over the limit of {MAX_MESSAGE >> 20} MiB")
+@functools.lru_cache(None)
+def annotations_of(operation: Callable[..., Any]) -> dict[str, Any]:
+    return typing.get_type_hints(operation)
+
+
+class Caller(ABC):
+    """The side that sends requests: to the agent on a host, or to a child process."""
+
+    def call(
+        self, operation: Callable[Concatenate[Session, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        return self.start(operation, *args, **kwargs)()
+
+    def start(
+        self, operation: Callable[Concatenate[Session, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Callable[[], R]:
+        """Send the request now. The function that is returned waits for the reply."""
+        self._request(operation, args, kwargs)
+
+        def wait() -> R:
+            [reply] = self._replies(operation.__name__, annotations_of(operation)["return"])
+            return reply
+
+        return wait
+
+    def stream(
+        self,
+        operation: Callable[Concatenate[Session, P], Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Iterator[R]:
+        """Like `call`, for an operation that is a generator. Read it to the end."""
+        self._request(operation, args, kwargs)
+        kind = typing.get_args(annotations_of(operation)["return"])[0]
+        yield from self._replies(operation.__name__, kind)
+
+    def parsed(self, what: str, kind: Any, value: Any) -> Any:
+        try:
+            return parse(kind, value)
+        except Mismatch as error:
+            raise self.nonsense(f"a malformed {what}") from error
+
+    @abstractmethod
+    def nonsense(self, what: str) -> PatchkitError:
+        """The error for a reply that patchkit's own code would not give."""
+
+    @abstractmethod
+    def _send(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def _receive(self) -> Any: ...
+
+    @abstractmethod
+    def _tell(self, kind: str, value: Any) -> None:
+        """Pass on a note, a warning or an event."""
+
+    def _error(self, kind: type[PatchkitError], message: str, hint: str) -> PatchkitError:
+        return kind(message, hint or None)
+
+    def _request(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = operation.__code__.co_varnames[1:]
+        arguments = {**{names[at]: value for at, value in enumerate(args)}, **kwargs}
+        self._send(Request(operation.__module__, operation.__name__, arguments, {}))
+
+    def _replies(self, name: str, reply_type: Any) -> Iterator[Any]:
+        while True:
+            kind, value = self.parsed("message", tuple[str, Any], self._receive())
+            if kind in ("item", "result"):
+                yield self.parsed(f"reply to `{name}`", reply_type, value)
+            elif kind in ("note", "warning", "event"):
+                self._tell(kind, value)
+            elif kind == "error":
+                error, message, hint = self.parsed("error", tuple[str, str, str], value)
+                raise self._error(KINDS.get(error, PatchkitError), message, hint)
+            elif kind not in ("alive", "done"):
+                raise self.nonsense("a message of an unknown kind")
+            if kind in ("result", "done"):
+                return

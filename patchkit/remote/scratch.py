@@ -12,6 +12,7 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 
 from patchkit.errors import CheckFailed
+from patchkit.remote import supervisor
 from patchkit.remote.session import Session, source_of
 
 MAX_LINE = 16 << 20
@@ -38,7 +39,13 @@ class Scratch:
 
     def python(self, arguments: Sequence[str], timeout: float) -> Generator[str, None, int]:
         """Run the host's Python here. Yields its lines of output, and returns its exit status."""
-        keeper = [sys.executable, "-I", "-S", "-c", source_of("supervisor")]
+        keeper = [
+            sys.executable,
+            "-I",
+            "-S",
+            "-c",
+            source_of(supervisor.__name__.rpartition(".")[2]),
+        ]
         with subprocess.Popen(
             [*keeper, sys.executable, *arguments],
             cwd=self.folder,

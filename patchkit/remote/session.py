@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 import select
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from patchkit.errors import CheckFailed
+from patchkit.remote import shipping
 from patchkit.remote.package.install import Install, locate
 
 
@@ -46,6 +46,4 @@ class Session:
 
 
 def source_of(module: str) -> str:
-    """The text of one of the agent's modules, for those that run as programs of their own."""
-    spec: Any = importlib.util.find_spec(f"{__package__}.{module}")
-    return spec.loader.get_source(spec.name)
+    return (shipping.read(f"patchkit/remote/{module}.py") or b"").decode()

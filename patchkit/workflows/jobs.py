@@ -128,7 +128,7 @@ def run_on_host(
 
     script = order.script.resolve().relative_to(PATCHKIT.resolve().parent)
     folders = {name: f"folders/{number}" for number, name in enumerate(order.folders)}
-    files = shipping.files(jobs=True)
+    files = shipping.all_files()
     for name, folder in order.folders.items():
         files |= _read(folder, folders[name])
     files["order.json"] = _encode(

@@ -6,7 +6,6 @@ import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from patchkit import progress
 from patchkit.codemods.index import find_symbols, nearest_symbols
@@ -43,11 +42,10 @@ def grep(workspace: Workspace, pattern: str, paths: Sequence[str], on: str | Non
         for path, glob in zip(paths, globs, strict=True):
             if not re.search(r"[*?[]", glob) and not (package / glob).exists():
                 raise BadInput(f"the package has no {path}", "write it like srt/server_args.py.")
-        rows: Any = search.matching_lines(package, pattern, globs)
+        rows = search.matching_lines(package, pattern, globs)
     else:
         with connect(find_host(workspace, on)) as connection:
-            rows = connection.call("package.search.grep", pattern=pattern, globs=globs)
-            _require_shape(connection, rows, (str, int, str))
+            rows = connection.call(search.grep, pattern, globs)
     if len(rows) > search.MAX_MATCHES:
         progress.warn(f"only the first {search.MAX_MATCHES:,} matches are shown")
     return [Line(*row) for row in rows[: search.MAX_MATCHES]]
@@ -95,20 +93,10 @@ def _symbol_lines(files: Files, symbol: str, path: str | None) -> list[Line]:
 
 def _fetch(connection: Connection, name: str) -> Files:
     """The file `name`, or else the files that may define the symbol `name`."""
-    if isinstance(data := connection.call("package.search.read", path=name), bytes):
+    if (data := connection.call(search.read, name)) is not None:
         return MemoryFiles({name: File(data)})
-    rows = list(
-        connection.stream("package.search.sources", names=name.removeprefix("*.").split("."))
-    )
-    _require_shape(connection, rows, (str, bytes))
+    rows = connection.stream(search.sources, name.removeprefix("*.").split("."))
     return MemoryFiles({path: File(data) for path, data in rows})
-
-
-def _require_shape(connection: Connection, rows: object, kinds: tuple[type, ...]) -> None:
-    if not isinstance(rows, list) or not all(
-        isinstance(row, list) and tuple(map(type, row)) == kinds for row in rows
-    ):
-        raise connection.nonsense("a garbled reply")
 
 
 def _lines(path: str, file: File) -> list[Line]:

@@ -13,9 +13,10 @@ from patchkit.hosts import memo
 from patchkit.hosts.config import find_host
 from patchkit.hosts.connection import connect
 from patchkit.hosts.memo import Entries
-from patchkit.hosts.reading import Download, HashedFiles, Listing, read_description, read_listing
+from patchkit.hosts.reading import Download, HashedFiles, read_description, read_listing
+from patchkit.remote.deploy.listing import Listing
 from patchkit.remote.errors import indent
-from patchkit.remote.package import manifest
+from patchkit.remote.package import description, manifest
 from patchkit.remote.redact import printable
 from patchkit.snapshot import Lock
 from patchkit.workspace import Workspace
@@ -35,7 +36,7 @@ def reading_host(
     have = memo.hash_base(workspace, known, lock.content_hash) if known and lock else {}
     with connect(host) as connection:
         version, python, metadata = read_description(connection)
-        fingerprint = connection.call("package.description.fingerprint")
+        fingerprint = connection.call(description.fingerprint)
         # A host whose files have not been touched gives what it gave last time.
         name, key = f"pull-{manifest.sha256(origin.encode())[:16]}", f"{fingerprint} {as_is}"
         last = memo.recall(workspace, name, key) if fingerprint else None

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patchkit.errors import BadInput, Refused, Unreachable
-from patchkit.hosts import bootstrap, reading
+from patchkit.hosts import reading
 from patchkit.hosts.connection import connect, dial_ahead
 from patchkit.hosts.host import Host
-from patchkit.remote import protocol, shipping
+from patchkit.remote import framing, shipping
 from patchkit.remote.redact import printable
 from patchkit.workflows.pull import pull
 from tests.support.deploying import Service, configure, contents, mood
@@ -124,15 +124,15 @@ def test_no_secret_of_the_transport_reaches_the_lock(patchkit, local):
     ("lie", "says"),
     [
         (
-            "reply['pristine']['../../escaped'] = reply['files']['srt/old.py'][0]",
+            "reply['pristine']['../../escaped'] = reply['files']['srt/old.py']",
             "outside the package",
         ),
         (
-            "reply['pristine']['.git/hooks/x'] = reply['files']['srt/old.py'][0]",
+            "reply['pristine']['.git/hooks/x'] = reply['files']['srt/old.py']",
             "outside the package",
         ),
-        ("reply['files'] = 7", "malformed listing"),
-        ("reply['files']['srt/old.py'] = ['0', False, 1 << 40]", "over the limit"),
+        ("reply['files'] = 7", "malformed reply to `listing`"),
+        ("reply['size'] = 1 << 40", "over the limit"),
         (
             "contents = lambda *_, **__: ([(b'x' * 4096, False)] for _ in iter(int, 1))",
             "malformed file",
@@ -156,7 +156,7 @@ THREE_FILES = "lambda session, wanted, honest=contents: (yield from honest(sessi
     ("event", "error", "says"),
     [
         ("(session.install.package / 'srt/old.py').write_text('x')", Refused, "old.py' changed"),
-        (f"contents = {THREE_FILES}", Unreachable, "malformed file"),
+        (f"contents = {THREE_FILES}", Unreachable, "too few files"),
         (
             f"contents = {THREE_FILES} or __import__('os')._exit(1)",
             Unreachable,
@@ -177,13 +177,15 @@ def test_a_pull_that_breaks_off_while_git_stores_it_leaves_the_snapshot(
 
 def after_listing(monkeypatch, line):
     """Make the agent run `line` between listing the files and sending them."""
-    files = shipping.files()
-    files["patchkit/remote/deploy/listing.py"] += (
-        "\nhonest = listing\ndef listing(session):\n    global contents\n"
-        f"    reply = honest(session)\n    {line}\n    return reply\n"
+    lie = (
+        "\nhonest = listing\ndef listing(session) -> Listing:\n    global contents\n"
+        f"    reply, kinds = honest(session)._asdict(), contents.__annotations__\n    {line}\n"
+        "    contents.__annotations__ = kinds\n    return reply\n"
     ).encode()
-    monkeypatch.setattr(shipping, "files", lambda: files)
-    monkeypatch.setattr(bootstrap, "packed_agent", bootstrap.packed_agent.__wrapped__)
+    read = shipping.read
+    monkeypatch.setattr(
+        shipping, "read", lambda p: read(p) + lie if p.endswith("deploy/listing.py") else read(p)
+    )
 
 
 VALUES = st.recursive(
@@ -195,17 +197,17 @@ VALUES = st.recursive(
 
 @given(VALUES, st.booleans())
 def test_a_message_comes_back_as_it_was(value, compress):
-    assert protocol.decode(BytesIO(protocol.encode(value, compress=compress)).read) == value
+    assert framing.decode(BytesIO(framing.encode(value, compress=compress)).read) == value
 
 
 def test_a_message_cannot_outgrow_the_limit(monkeypatch):
-    packed = protocol.encode(bytes(4096), compress=True)
+    packed = framing.encode(bytes(4096), compress=True)
     text = b'[{"\\u0000":[0,1]},{"\\u0000":[0,1]}]'
     repeated = struct.pack(">?II", False, len(text) + 1, len(text)) + text + b"x"
-    monkeypatch.setattr(protocol, "MAX_MESSAGE", 1024)
+    monkeypatch.setattr(framing, "MAX_MESSAGE", 1024)
     for message in (struct.pack(">?II", False, 1025, 0), packed, repeated):
         with pytest.raises(ValueError, match="message"):
-            protocol.decode(BytesIO(message).read)
+            framing.decode(BytesIO(message).read)
 
 
 @pytest.mark.parametrize(

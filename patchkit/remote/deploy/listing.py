@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from patchkit.errors import CheckFailed
 from patchkit.remote.deploy import recovery
@@ -14,19 +14,29 @@ from patchkit.remote.session import Session
 _PIECE = 4 << 20
 
 
-def listing(session: Session) -> dict[str, Any]:
-    """`files` is what is there: [hash, executable, size]. `pristine` is what was installed."""
+class Listing(NamedTuple):
+    """Hashes by path: `files` as they are, `pristine` as installed, `deployed` as pushed."""
+
+    files: dict[str, str]
+    executable: set[str]
+    size: int  # Of all the files, in bytes.
+    pristine: dict[str, str]
+    deployed: dict[str, str | None]
+    # As the installer wrote it. None for an editable install.
+    record: bytes | None
+    series: list[str]
+    # The contents in the host's store, by hash, and whether each is executable.
+    stored: dict[str, bool]
+
+
+def listing(session: Session) -> Listing:
     recovery.require_settled(session)
     state = PackageState(session.install)
     package = session.install.package
-    files = {
-        path: (digest, manifest.is_executable(info), info.st_size)
-        for path, info in manifest.walk(package).items()
-        if (digest := manifest.file_hash(f"{package}/{path}"))
-    }
+    found = manifest.walk(package)
+    files = {path: digest for path in found if (digest := manifest.file_hash(f"{package}/{path}"))}
     if state.original_record is None:
-        found = {path: entry[0] for path, entry in files.items()}
-        pristine = manifest.overlaid(found, state.side("original"))
+        pristine = manifest.overlaid(files, state.side("original"))
     else:
         pristine = state.pristine
     stored = {
@@ -35,17 +45,21 @@ def listing(session: Session) -> dict[str, Any]:
         for content in (file["original"], file["new"])
         if content and state.store.get(content["sha256"]) is not None
     }
-    return {
-        "files": files,
-        "pristine": pristine,
-        "record": state.original_record,
-        "deployed": state.side("new"),
-        "series": state.current["series"] if state.current else [],
-        "stored": stored,
-    }
+    return Listing(
+        files=files,
+        executable={path for path in files if manifest.is_executable(found[path])},
+        size=sum(info.st_size for info in found.values()),
+        pristine=pristine,
+        deployed=state.side("new"),
+        record=state.original_record,
+        series=state.current["series"] if state.current else [],
+        stored=stored,
+    )
 
 
-def contents(session: Session, wanted: list[tuple[str | None, str]]) -> Iterator[list[Any]]:
+def contents(
+    session: Session, wanted: list[tuple[str | None, str]]
+) -> Iterator[list[tuple[bytes, bool]]]:
     """Send each (path, hash), from the store where the path is None.
 
     Yields lists of (bytes, ends a file), so that small files share a message and large ones span

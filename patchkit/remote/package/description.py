@@ -1,17 +1,23 @@
-"""What can be told of a host's package without reading its files. It loads little, and so fast."""
+"""What can be told of a host's package without reading its files."""
 
 from __future__ import annotations
 
 import os
 import sys
 import time
-from typing import Any
+from typing import NamedTuple
 
 from patchkit.remote.package import manifest
 from patchkit.remote.session import Session
 
 METADATA = ("METADATA", "WHEEL", "entry_points.txt", "top_level.txt")
 _CLOCK_GRAIN_NS = 10**9
+
+
+class Description(NamedTuple):
+    version: str  # SGLang's.
+    python: str  # Such as "3.12".
+    metadata: dict[str, bytes]  # The dist-info files, by name.
 
 
 def fingerprint(session: Session) -> str | None:
@@ -33,11 +39,8 @@ def fingerprint(session: Session) -> str | None:
     return manifest.sha256(os.fsencode(repr((str(install.package), sorted(facts)))))
 
 
-def describe(session: Session) -> dict[str, Any]:
+def describe(session: Session) -> Description:
     install = session.install
     files = {name: install.dist_info / name for name in METADATA} if install.dist_info else {}
-    return {
-        "version": install.version,
-        "python": "{}.{}".format(*sys.version_info),
-        "metadata": {name: path.read_bytes() for name, path in files.items() if path.is_file()},
-    }
+    metadata = {name: path.read_bytes() for name, path in files.items() if path.is_file()}
+    return Description(install.version, "{}.{}".format(*sys.version_info), metadata)

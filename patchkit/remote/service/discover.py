@@ -30,7 +30,7 @@ print("", sys.executable, origin, sep="\\n")
 """
 
 
-def choose(session: Session, name: str, unit: str | None) -> str:
+def choose(session: Session, name: str, unit: str) -> str:
     """The Python of the one environment here that has SGLang."""
     if unit and (python := _python_of(unit)):
         return python

@@ -55,8 +55,7 @@ def roll_out(hosts: Sequence[Host], operation: Operation, options: Options) -> l
             if host not in connections:
                 connections[host] = stack.enter_context(connect(host))
             reply = operation(connections[host], _agent_options(host, options, dry_run))
-            with connections[host].checking("result"):
-                return HostResult(host.name, **reply)
+            return HostResult(host.name, **reply)
         except PatchkitError as error:
             stop.set()
             return HostResult(host.name, "failed", error=error)

@@ -11,6 +11,7 @@ from patchkit.hosts.config import find_hosts
 from patchkit.hosts.connection import connect
 from patchkit.hosts.host import Host
 from patchkit.hosts.parallel import each
+from patchkit.remote.deploy import deployment_status
 from patchkit.workspace import Workspace
 
 
@@ -51,8 +52,8 @@ def host_status(workspace: Workspace, specs: Sequence[str]) -> list[HostStatus]:
 
 
 def _ask(host: Host) -> HostStatus:
-    with connect(host) as connection, connection.checking("status"):
-        reply = connection.call("deploy.deployment_status.status")
+    with connect(host) as connection:
+        reply = connection.call(deployment_status.status)
         for key in ("deployment", "wiped"):
             reply[key] = reply[key] and Deployment(**reply[key])
         reply["history"] = [Deployment(**earlier) for earlier in reply["history"]]

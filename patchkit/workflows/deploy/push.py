@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from patchkit.hosts.config import find_hosts
 from patchkit.hosts.connection import Connection
+from patchkit.remote.deploy import operations
 from patchkit.workflows.deploy.fleet import HostResult, Options, roll_out
 from patchkit.workspace import Workspace
 
@@ -27,14 +28,13 @@ def push(
 
     def deploy(connection: Connection, agent_options: dict[str, Any]) -> Any:
         if not coming.done():
-            connection.call("deploy.operations.prepare")
+            connection.call(operations.prepare)
         offer = coming.result()
-        needs = connection.call("deploy.operations.needs", release=offer.release)
-        with connection.checking("request"):
-            contents = {digest: offer.contents[digest] for digest in needs["contents"]}
-            manifest = offer.manifest if needs["manifest"] else None
+        needs = connection.call(operations.needs, release=offer.release)
+        contents = {digest: offer.contents[digest] for digest in needs["contents"]}
+        manifest = offer.manifest if needs["manifest"] else None
         return connection.call(
-            "deploy.operations.push",
+            operations.push,
             release=offer.release,
             contents=contents,
             manifest=manifest,

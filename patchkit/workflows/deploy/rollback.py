@@ -7,6 +7,7 @@ from typing import Any
 
 from patchkit.hosts.config import find_hosts
 from patchkit.hosts.connection import Connection
+from patchkit.remote.deploy import operations
 from patchkit.workflows.deploy.fleet import HostResult, Options, roll_out
 from patchkit.workspace import Workspace
 
@@ -15,8 +16,6 @@ def rollback(
     workspace: Workspace, specs: Sequence[str], options: Options, *, original: bool = False
 ) -> list[HostResult]:
     def go_back(connection: Connection, agent_options: dict[str, Any]) -> Any:
-        return connection.call(
-            "deploy.operations.rollback", original=original, options=agent_options
-        )
+        return connection.call(operations.rollback, original=original, options=agent_options)
 
     return roll_out(find_hosts(workspace, specs), go_back, options)

@@ -10,6 +10,7 @@ from patchkit.hosts.config import find_hosts
 from patchkit.hosts.connection import connect
 from patchkit.hosts.host import Host
 from patchkit.hosts.parallel import each
+from patchkit.remote import machine_facts
 from patchkit.workflows.doctor.facts import Facts
 from patchkit.workflows.doctor.findings import Finding, findings
 from patchkit.workspace import Workspace
@@ -32,8 +33,8 @@ def examine(workspace: Workspace, specs: Sequence[str]) -> list[Examination]:
 
 
 def _examine(host: Host) -> Examination:
-    with connect(host) as connection, connection.checking("list of facts"):
-        facts = Facts.from_reply(connection.call("machine_facts.gather"))
+    with connect(host) as connection:
+        facts = Facts.from_reply(connection.call(machine_facts.gather))
         return Examination(host.name, _summary(facts), findings(facts))
 
 

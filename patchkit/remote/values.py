@@ -1,0 +1,95 @@
+"""Rebuild typed values from the JSON that crosses a connection, and check them on the way.
+
+A library such as pydantic would do this, but a host need have nothing installed.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import typing
+from collections import abc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+
+class Mismatch(ValueError):
+    """A value is not of the type that its annotation names."""
+
+
+def plain(value: Any) -> Any:
+    """What JSON holds for a value that `json` does not know. A NamedTuple goes as a list."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, abc.Set):
+        return list(value)
+    if isinstance(value, abc.Mapping):
+        return dict(value)
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+
+
+def parse(kind: Any, value: Any) -> Any:
+    """`value` as an instance of the annotation `kind`. Raises Mismatch."""
+    return _parser(kind)(value)
+
+
+@functools.lru_cache(None)
+def _parser(kind: Any) -> Callable[[Any], Any]:
+    origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if kind in (Any, object):
+        return lambda value: value
+    if kind in (str, int, bool, bytes, type(None)):
+        return lambda value: _checked(value, kind)
+    if kind is float:
+        return lambda value: _checked(value, float, int)
+    if kind is Path:
+        return lambda value: Path(_checked(value, str))
+    if origin is Literal:
+        return lambda value: value if value in inner else _mismatch(value)
+    if origin is typing.Union or getattr(origin, "__name__", "") == "UnionType":
+        return functools.partial(_first_that_fits, inner)
+    if origin in (dict, abc.Mapping):
+        item = _parser(inner[1])
+        return lambda value: {key: item(each) for key, each in _checked(value, dict).items()}
+    if origin is tuple and inner[-1:] != (...,):
+        items = [_parser(each) for each in inner]
+        return lambda value: tuple(
+            [item(value[at]) for at, item in enumerate(items)]
+            if len(_checked(value, list)) == len(items)
+            else _mismatch(value)
+        )
+    if origin in (list, tuple, set, frozenset, abc.Sequence):
+        item, build = _parser(inner[0]), list if origin is abc.Sequence else origin
+        return lambda value: build(map(item, _checked(value, list)))
+    return functools.partial(_record, kind, typing.get_type_hints(kind))
+
+
+def _record(kind: Any, fields: dict[str, Any], value: Any) -> Any:
+    """A NamedTuple, a TypedDict or a dataclass."""
+    if type(value) is list and issubclass(kind, tuple) and len(value) == len(fields):
+        value = {name: value[at] for at, name in enumerate(fields)}
+    if not getattr(kind, "__required_keys__", set()) <= _checked(value, dict).keys() <= {*fields}:
+        _mismatch(value)
+    parsed = {name: parse(fields[name], each) for name, each in value.items()}
+    try:
+        return kind(**parsed)
+    except TypeError:  # A field with no default is missing.
+        return _mismatch(value)
+
+
+def _first_that_fits(kinds: tuple[Any, ...], value: Any) -> Any:
+    for kind in kinds:
+        try:
+            return parse(kind, value)
+        except Mismatch:
+            continue
+    return _mismatch(value)
+
+
+def _checked(value: Any, *kinds: type) -> Any:
+    return value if type(value) in kinds else _mismatch(value)
+
+
+def _mismatch(value: Any) -> Any:
+    raise Mismatch(f"an unexpected {type(value).__name__}")
