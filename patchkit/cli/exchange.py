@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     epilog=example(
         "patchkit import fix.patch --series myfixes",
         "git format-patch -3 --stdout | patchkit import - --series myfixes",
+        "patchkit import --update vendor/patches --series vendor",
     ),
 )
 @click.argument("files", metavar="FILE...", nargs=-1, type=click.Path(allow_dash=True))
@@ -37,34 +38,48 @@ if TYPE_CHECKING:
     help="The series to create or extend.",
 )
 @click.option("--why", metavar="TEXT", help="The reason. Default: the message or the file's name.")
+@click.option(
+    "--update", is_flag=True, help="Follow revised patches: add, change, reorder and remove steps."
+)
 @json_option
 @pass_workspace
 def import_(
-    workspace: Workspace, files: tuple[str, ...], series: str, why: str | None, as_json: bool
+    workspace: Workspace,
+    files: tuple[str, ...],
+    series: str,
+    why: str | None,
+    update: bool,
+    as_json: bool,
 ) -> None:
     """Add patches to a series, a step for each.
 
-    FILE is a patch, an mbox, a folder of numbered patches, a quilt `series` file, or - for
-    standard input. Each patch must fit the snapshot exactly; otherwise nothing is added.
+    FILE is a patch, an mbox, a folder of numbered patches, a quilt `series` file, a folder of
+    whole replacement files, or - for standard input. Each patch must fit the snapshot exactly;
+    otherwise nothing is added. Only the sglang package is patched.
     """
     from patchkit import progress
     from patchkit.workflows.exchange.importing import import_patches
+    from patchkit.workflows.exchange.updating import update_patches
 
     if not files and sys.stdin.isatty():
         raise click.UsageError("name a FILE, or pipe a patch in.")
-    result = import_patches(workspace, files or ["-"], series, why=why and why.strip())
+    workflow = update_patches if update else import_patches
+    result = workflow(workspace, files or ["-"], series, why=why and why.strip())
     if as_json:
         return emit_json(result)
     for patch in result.patches:
         source = click.format_filename(patch.source)
         if patch.step:
-            click.echo(f"{series}: added {patch.step} ({count(len(patch.files), 'file')})")
+            files_changed = count(len(patch.files), "file")
+            click.echo(f"{series}: {patch.outcome} {patch.step} ({files_changed})")
         else:
             click.echo(f"left out {source}: it touches nothing in the package")
         for path in patch.left_out:
             click.echo(f"  left out, outside the package: {click.format_filename(path)}")
         for note in patch.notes:
             progress.warn(f"{source}: {note}")
+    for step in result.removed:
+        click.echo(f"{series}: removed {step}")
     return click.echo(f"next: patchkit apply {' '.join(result.stack)}")
 
 

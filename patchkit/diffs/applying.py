@@ -10,6 +10,7 @@ from patchkit.diffs import binary, limits
 from patchkit.diffs.locating import locate
 from patchkit.diffs.model import AlreadyApplied, Hunk, Part, bytes_of, has_id, lines_of
 from patchkit.diffs.placing import place
+from patchkit.diffs.symlinks import Symlinks
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
 from patchkit.files import Changes, File, Files, Overlay, check_folders
 
@@ -34,12 +35,15 @@ def apply_diff(data: bytes, tree: Overlay) -> None:
     tree.update(apply_parts(parts, tree))
 
 
-def apply_parts(parts: list[Part], tree: Files) -> Changes:
-    """What the located `parts` change in `tree`."""
+def apply_parts(parts: list[Part], tree: Files, symlinks: Symlinks | None = None) -> Changes:
+    """What the located `parts` change in `tree`. `symlinks` are those of earlier patches."""
+    symlinks, links = symlinks or Symlinks(), [part for part in parts if part.is_symlink]
     run = _Run(parts, tree)
+    for part in links:  # First, since a file may take a link's place.
+        run.changes |= symlinks.remove(part, tree)
     there: list[str] = []
     size = 0
-    for part in parts:
+    for part in (part for part in parts if not part.is_symlink):
         try:
             size += run.apply(part)
         except AlreadyApplied as error:
@@ -48,6 +52,7 @@ def apply_parts(parts: list[Part], tree: Files) -> Changes:
             doubt = f"\n  {part.doubt}" if part.doubt and part.doubt not in error.message else ""
             raise type(error)(f"{part.name}: {error.message}{doubt}", error.hint) from None
         limits.check_result(size)
+    run.changes |= symlinks.copies(links, Overlay(tree, run.changes))
     changes = {path: file for path, file in run.changes.items() if file != tree.get(path)}
     if not changes:
         raise AlreadyApplied(
@@ -87,7 +92,7 @@ class _Run:
         return self.changes[path] if path in self.changes else self.tree.get(path)
 
     def source(self, part: Part) -> File | None:
-        """Git moves and copies files as they were before the patch, unless two were joined."""
+        """git moves and copies files as they were before the patch, unless two were joined."""
         current = self.get(part.old)
         if not (part.move and part.old) or (current and has_id(current.data, part.old_id)):
             return current

@@ -8,7 +8,7 @@ from itertools import product
 
 from patchkit.diffs import cleaning
 from patchkit.diffs.commits import Commit, message_text, split_commits
-from patchkit.diffs.model import Part, Patch
+from patchkit.diffs.model import EmptyHeader, Part, Patch
 from patchkit.diffs.scanning import scan
 from patchkit.errors import BadInput
 
@@ -62,7 +62,11 @@ def _read(commit: Commit) -> Patch:
         parts = scan(lines)
     elif not commit.subject:
         _forbid_indented(lines, parts)
-    message, notes = commit.message, []
+    message, first_line = commit.message, parts[0].line if parts else 1
+    empty = [part.name for part in parts if isinstance(part.flaw, EmptyHeader)]
+    parts = [part for part in parts if not isinstance(part.flaw, EmptyHeader)]
+    changed = {part.name for part in parts}
+    notes = [f"{name} has a header, but no change" for name in empty if name not in changed]
     if message is None:
         if commit.subject and parts and not parts[0].from_git and parts[-1].from_git:
             raise BadInput(
@@ -70,7 +74,7 @@ def _read(commit: Commit) -> Patch:
                 "so it is ambiguous what to apply",
                 "delete the quoted diff from the message.",
             )
-        message = message_text(lines[: parts[0].line - 1] if parts else [], commit.charset)
+        message = message_text(lines[: first_line - 1], commit.charset)
         message = _LEAD_IN.split(message, maxsplit=1)[0]
     elif _HUNK.search(message):
         notes.append("a diff quoted in the commit message is not applied")
@@ -92,7 +96,7 @@ def _forbid_indented(lines: list[str], parts: list[Part]) -> None:
                     "it is ambiguous whether to apply it",
                     "remove its indentation, or delete it.",
                 )
-        if part.flaw:
+        if part.flaw and not isinstance(part.flaw, EmptyHeader):
             return  # There is no telling where it ends.
         done = max(part.line, part.last_line)
 

@@ -20,6 +20,10 @@ _UPSTREAM = re.compile(
     r"3rdparty|assets|benchmarks?|docker|docs.*|examples|experimental|proto|python|rust|scripts"
     r"|sgl-.*|tests?|README\.md|LICENSE|Makefile|\.(?!\.$).*"
 )
+# Packages beside SGLang whose folders have names that sglang/ has too, such as cli/.
+_NEIGHBOURS = re.compile(
+    r"(flashinfer|flash_attn|vllm|torch|triton|transformers|sgl_kernel|xgrammar|deep_gemm)([-_].*)?"
+)
 _DEEPEST_PREFIX = 32
 _BACKUP = re.compile(r"(\.(orig|bak|old|new|backup|patched|modified)|~)$")
 _LITTER = re.compile(r"(^|/)__pycache__(/|$)|\.(pyc|orig|rej|swp)$")
@@ -201,6 +205,8 @@ class _Layout:
             )
             return None if in_clone and not sure and not self.is_ours(below[0]) else path
         path = "/".join(words)
+        if self.is_other_package(words):
+            return None
         if not name.startswith("/"):
             if self.is_ours(words[0]) or self.from_package:
                 return path
@@ -224,6 +230,18 @@ class _Layout:
                 "put the path below sglang/ into the patch's `+++` line.",
             )
         return self.subfolders[0] + path
+
+    def is_other_package(self, words: list[str]) -> bool:
+        """Whether a name that does not pass through sglang/ passes through another package."""
+        for above, word in zip(["", *words], words[:-1], strict=False):
+            if self.is_ours(word) or word.startswith(PACKAGE):
+                return False
+            if above in _PARENTS[1:]:
+                return True
+            if _NEIGHBOURS.fullmatch(word) and "srt" not in words:
+                # The patch may have been made beside a folder of ours, such as layers/triton.
+                return not any(folder.endswith(f"/{word}") for folder in self.folders)
+        return False
 
     def is_meant(self, path: str, part: Part) -> bool:
         """Both upstream and the package have test/ and a README.md: see which the part fits."""

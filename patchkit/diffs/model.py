@@ -14,7 +14,11 @@ class AlreadyApplied(DoesNotFit):
 
 
 class Flaw(BadInput):
-    """One file's part of a patch cannot be read. That matters only inside the package."""
+    """One file's part of a patch cannot be read. It is an error only inside the package."""
+
+
+class EmptyHeader(Flaw):
+    """A file's header with no change below it. git skips one, and so does patchkit."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Part:
     old_id: str = ""  # From git's `index` line.
     new_id: str = ""
     from_git: bool = False
+    is_symlink: bool = False  # Then its one line is the link's target.
     unconditional: bool = False  # A deletion that does not say what the file holds.
     flaw: Flaw | None = None
     # Damage that the patch may have taken on its way. If so, the `index` line gets the last word.

@@ -1,6 +1,7 @@
-"""Divide a patch into its files' parts, so that each line is a header, a hunk's or prose.
+"""Divide a patch into one part for each file. Every line is a header, in a hunk, or prose.
 
-Whatever looks like a change and cannot be read as one becomes a flaw of the file that it is about.
+A line that looks like a change but cannot be read as one is never skipped: it is recorded as a
+flaw of the file that it belongs to.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import re
 from collections.abc import Callable
 
 from patchkit.diffs import binary, chat_format, context_format, hunks
-from patchkit.diffs.model import Flaw, Part, excerpt, has_id
+from patchkit.diffs.model import EmptyHeader, Flaw, Part, excerpt, has_id
 from patchkit.diffs.names import git_names, header_name, unquote
 from patchkit.errors import BadInput
 
@@ -20,6 +21,7 @@ _GIT_FIELD = re.compile(
 _IDS = re.compile(r"([0-9a-f]{4,64})\.\.([0-9a-f]{4,64})(?: (\d+))?")
 _NORMAL_DIFF = re.compile(r"\d+(,\d+)?[acd]\d+(,\d+)?")
 _NO_CONTENT = "it is a binary file, and the patch says only that it differs"
+_NO_HUNK = "the patch is truncated or incomplete: no hunk follows the file's header"
 _BINARY_HINT = "make the patch again with `git diff --binary`."
 _UNIFIED_HINT = "make the patch again with `git diff` or `diff -ruN`."
 # Lines that stand for a change without holding it. The group is the file's name.
@@ -76,10 +78,26 @@ class _Scanner:
         except Flaw as flaw:
             part.flaw = flaw
         part.last_line = self.at
+        if self.is_repeated(part):
+            self.announced = announced
+            return
+        is_last = isinstance(part.flaw, EmptyHeader) and self.at_end()
+        if is_last and all(other.name != part.name for other in self.parts):
+            part.flaw = Flaw(_NO_HUNK, _UNIFIED_HINT)  # Here the patch was probably cut off.
         names = {_base_name(name) for name in (part.old, part.new) if name}
         if announced and self.parts[-1] is announced and _base_name(announced.name) in names:
             self.parts.pop()
         self.parts.append(part)
+
+    def is_repeated(self, part: Part) -> bool:
+        """Whether the part is only a header, and the same lines come again right after it."""
+        header = self.lines[part.line - 1 : self.at]
+        return (
+            not (part.hunks or part.blob) and header == self.lines[self.at : self.at + len(header)]
+        )
+
+    def at_end(self) -> bool:
+        return not any(self.lines[at].strip() for at in range(self.at, len(self.lines)))
 
     def git_part(self, part: Part) -> None:
         part.from_git = True
@@ -121,7 +139,7 @@ class _Scanner:
         self.at += 2
         self.read_hunks(part)
         if not part.hunks:
-            raise Flaw("the patch is incomplete: no hunk follows the file's header", _UNIFIED_HINT)
+            raise EmptyHeader(_NO_HUNK)
         # Reproducible builds date real files at the epoch too, so the hunks must agree.
         if old_absent and part.new and not any(hunk.old for hunk in part.hunks):
             part.old = None
@@ -169,6 +187,8 @@ class _Scanner:
 
     def prose(self, text: str) -> None:
         if text.startswith("Index: ") and self.text(1).startswith("====="):
+            if self.text(2) == text:
+                return  # It is written twice.
             self.flawed(unquote(text[7:]), "the patch names it, but has no text (binary or empty?)")
             self.announced = self.parts[-1]
         elif only := re.fullmatch(r"Only in (\S+): (.+)", text):
@@ -196,8 +216,9 @@ class _Scanner:
         self.parts.append(Part(name, name, self.at + 1, flaw=Flaw(cause, hint)))
 
     def orphan(self, cause: str) -> None:
-        """Only the rest of a part that is flawed already can be assigned to a file."""
-        if not self.parts or not self.parts[-1].flaw:
+        """Refuse a change that belongs to no file, unless it is the rest of a flawed part."""
+        flaw = self.parts[-1].flaw if self.parts else None
+        if flaw is None or isinstance(flaw, EmptyHeader):
             after = f" (after the part for {self.parts[-1].name})" if self.parts else ""
             raise BadInput(cause + after, _UNIFIED_HINT)
 
@@ -222,17 +243,22 @@ def _take_fields(part: Part, fields: dict[str, str]) -> None:
         part.old_id, part.new_id = ids[1], ids[2]
         modes += filter(None, [ids[3]])
     for mode in modes:
-        if not re.fullmatch("100[0-7]{3}", mode):
-            kind = {"120000": "a symlink", "160000": "a submodule"}.get(mode, f"of mode {mode}")
+        if not re.fullmatch("100[0-7]{3}|120000", mode):
+            kind = "a submodule" if mode == "160000" else f"of mode {mode}"
             raise Flaw(f"it is {kind}, and the package holds only regular files")
+    part.is_symlink = "120000" in modes
+    if part.is_symlink and set(modes) != {"120000"}:
+        raise Flaw("the header is malformed: it calls the file both a symlink and a regular file")
     if mode := fields.get("new file mode") or fields.get("new mode", ""):
         part.executable = bool(int(mode, 8) & 0o100)
 
 
 def _require_content(part: Part, fields: dict[str, str]) -> None:
-    """Git writes no hunk for a mode, an exact move, a deletion under -D or an empty file."""
+    """git writes no hunk for a mode, an exact move, a deletion under -D or an empty file."""
     if part.hunks:
         return
+    if fields.keys() <= {"index", "headers"} and part.old_id == part.new_id:
+        raise EmptyHeader(_NO_HUNK)
     if part.old is None:
         complete = not part.new_id or has_id(b"", part.new_id)
     elif part.new is None:
@@ -241,4 +267,4 @@ def _require_content(part: Part, fields: dict[str, str]) -> None:
         unchanged = part.old_id == part.new_id and fields.get("similarity index", "100%") == "100%"
         complete = unchanged and bool(part.move or "new mode" in fields)
     if not complete or "headers" in fields:
-        raise Flaw("the patch is truncated: no hunk follows the file's header", _UNIFIED_HINT)
+        raise Flaw(_NO_HUNK, _UNIFIED_HINT)

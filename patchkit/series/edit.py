@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from patchkit.errors import BadInput
 from patchkit.files import File, FolderFiles, write_atomically
 from patchkit.series.catalog import available
 from patchkit.series.model import FORMAT, MANIFEST, Series, check_name, read_series
+from patchkit.series.step_text import free_name, toml_text
 from patchkit.workspace import Workspace
 
 
@@ -39,10 +39,7 @@ class Editor:
 
     def free_name(self, wanted: str) -> str:
         """A step name made from any text, that no step has yet."""
-        slug = re.sub(r"[\W_]+", "-", wanted.lower()).strip("-")[:48].rstrip("-") or "step"
-        taken = self._taken()
-        numbered = (f"{slug}-{number}" for number in range(2, len(taken) + 3))
-        return next(name for name in (slug, *numbered) if name not in taken)
+        return free_name(wanted, self._taken())
 
     def free_path(self, folder: str, stem: str, suffix: str) -> str:
         path, number = f"{folder}/{stem}{suffix}", 1
@@ -57,7 +54,7 @@ class Editor:
             raise BadInput(
                 f'{self.folder.name} already has a step "{name}"', "choose another name."
             )
-        step = {"name": check_name(name, "step"), "why": _text(why), **action}
+        step = {"name": check_name(name, "step"), "why": toml_text(why), **action}
         text = tomlfile.read_text(self.folder / MANIFEST).rstrip("\n")
         self.write(MANIFEST, f"{text}\n\n{tomlkit.dumps({'step': [step]})}".encode())
         self._taken().add(name)
@@ -89,7 +86,9 @@ class Editor:
 
     def set_why(self, step: str, why: str) -> None:
         with self.document() as document:
-            next(entry for entry in document["step"] if entry["name"] == step)["why"] = _text(why)
+            next(entry for entry in document["step"] if entry["name"] == step)["why"] = toml_text(
+                why
+            )
 
     @contextmanager
     def document(self) -> Iterator[Any]:
@@ -153,8 +152,3 @@ def _put(path: Path, file: File | None) -> None:
         path.unlink(missing_ok=True)
     else:
         write_atomically(path, file.data, executable=file.executable)
-
-
-def _text(value: str) -> Any:
-    value = value.strip().encode(errors="replace").decode()
-    return tomlkit.string(value, multiline="\n" in value and "\r" not in value)

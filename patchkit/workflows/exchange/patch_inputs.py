@@ -1,4 +1,4 @@
-"""What `import` reads: files, standard input, folders of patches and quilt series."""
+"""What `import` reads: files, standard input, folders and quilt series."""
 
 from __future__ import annotations
 
@@ -6,70 +6,87 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from patchkit import progress
 from patchkit.diffs import limits
 from patchkit.errors import BadInput
+from patchkit.files import PACKAGE, File, FolderFiles, read_file
 from patchkit.remote.text import decode
 
 _SUFFIXES = (".patch", ".diff", ".mbox", ".eml")
 
 
 @dataclass(frozen=True)
-class PatchFile:
+class Input:
+    """A patch file, or a folder of replacement files."""
+
     name: str
-    data: bytes
+    data: bytes = b""
+    replacements: dict[str, File] = field(default_factory=dict)
+    origin: str = ""
+    """The folder that it came from, if it came with others."""
+    is_listed: bool = False
+    """Whether that folder, or its quilt series, was named as a whole."""
 
 
-def read_inputs(specs: Sequence[str]) -> list[PatchFile]:
-    """Every patch file that `specs` name, in order. The size limit is on their sum."""
-    files: list[PatchFile] = []
-    total = 0
-    for path in (path for spec in specs for path in _expand(spec)):
-        name = path.name if path else "standard input"
+def read_inputs(specs: Sequence[str]) -> list[Input]:
+    """Everything that `specs` name, in order. The size limit is on their sum."""
+    inputs: list[Input] = []
+    budget = _Budget()
+    for spec in specs:
+        if spec == "-":
+            inputs.append(Input("standard input", budget.read("standard input", sys.stdin.buffer)))
+            continue
+        paths, is_listed = _expand(spec)
+        folder = Path(os.path.abspath(spec if os.path.isdir(spec) else os.path.dirname(spec)))
+        origin = "/".join(folder.parts[-2:]) if is_listed or len(specs) > 1 else ""
+        if not paths:
+            inputs.append(Input(folder.name, replacements=_replacements(folder, budget)))
+        for path in paths:
+            budget.check(path.name, path.stat().st_size)
+            with path.open("rb") as stream:
+                inputs.append(
+                    Input(path.name, budget.read(path.name, stream), {}, origin, is_listed)
+                )
+    return inputs
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self.used = 0
+
+    def check(self, name: str, size: int) -> None:
         try:
-            if path is None:
-                data = _read(sys.stdin.buffer, total)
-            else:
-                limits.check_size(total + path.stat().st_size)
-                with path.open("rb") as stream:
-                    data = _read(stream, total)
+            limits.check_size(self.used + size)
         except BadInput as error:
             raise BadInput(f"{name}: {error.message}", error.hint) from None
-        files.append(PatchFile(name, data))
-        total += len(data)
-    return files
+
+    def read(self, name: str, stream: BinaryIO) -> bytes:
+        """A pipe does not tell its size beforehand."""
+        chunks = []
+        while chunk := stream.read(limits.MIB):
+            self.check(name, len(chunk))
+            self.used += len(chunk)
+            chunks.append(chunk)
+        return b"".join(chunks)
 
 
-def _read(stream: BinaryIO, total: int) -> bytes:
-    """A pipe does not tell its size beforehand."""
-    chunks = []
-    while chunk := stream.read(limits.MIB):
-        total += len(chunk)
-        limits.check_size(total)
-        chunks.append(chunk)
-    return b"".join(chunks)
-
-
-def _expand(spec: str) -> Sequence[Path | None]:
-    if spec == "-":
-        return [None]
+def _expand(spec: str) -> tuple[list[Path], bool]:
+    """The patch files that `spec` names, and whether it names a whole set of them."""
     path = Path(spec)
     if not os.path.exists(spec):
         is_address = re.match("https?://", spec)
         hint = "pipe it in: `curl -L ADDRESS.diff | patchkit import - ...`." if is_address else None
         raise BadInput(f"there is no file {spec}", hint or "check the path.")
-    if path.is_dir():
-        listing = next((entry for entry in path.iterdir() if _is_listing(entry)), None)
-        found = list(_listed(listing)) if listing else _in_folder(path)
-    else:
-        found = list(_listed(path)) if _is_listing(path) else [path]
-    if not found:
-        raise BadInput(f"{spec} holds no patch", f"patch files end in {', '.join(_SUFFIXES)}.")
-    return found
+    listing = next(filter(_is_listing, path.iterdir() if path.is_dir() else [path]), None)
+    if listing is None:
+        return (_in_folder(path), True) if path.is_dir() else ([path], False)
+    if not (found := list(_listed(listing))):
+        raise BadInput(f"{listing} holds no patch", "list one on each line.")
+    return found, True
 
 
 def _is_listing(path: Path) -> bool:
@@ -83,22 +100,40 @@ def _in_folder(folder: Path) -> list[Path]:
         pieces = re.split("([0-9]+)", path.name.lower())
         return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
-    found = []
-    for path in sorted(sorted(folder.iterdir()), key=order):
-        if path.name.startswith("."):
-            continue
-        if path.suffix.lower() in _SUFFIXES and not path.is_dir():
-            found.append(path)
-        else:
-            progress.warn(f"{path} is left out: it is not a {' or '.join(_SUFFIXES[:2])} file")
+    paths = sorted(sorted(p for p in folder.iterdir() if not p.name.startswith(".")), key=order)
+    found = [path for path in paths if path.suffix.lower() in _SUFFIXES and not path.is_dir()]
+    for path in sorted(set(paths) - set(found)) if found else ():
+        advice = "; import it by itself if it holds patches or replacement files" * path.is_dir()
+        progress.warn(f"{path} is left out: it is not a .patch or .diff file{advice}")
     return found
+
+
+def _replacements(folder: Path, budget: _Budget) -> dict[str, File]:
+    """The folder's files. If it stands for a folder of the package, their names start there."""
+    starts = [at for at, word in enumerate(folder.parts) if word in (PACKAGE, "srt")]
+    is_inside = starts and (
+        starts[-1] == len(folder.parts) - 1 or folder.parts[starts[-1]] == "srt"
+    )
+    prefix = "/".join([*folder.parts[starts[-1] :], ""]) if is_inside else ""
+    files = {}
+    for name in FolderFiles(folder).paths():
+        if name.lower().endswith(_SUFFIXES):
+            raise BadInput(f"{folder} holds no patch itself, but {name} is one", "name its folder.")
+        if name.endswith((".pyc", "~", ".orig", ".bak")) or "/." in f"/{name}":
+            progress.warn(f"{folder / name} is left out: it is hidden, or a backup")
+            continue
+        budget.check(name, size := (folder / name).stat().st_size)
+        budget.used += size
+        files[prefix + name] = read_file(folder / name)
+    if not files:
+        raise BadInput(f"{folder} holds no patch", f"patch files end in {', '.join(_SUFFIXES)}.")
+    return files
 
 
 def _listed(listing: Path) -> Iterator[Path]:
     """Quilt's format: a name and options on each line, and `#` before a comment."""
-    limits.check_size(listing.stat().st_size)
-    text = decode(listing.read_bytes(), "replace")
-    for number, line in enumerate(text.splitlines(), 1):
+    _Budget().check(listing.name, listing.stat().st_size)
+    for number, line in enumerate(decode(listing.read_bytes(), "replace").splitlines(), 1):
         words = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].split()
         # The prefix is worked out anyway, so -p has nothing to add.
         while len(words) > 1 and re.fullmatch(r"-p\d*|\d+|-R", words[-1]):

@@ -1,0 +1,72 @@
+"""series.toml as one piece of text for each step, so that steps can move with their comments.
+
+tomlkit counts a comment above `[[step]]` as the end of the step before it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+import tomllib
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import tomlkit
+
+from patchkit.errors import BadInput
+from patchkit.series.model import MANIFEST
+
+_STEP = re.compile(r"(?m)(^[ \t]*#.*\n)*^[ \t]*\[\[[ \t]*step[ \t]*\]\]")
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[\W_]+", "-", text.lower()).strip("-")[:48].rstrip("-") or "step"
+
+
+def free_name(wanted: str, taken: Container[str]) -> str:
+    """A step name made from any text."""
+    numbered = (f"{slug(wanted)}-{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([slug(wanted)], numbered) if name not in taken)
+
+
+def toml_text(value: str) -> Any:
+    value = value.strip().encode(errors="replace").decode()
+    return tomlkit.string(value, multiline="\n" in value and "\r" not in value)
+
+
+@dataclass
+class StepTexts:
+    head: str
+    steps: list[str]
+
+    @classmethod
+    def split(cls, text: str, count: int) -> StepTexts:
+        pieces, start = [], 0
+        for found in _STEP.finditer(text):
+            try:
+                tomllib.loads(text[start : found.start()])
+            except tomllib.TOMLDecodeError:
+                continue  # The match is inside a string.
+            pieces.append(text[start : found.start()])
+            start = found.start()
+        head, *steps = [*pieces, text[start:]]
+        if len(steps) != count:
+            raise BadInput(f"cannot rewrite {MANIFEST}", "start each step with a line `[[step]]`.")
+        return cls(head, steps)
+
+    def add(self, name: str, why: str, *, diff: str) -> None:
+        self.steps.append(
+            tomlkit.dumps({"step": [{"name": name, "why": toml_text(why), "diff": diff}]})
+        )
+
+    def add_edited(self, text: str, name: str, why: str | None) -> None:
+        """Add a step from its text, with another name and, if one is given, another reason."""
+        document: Any = tomlkit.parse(text)
+        document["step"][0]["name"] = name
+        if why is not None:
+            document["step"][0]["why"] = toml_text(why)
+        self.steps.append(tomlkit.dumps(document))
+
+    def joined(self) -> str:
+        return "\n\n".join(piece.strip("\n") for piece in (self.head, *self.steps)) + "\n"

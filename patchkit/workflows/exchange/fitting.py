@@ -1,0 +1,188 @@
+"""Try incoming patches on a tree in memory, one after another, and collect all that fail."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import PurePath
+
+from patchkit.diffs import limits, make_diff
+from patchkit.diffs.applying import apply_parts
+from patchkit.diffs.decoding import decode
+from patchkit.diffs.locating import locate, made_in_clone
+from patchkit.diffs.model import Part, Patch, has_id
+from patchkit.diffs.symlinks import Symlinks
+from patchkit.errors import BadInput, DoesNotFit, PatchkitError
+from patchkit.files import PACKAGE, Changes, Files, Overlay
+from patchkit.workflows.exchange.patch_inputs import Input, read_inputs
+from patchkit.workflows.exchange.replacements import replace_files
+
+_WHOLE_FILES = (
+    "whole files do not say which release they were made for. If it was another one, this step "
+    "undoes upstream's changes to them: read its diff"
+)
+
+
+@dataclass(frozen=True)
+class Incoming:
+    """One commit, one patch that is not divided into commits, or one folder of files."""
+
+    input: Input
+    patch: Patch = field(default_factory=lambda: Patch([]))
+    error: PatchkitError | None = None
+    """Why the input cannot be read."""
+
+    def __str__(self) -> str:
+        name, subject = self.input.name, self.patch.subject
+        return f'{name}, "{subject}"' if subject else name
+
+    @property
+    def why(self) -> str:
+        return f"{self.patch.subject or self.input.name}\n\n{self.patch.body}".strip()
+
+    def title(self, *, numbered: bool) -> str:
+        """The text that the step's name is made from."""
+        if not self.patch.subject:
+            return PurePath(self.input.name).stem
+        number = re.match(r"(?:v\d+-)?(\d+)[-_. ]", self.input.name) if numbered else None
+        return f"{number[1]} {self.patch.subject}" if number else self.patch.subject
+
+    @cached_property
+    def digest(self) -> str:
+        """Names what it changes. Dates, line numbers and the message do not count."""
+        parts = [
+            (p.old, p.new, p.executable, p.blob, [(hunk.old, hunk.new) for hunk in p.hunks])
+            for p in self.patch.parts
+        ]
+        return short_hash(ascii((parts, self.input.replacements)).encode())
+
+
+def short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def read_incoming(specs: Sequence[str]) -> list[Incoming]:
+    incoming = []
+    for source in read_inputs(specs):
+        try:
+            patches = [Patch([])] if source.replacements else decode(source.data)
+        except PatchkitError as error:
+            incoming.append(Incoming(source, error=error))
+            continue
+        if len(patches) > 1 and not source.origin:  # An mbox is a whole set too.
+            source = replace(source, origin=source.name, is_listed=True)
+        incoming += [Incoming(source, patch) for patch in patches]
+    return incoming
+
+
+@dataclass(frozen=True)
+class Fitted:
+    changes: Changes = field(default_factory=dict)
+    diff: bytes = b""
+    left_out: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Fitter:
+    """Each patch that fits changes `tree`. `finish` raises if any did not."""
+
+    def __init__(self, tree: Overlay, incoming: Sequence[Incoming]) -> None:
+        self.tree = tree
+        self.symlinks = Symlinks()
+        self._in_clone = made_in_clone(part for item in incoming for part in item.patch.parts)
+        self._misses: list[tuple[str, PatchkitError]] = []
+        self._missed_files: dict[str, str] = {}
+
+    def fit(self, item: Incoming) -> Fitted:
+        with self.trying(str(item)):
+            return self._fit(item)
+        return Fitted()
+
+    def _fit(self, item: Incoming) -> Fitted:
+        if item.error:
+            raise item.error
+        notes = list(item.patch.notes)
+        if item.input.replacements:
+            changes, left_out = replace_files(item.input.replacements, self.tree)
+            notes += [_WHOLE_FILES] * bool(changes)
+        else:
+            parts, left_out = locate(item.patch.parts, self.tree, series_in_clone=self._in_clone)
+            changes = self._apply(parts, str(item)) if parts else {}
+            notes += [
+                f"{part.new} is a symlink to {target}; the step holds a copy of what it points to"
+                for part in parts
+                if part.is_symlink and (target := self.symlinks.targets.get(part.new or ""))
+            ]
+        diff = make_diff(self.tree, changes)
+        limits.check_size(len(diff))
+        limits.check_lines(diff.count(b"\n"))
+        self.tree.update(changes)
+        return Fitted(changes, diff, tuple(left_out), tuple(notes))
+
+    def _apply(self, parts: list[Part], source: str) -> Changes:
+        symlinks = Symlinks(self.symlinks.targets)
+        try:
+            changes = apply_parts(parts, self.tree, symlinks)
+            _check_encoding(parts, changes, self.tree)
+        except PatchkitError as error:
+            earlier = self._missed_files.get(error.message.partition(": ")[0])
+            self._missed_files |= {part.name: source for part in parts}
+            if earlier is None:
+                raise
+            remark = f"\n  it may only need {earlier}, which changes that file too"
+            raise type(error)(error.message + remark, error.hint) from None
+        self.symlinks = symlinks
+        return changes
+
+    @contextmanager
+    def trying(self, source: str) -> Iterator[None]:
+        """Record an error as a miss of `source`, and go on."""
+        try:
+            yield
+        except (BadInput, DoesNotFit) as error:
+            self._misses.append((source, error))
+
+    def finish(self) -> None:
+        if not self._misses:
+            return
+        lines = [f"{source}: {error.message}" for source, error in self._misses]
+        errors = [error for _, error in self._misses]
+        if len(lines) > 1:
+            lines = [f"{len(lines)} patches fail", *(line.replace("\n", "\n  ") for line in lines)]
+        default = "check that the patch is whole, and made for the snapshot's release."
+        advice = " Also, ".join(dict.fromkeys(error.hint or default for error in errors))
+        kind = BadInput if any(isinstance(error, BadInput) for error in errors) else DoesNotFit
+        raise kind("\n  ".join(lines), f"nothing was changed; {advice}")
+
+
+def require_changes(fitted: Sequence[Fitted]) -> None:
+    if any(fit.diff for fit in fitted):
+        return
+    outside = [path for fit in fitted for path in fit.left_out]
+    some = ", ".join(outside[:10]) + (f" and {len(outside) - 10} more" if outside[10:] else "")
+    cause = f"only the {PACKAGE} package is patched, and every file is outside it ({some})"
+    raise BadInput(
+        f"nothing to import: {cause if outside else 'no diff'}",
+        f"patchkit changes only the files below python/{PACKAGE}/. Patch another package, such as "
+        "FlashInfer, where you install it.",
+    )
+
+
+def _check_encoding(parts: list[Part], changes: Changes, before: Files) -> None:
+    """A patch that an editor saved in a legacy encoding would spoil a UTF-8 file."""
+    for part in {part.name: part for part in parts if part.hunks and not part.is_symlink}.values():
+        old, new = before.get(part.old) if part.old else None, changes.get(part.name)
+        was_text = _is_utf8(old.data) if old else part.name.endswith(".py")
+        if new and was_text and not _is_utf8(new.data) and not has_id(new.data, part.new_id):
+            raise BadInput(
+                f"{part.name}: the patch adds text in another encoding than the file's UTF-8",
+                "convert it, as with `iconv -f cp1252 -t utf-8`.",
+            )
+
+
+def _is_utf8(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data

@@ -1,0 +1,68 @@
+"""imported.toml: which patch each imported diff came from, for `import --update`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+
+import tomlkit
+
+from patchkit import tomlfile
+from patchkit.series.edit import Editor
+from patchkit.workflows.exchange.fitting import Incoming, short_hash
+
+FORMAT = 1
+NAME = "imported.toml"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    file: str
+    origin: str
+    """The vendor's folder or mbox. Empty for a patch that came alone."""
+    patch: str
+    """This and the next two are hashes: of the vendor's change, its message, and our diff."""
+    why: str
+    diff: str
+
+    @classmethod
+    def of(cls, item: Incoming, diff: bytes) -> Provenance:
+        names = (item.input.name, item.input.origin)
+        file, origin = (name.encode(errors="replace").decode() for name in names)
+        return cls(file, origin, item.digest, text_hash(item.why), diff_hash(diff))
+
+    def renewed(self, other: Provenance) -> Provenance:
+        """For a patch that has come again, while our diff stays as it is."""
+        return replace(other, origin=other.origin or self.origin, diff=self.diff)
+
+
+def text_hash(text: str) -> str:
+    return short_hash(text.strip().encode(errors="replace"))
+
+
+def diff_hash(diff: bytes) -> str:
+    """A checkout on Windows may have changed the line endings."""
+    return short_hash(diff.replace(b"\r\n", b"\n"))
+
+
+def read_provenance(folder: Path) -> dict[str, Provenance]:
+    """By the diff's path in the series, which stays when a step is renamed or gets variants."""
+    if not (folder / NAME).exists():
+        return {}
+    top = tomlfile.load(folder / NAME)
+    top.check_format(FORMAT)
+    tables = {path: top.table(path) for path in top.values if path != "format"}
+    return {
+        path: Provenance(*(table.optional(key.name, str) or "" for key in fields(Provenance)))
+        for path, table in tables.items()
+    }
+
+
+def write_provenance(editor: Editor, entries: dict[str, Provenance]) -> None:
+    tables = {
+        path: {key: value for key, value in asdict(entry).items() if value.strip()}
+        for path, entry in entries.items()
+        if (editor.folder / path).exists()
+    }
+    text = tomlkit.dumps({"format": FORMAT, **tables})
+    editor.write(NAME, f"# Written by `patchkit import`, for `import --update`.\n{text}".encode())
