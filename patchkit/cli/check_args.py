@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import textwrap
 from collections.abc import Iterator
@@ -18,11 +19,16 @@ from patchkit.cli.common import (
     json_option,
     pass_workspace,
 )
+from patchkit.remote.jobs.check_args.card_models import CARD_MODELS
 
 if TYPE_CHECKING:
     from patchkit.workspace import Workspace
 
 Report = dict[str, Any]
+_CHOSEN_BY_CARD = re.compile(
+    r"(speculative_\w+_|prefill_|decode_)?attention_backend|linear_attn_(\w+_)?backend"
+    r"|sampling_backend|page_size|mem_fraction_static"
+)
 
 
 @click.command(
@@ -30,6 +36,7 @@ Report = dict[str, Any]
     epilog=example(
         "patchkit check-args -- --model-path Qwen/Qwen3-8B --speculative-algorithm NEXTN",
         "patchkit check-args --on ct200 --unit /etc/systemd/system/sglang.service",
+        "patchkit check-args --card a6000 -- --model-path Qwen/Qwen3-32B --tp 2",
     ),
 )
 @click.argument("flags", nargs=-1)
@@ -52,6 +59,11 @@ Report = dict[str, Any]
     type=click.Path(path_type=Path),
     help="Run the snapshot in this environment, not in patchkit's own.",
 )
+@click.option(
+    "--card",
+    type=click.Choice(list(CARD_MODELS), case_sensitive=False),
+    help="Simulate this GPU, as many as --tp says: show its backends and what fits in its memory.",
+)
 @json_option
 @pass_workspace
 def check_args(workspace: Workspace, flags: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -70,11 +82,19 @@ def check_args(workspace: Workspace, flags: tuple[str, ...], as_json: bool, **op
 
 def describe(report: Report) -> Iterator[str]:
     sglang = f"sglang {report['version'] or 'of an unknown version'}"
+    card = report["card"]
+    where = f" on {card['count'] or 1} x {card['name']} (simulated)" if card else ""
     yield {
-        "accepted": f"accepted: {sglang} takes these flags",
-        "refused": f"refused: {sglang} does not start with these flags",
+        "accepted": f"accepted: {sglang} takes these flags{where}",
+        "refused": f"refused: {sglang} does not start with these flags{where}",
         "undecided": f"undecided: {sglang} could not check all of these flags here",
     }[report["status"]]
+    if card and report["resolved"]:
+        yield from _backends(report["resolved"])
+    if report["memory"]:
+        yield from _memory(report["memory"])
+    if report["no_estimate"]:
+        yield f"memory: no estimate, because {report['no_estimate']}"
     if report["failure"]:
         yield from _failure(report["failure"])
     if report["fix"]:
@@ -91,6 +111,29 @@ def describe(report: Report) -> Iterator[str]:
         yield "note: a small Llama config stood in for the model. Pass --model-path to check yours."
     if report["without_gpu"]:
         yield from _without_gpu(report["without_gpu"], failed=bool(report["failure"]))
+
+
+def _backends(resolved: Report) -> Iterator[str]:
+    for name, value in resolved.items():
+        if value is not None and _CHOSEN_BY_CARD.fullmatch(name):
+            yield f"  --{name.replace('_', '-')} {value}"
+
+
+def _memory(memory: Report) -> Iterator[str]:
+    weights = f"{memory['weights_gib']} GiB of weights"
+    if memory["error"]:
+        yield f"memory (an estimate): with {weights}, each card lacks {memory['lacking_gib']} GiB"
+        yield textwrap.indent(memory["error"], "  ")
+    else:
+        yield f"memory (an estimate): beside {weights}, there is room for {_room(memory)}"
+    for remedy in memory["would_help"]:
+        yield f"  {shlex.join(remedy['flags'])} would make room for {_room(remedy)}"
+    yield from (f"  {note}" for note in memory["notes"])
+
+
+def _room(sizes: Report) -> str:
+    requests = count(sizes["running_requests"], "running request")
+    return f"{requests} and {sizes['kv_tokens']:,} KV tokens"
 
 
 def _failure(failure: Report) -> Iterator[str]:
@@ -126,4 +169,4 @@ def _without_gpu(found: Report, *, failed: bool) -> Iterator[str]:
         if settings:
             yield f"  These defaults, and the checks on them, may differ on a GPU: {settings}"
     if not failed or found["failure_depends"]:
-        yield "  --on HOST gives the answer for that host's GPU."
+        yield "  --card NAME simulates a GPU; --on HOST gives the answer for that host's own."

@@ -1,8 +1,14 @@
 """Many sets of flags against a release's real argument handling, for the price of one import."""
 
+import dataclasses
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
+
+# The size of each checkpoint in bfloat16.
+REAL_GIB = {"hybrid-27b": 51, "hybrid-moe": 67, "dflash": 3.5, "dflash2": 3.5}
 
 _DENSE = {
     "architectures": ["Qwen3ForCausalLM"],
@@ -45,26 +51,45 @@ def write_configs(folder):
     return folder
 
 
-def examine_all(runtime, cases, fields=()):
+def write_real_configs(folder, sizes=True):
+    """Configs with the shapes of Qwen3.6-27B, Qwen3.6-35B-A3B and their drafters; no weights."""
+    for name, gib in REAL_GIB.items():
+        (folder / name).mkdir()
+        config = Path(__file__).with_name("model_configs") / f"{name}.json"
+        shutil.copy(config, folder / name / "config.json")
+        if sizes:
+            index = {"metadata": {"total_size": int(gib * 2**30)}, "weight_map": {}}
+            (folder / name / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder
+
+
+def examine_all(runtime, cases, fields=(), card=None):
     """For each name in `cases` ({name: (flags, env)}), what the probe of check-args finds.
 
-    Its `settings` hold the resolved values of `fields`.
+    Its `settings` hold the resolved values of `fields`. With `card`, as under `--card`.
     """
-    question = json.dumps({"cases": cases, "fields": fields}, default=str)
-    result = runtime.run([__file__], input=question, env={"HF_HUB_OFFLINE": "1"})
+    question = json.dumps({"cases": cases, "fields": fields, "card": card}, default=str)
+    env = {"HF_HUB_OFFLINE": "1"}
+    if card:
+        runtime = dataclasses.replace(runtime, device="cuda")
+        env |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    result = runtime.run([__file__], input=question, env=env)
     assert result.returncode == 0, result.stderr[-6000:]
     return json.loads(result.stdout.splitlines()[-1])
 
 
 def _main():
-    from patchkit.remote.jobs.check_args import hardware, probe
+    from patchkit.remote.jobs.check_args import probe
 
     question, environ, found = json.load(sys.stdin), dict(os.environ), {}
-    hardware.SETTINGS = question["fields"]
+    card = question["card"] and probe.simulate(probe.CARD_MODELS[question["card"]])
     for name, (flags, env) in question["cases"].items():
         os.environ.clear()
         os.environ.update(environ | env)
-        found[name] = json.loads(json.dumps(probe.examine(flags), default=str))
+        outcome = probe.examine_on(card, flags) if card else probe.examine(flags)
+        resolved = outcome["resolved"]
+        settings = {field: resolved[field] for field in question["fields"] if field in resolved}
+        found[name] = json.loads(json.dumps(outcome | {"settings": settings}, default=str))
     print(json.dumps(found))
 
 

@@ -28,6 +28,13 @@ STAND_INS = (
 )
 
 SRT, FLA = "sglang.srt.", "sglang.*.attention.fla."
+# Speed: import the model that is asked for, not all two hundred.
+LAZY_MODELS = (
+    SRT + "models.registry",
+    r'ModelRegistry\.register\("sglang\.srt\.models"\)',
+    "from patchkit.remote.cpu_shim.models import LazyModels; "
+    "ModelRegistry.models = LazyModels(__file__, import_model_classes)",
+)
 # Module, regular expression, replacement. Line numbers stay as they are.
 EDITS = (
     # DFlash is refused by the device's name.
@@ -60,13 +67,7 @@ EDITS = (
     (FLA + "layernorm_gated", r"= _get_sm_count\(device\)", "= 1"),
     # Hybrid: these aliases are bound before the interpreter replaces what they name.
     (FLA + "op", r"(?m)^( *)(exp|exp2|log|log2) = (tl\.[\w.]+)$", r"\1\2 = lambda x: \3(x)"),
-    # Speed: import the model that is asked for, not all two hundred.
-    (
-        SRT + "models.registry",
-        r'ModelRegistry\.register\("sglang\.srt\.models"\)',
-        "from patchkit.remote.cpu_shim.models import LazyModels; "
-        "ModelRegistry.models = LazyModels(__file__, import_model_classes)",
-    ),
+    LAZY_MODELS,
 )
 
 

@@ -27,6 +27,7 @@ def check_args(
     unit: Path | None = None,
     on: str | None = None,
     python: Path | None = None,
+    card: str | None = None,
 ) -> dict[str, Any]:
     """The report that docs/check-args.md describes. `flags` and `env` are added to the unit's."""
     if not flags and unit is None:
@@ -44,6 +45,7 @@ def check_args(
         "unit": unit and _unit(unit, on),
         "folder": None if on else os.getcwd(),
         "on": on,
+        "card": card,
         "fixes": known_fixes(),
     }
     script = _HERE.parents[1] / "remote/jobs/check_args/job.py"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import re
@@ -14,12 +15,13 @@ from patchkit.errors import BadInput
 from patchkit.launch.runtime import Runtime, offline_for
 from patchkit.launch.server import LaunchFailed
 from patchkit.remote.jobs.check_args import hardware
+from patchkit.remote.jobs.check_args.card_models import CARD_MODELS
 from patchkit.remote.jobs.check_args.fixes import apply_fix, fix_for
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.jobs.stock_model import CONFIG
 from patchkit.remote.launch_command.command import MODEL_FLAGS, Command, flag_values
 from patchkit.remote.launch_command.unit import read_unit
-from patchkit.remote.redact import redact, secrets_in
+from patchkit.remote.redact import MASK, is_secret, redact, secrets_in
 
 # A service's values for these would put the probe in another Python, or off this machine.
 _NOT_PASSED = re.compile(r"PYTHON.*|PATH|VIRTUAL_ENV|TMPDIR|PATCHKIT_.*|(SGLANG_)?HOST_IP")
@@ -30,7 +32,10 @@ _NO_VERDICT = re.compile(r"^(ImportError|ModuleNotFoundError):|stand-in")
 
 
 def main(job: Job) -> dict[str, Any]:
-    request, runtime = job.request, job.runtime
+    request, runtime, card = job.request, job.runtime, job.request["card"]
+    if card:
+        runtime = dataclasses.replace(runtime, device="cuda")
+        os.environ.pop("SGLANG_MAMBA_CONV_DTYPE", None)  # Set for a CPU; it would double a state.
     command = _command(request)
     secrets = secrets_in([*flag_values(command.flags), *command.env.items()])
     with tempfile.TemporaryDirectory(prefix="patchkit-") as scratch:
@@ -39,17 +44,18 @@ def main(job: Job) -> dict[str, Any]:
             Path(scratch, "config.json").write_text(json.dumps(CONFIG))
             command = command.edited(["--model-path", scratch], MODEL_FLAGS)
         job.note("running SGLang's argument handling")
-        outcome = _probe(runtime, command)
+        outcome = _probe(runtime, command, card)
         failure = outcome["failure"]
         fix = failure and fix_for(failure, request["fixes"])
         if fix:
             job.note("trying the known fix")
-            then = _probe(runtime, apply_fix(fix, command))["failure"]
+            then = _probe(runtime, apply_fix(fix, command), card)["failure"]
             fix = {"add": [], "remove": [], "env": {}, **fix, "then": then}
             del fix["when"], fix["example"]
     unread = bool(stand_in and given and os.path.isabs(given))
+    memory = outcome.get("memory")
     report = {
-        "status": _status(failure, unread),
+        "status": "refused" if memory and memory["error"] else _status(failure, unread),
         "version": _version(runtime.tree / "sglang"),
         "device": runtime.device,
         "failure": failure,
@@ -59,6 +65,10 @@ def main(job: Job) -> dict[str, Any]:
         "stand_in": stand_in,
         "missing_model": given if unread else None,
         "without_gpu": _without_gpu(outcome, command) if runtime.device == "cpu" else None,
+        "card": card and _card(card, outcome["resolved"]),
+        "resolved": None if failure else outcome["resolved"],
+        "memory": memory,
+        "no_estimate": outcome.get("no_estimate"),
     }
     return _hidden(report, secrets)
 
@@ -102,13 +112,15 @@ def _needs_stand_in(command: Command, request: Mapping[str, Any]) -> bool:
     return not request["on"] and os.path.isabs(model) and not os.path.exists(model)
 
 
-def _probe(runtime: Runtime, command: Command) -> dict[str, Any]:
+def _probe(runtime: Runtime, command: Command, card: str | None) -> dict[str, Any]:
     # Said outright, the device gets a GPU server's checks even where there is no GPU.
     flags = ["--device", "cuda", *command.flags] if runtime.device == "cpu" else [*command.flags]
     named = command.value_of(*MODEL_FLAGS) is not None
     paths = [part for flag in flags for part in flag.split("=", 1)]
     env = {**(offline_for(paths) if named else {}), **command.env}
-    question = json.dumps({"flags": flags, "folder": command.folder})
+    if card:  # No real card may be touched, and Triton must not look for a driver.
+        env |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    question = json.dumps({"flags": flags, "folder": command.folder, "card": card})
     result = runtime.run(["-m", "patchkit.remote.jobs.check_args.probe"], env=env, input=question)
     if result.returncode or not result.stdout:
         raise LaunchFailed("SGLang's argument handling could not be run", result.stderr)
@@ -120,6 +132,11 @@ def _status(failure: Mapping[str, Any] | None, model_unread: bool) -> str:
         return "undecided" if model_unread else "accepted"
     lacking = _NO_VERDICT.search(f"{failure['type']}: {failure['message']}")
     return "undecided" if lacking else "refused"
+
+
+def _card(card: str, resolved: Mapping[str, Any]) -> dict[str, Any]:
+    model = CARD_MODELS[card]
+    return {"name": model.name, "memory_mib": model.memory_mib, "count": resolved.get("tp_size")}
 
 
 def _without_gpu(outcome: Mapping[str, Any], command: Command) -> dict[str, Any]:
@@ -134,7 +151,7 @@ def _without_gpu(outcome: Mapping[str, Any], command: Command) -> dict[str, Any]
         depends = bool(hardware.QUESTION.search(code)) or any(name in code for name in chosen)
     return {
         "failure_depends": depends,
-        "settings": {name: value for name, value in outcome["settings"].items() if name in chosen},
+        "settings": {name: value for name, value in outcome["resolved"].items() if name in chosen},
         "questions": outcome["hardware_questions"],
     }
 
@@ -156,7 +173,10 @@ def _version(package: Path) -> str | None:
 
 def _hidden(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, dict):
-        return {key: _hidden(item, secrets) for key, item in value.items()}
+        return {
+            key: MASK if item and is_secret(key) else _hidden(item, secrets)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
         return [_hidden(item, secrets) for item in value]
     return redact(value, secrets) if isinstance(value, str) else value

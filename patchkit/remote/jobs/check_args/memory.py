@@ -58,7 +58,9 @@ def _weights(resolved: Mapping[str, Any]) -> tuple[Weights, list[str]]:
         raise NoEstimate("--quantization changes the size of the weights as they load")
     draft = checkpoint_bytes(drafter) if drafter not in (None, model) else 0
     unknown = draft is None
-    return Weights(target, draft or 0), [f"The size of {drafter} is not known."] * unknown
+    return Weights(target, draft or 0), [
+        f"{drafter} is not counted: its size is unknown."
+    ] * unknown
 
 
 def checkpoint_bytes(model: str) -> int | None:

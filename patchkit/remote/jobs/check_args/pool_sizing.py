@@ -21,7 +21,12 @@ from patchkit.remote import inside
 from patchkit.remote.jobs.check_args.simulated_card import GIB, SimulatedCard
 
 _PRECISION = GIB // 16
-_MOST_LACKING = 4096 * GIB
+_MOST_LACKING = 1024 * GIB
+_IMPORTED_ONCE = (  # Before the forks.
+    "sglang.srt.managers.scheduler",
+    "sglang.srt.managers.tp_worker",
+    "sglang.srt.model_executor.model_runner",
+)
 
 
 class Weights(NamedTuple):
@@ -39,7 +44,8 @@ class PoolSizes(NamedTuple):
 
 
 def size_pools(card: SimulatedCard, flags: Sequence[str], weights: Weights) -> PoolSizes:
-    importlib.import_module("sglang.srt.managers.scheduler")
+    for module in _IMPORTED_ONCE:
+        importlib.import_module(module)
     gc.freeze()  # SGLang collects garbage before each look at the card's memory.
     return _in_a_fork(lambda: _start_scheduler(card, flags, weights))
 
@@ -89,7 +95,11 @@ def _start_scheduler(card: SimulatedCard, flags: Sequence[str], weights: Weights
     parameters = inspect.signature(scheduler.run_scheduler_process).parameters.values()
     with _TensorsOnCpu():
         scheduler.run_scheduler_process(
-            **{each.name: given.get(each.name, 0) for each in parameters if each.default is each.empty}
+            **{
+                each.name: given.get(each.name, 0)
+                for each in parameters
+                if each.default is each.empty
+            }
         )
     raise RuntimeError("the scheduler did not size its pools")
 

@@ -17,6 +17,8 @@ from typing import Any, NoReturn
 from patchkit.remote import inside
 from patchkit.remote.jobs.check_args import hardware
 from patchkit.remote.jobs.check_args.blame import blame
+from patchkit.remote.jobs.check_args.card_models import CARD_MODELS
+from patchkit.remote.jobs.check_args.simulated_card import SimulatedCard, simulate
 
 
 class UsageError(Exception):
@@ -41,9 +43,25 @@ def examine(flags: list[str]) -> dict[str, Any]:
     return {
         "failure": failure and _describe(failure, package),
         "warnings": warnings.messages,
-        "settings": {name: resolved[name] for name in hardware.SETTINGS if name in resolved},
+        "resolved": {name: value for name, value in resolved.items() if name[0] != "_"},
         "hardware_questions": asked,
     }
+
+
+def examine_on(card: SimulatedCard, flags: list[str]) -> dict[str, Any]:
+    """The same on a simulated card, with an estimate of what fits in its memory."""
+    environ = dict(os.environ)
+    outcome = examine(flags)
+    if not outcome["failure"]:
+        from patchkit.remote.jobs.check_args import memory
+
+        os.environ.clear()  # SGLang keeps some of what it resolves there, and will resolve again.
+        os.environ.update(environ)
+        try:
+            outcome["memory"] = memory.estimate(card, flags, outcome["resolved"])
+        except memory.NoEstimate as reason:
+            outcome["no_estimate"] = str(reason)
+    return outcome
 
 
 def _describe(error: BaseException, package: str) -> dict[str, Any]:
@@ -80,7 +98,9 @@ def main() -> None:
     inside.require_tree()
     if os.path.isdir(question["folder"]):
         os.chdir(question["folder"])
-    print(json.dumps(examine(question["flags"]), default=str), file=answer, flush=True)
+    flags, card = question["flags"], question["card"]
+    outcome = examine_on(simulate(CARD_MODELS[card]), flags) if card else examine(flags)
+    print(json.dumps(outcome, default=str), file=answer, flush=True)
     os._exit(0)  # Unloading torch takes a second, and nothing is left to save.
 
 
