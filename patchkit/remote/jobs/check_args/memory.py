@@ -57,10 +57,8 @@ def _weights(resolved: Mapping[str, Any]) -> tuple[Weights, list[str]]:
     if resolved.get("quantization") and not _is_quantized(model):
         raise NoEstimate("--quantization changes the size of the weights as they load")
     draft = checkpoint_bytes(drafter) if drafter not in (None, model) else 0
-    unknown = draft is None
-    return Weights(target, draft or 0), [
-        f"{drafter} is not counted: its size is unknown."
-    ] * unknown
+    notes = [f"{drafter} is not counted: its size is unknown."] if draft is None else []
+    return Weights(target, draft or 0), notes
 
 
 def checkpoint_bytes(model: str) -> int | None:

@@ -93,14 +93,9 @@ def _start_scheduler(card: SimulatedCard, flags: Sequence[str], weights: Weights
     given["port_args"] = PortArgs.init_new(arguments)
     # The other parameters are ranks and the GPU's number. Releases differ in which they have.
     parameters = inspect.signature(scheduler.run_scheduler_process).parameters.values()
+    required = [each.name for each in parameters if each.default is each.empty]
     with _TensorsOnCpu():
-        scheduler.run_scheduler_process(
-            **{
-                each.name: given.get(each.name, 0)
-                for each in parameters
-                if each.default is each.empty
-            }
-        )
+        scheduler.run_scheduler_process(**{name: given.get(name, 0) for name in required})
     raise RuntimeError("the scheduler did not size its pools")
 
 
