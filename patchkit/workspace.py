@@ -17,18 +17,24 @@ class Workspace:
 
     @classmethod
     def locate(cls, folder: Path | None = None) -> Workspace:
-        """`folder`, else the nearest folder upward with a patchkit.toml, else the current one."""
-        if folder is not None:
-            if not folder.is_dir():
-                raise BadInput(f"{folder} is not a folder", "create it, or correct -C.")
-            return cls(folder.resolve())
-        here = Path.cwd()
-        for candidate in (here, *here.parents):
-            # Whoever edits the tree stands inside it, with or without a patchkit.toml.
-            tree = candidate / "snapshot" / "tree"
-            if (candidate / CONFIG).is_file() or here.is_relative_to(tree):
-                return cls(candidate)
-        return cls(here)
+        """The workspace that holds the current folder, or else a new one there.
+
+        `folder` is itself the workspace, unless it lies in the series or the snapshot of one.
+        """
+        if folder is not None and not folder.is_dir():
+            raise BadInput(f"{folder} is not a folder", "create it, or correct -C.")
+        start = folder.resolve() if folder else Path.cwd()
+        for candidate in map(cls, (start, *start.parents)):
+            inside = any(map(start.is_relative_to, (candidate.patches, candidate.snapshot)))
+            if candidate._exists(start) and (folder is None or inside or candidate.root == start):
+                return candidate
+        return cls(start)
+
+    def _exists(self, start: Path) -> bool:
+        marks = [self.config_file, self.snapshot / "lock.toml", self.snapshot / "tree" / ".git"]
+        if start.is_relative_to(self.patches):  # It may not have pulled yet.
+            marks += self.patches.glob("*/series.toml")
+        return any(map(os.path.exists, marks))
 
     @property
     def config_file(self) -> Path:
@@ -46,10 +52,26 @@ class Workspace:
     def state(self) -> Path:
         """Receipts and other records that belong to this machine. The folder ignores itself."""
         folder = self.root / ".patchkit"
-        if not (folder / ".gitignore").exists():
-            folder.mkdir(exist_ok=True)
-            (folder / ".gitignore").write_text("*\n")
+        _ignore(folder, "*")
         return folder
+
+    def ignore_tree(self) -> bool:
+        """Keep snapshot/tree out of the workspace's git. True if it was not ignored before."""
+        try:
+            return _ignore(self.snapshot, "/.*", "/tree/")
+        except OSError:  # A workspace that cannot be written can still be read.
+            return False
+
+
+def _ignore(folder: Path, *patterns: str) -> bool:
+    """Add the patterns that the folder's .gitignore lacks. True if there were any."""
+    path = folder / ".gitignore"
+    lines = path.read_bytes().split() if path.exists() else []
+    if missing := [pattern for pattern in patterns if pattern.encode() not in lines]:
+        folder.mkdir(exist_ok=True)
+        with path.open("a") as stream:
+            stream.write("\n" * bool(lines) + "\n".join([*missing, ""]))
+    return bool(missing)
 
 
 def cache_dir() -> Path:

@@ -18,7 +18,7 @@ def pass_workspace(command: Callable[..., None]) -> Callable[..., None]:
         "-C",
         "folder",
         metavar="DIR",
-        help="The workspace. Default: the nearest folder upward with a patchkit.toml, else here.",
+        help="The workspace. Default: the one that holds the current folder, else a new one here.",
     )
     @functools.wraps(command)
     def with_workspace(folder: str | None, **options: Any) -> None:

@@ -27,6 +27,8 @@ COMMANDS = {
     "unapply": "snapshot:unapply",
     "status": "snapshot:status",
     "diff": "snapshot:diff",
+    "blame": "steps:blame",
+    "bisect": "steps:bisect",
     "new": "series:new",
     "save": "series:save",
     "import": "exchange:import_",

@@ -88,6 +88,8 @@ def save(
         click.echo(f'saved {files} to step "{saved.step}" of {saved.series}')
     elif not saved.shipped:
         click.echo("the series already give these edits, and are now applied")
+    for path, reason in saved.left_out.items():
+        click.echo(f"left out {path} ({reason})")
 
 
 @click.command(epilog=example("patchkit matrix ddtree", "patchkit matrix ddtree -r 1.0.1 --launch"))

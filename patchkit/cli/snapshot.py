@@ -16,6 +16,7 @@ from patchkit.cli.common import (
     json_option,
     pass_workspace,
 )
+from patchkit.errors import BadInput, CheckFailed
 
 if TYPE_CHECKING:
     from patchkit.workflows.apply import Applied
@@ -50,30 +51,45 @@ def pull(workspace: Workspace, source: str | None, as_is: bool, as_json: bool) -
         return emit_json(pulled)
     what = f"sglang {pulled.version} from {pulled.origin} ({count(pulled.files, 'file')})"
     click.echo(f"pulled {what}" if pulled.changed else f"unchanged: {what}")
-    if pulled.removed:
+    if pulled.locked:
+        click.echo(f"the lock names {', '.join(pulled.locked)}; next: patchkit apply")
+    elif pulled.removed:
         click.echo(f"the tree is pristine; next: patchkit apply {' '.join(pulled.removed)}")
     return None
 
 
-@click.command(epilog=example("patchkit apply ddtree", "patchkit apply ddtree myfixes"))
+@click.command(
+    epilog=example("patchkit apply ddtree", "patchkit apply", "patchkit apply --without min-p")
+)
 @click.argument("series", nargs=-1, shell_complete=complete_series)
+@click.option("--upto", metavar="STEP", help="Stop after this step, for a partial stack.")
+@click.option("--without", metavar="STEP", multiple=True, help="Leave out this step, likewise.")
 @discard_option
 @json_option
 @pass_workspace
 def apply(
-    workspace: Workspace, series: tuple[str, ...], discard_edits: bool, as_json: bool
+    workspace: Workspace,
+    series: tuple[str, ...],
+    upto: str | None,
+    without: tuple[str, ...],
+    discard_edits: bool,
+    as_json: bool,
 ) -> None:
     """Rebuild the tree from the base plus SERIES.
 
-    The tree then holds exactly those series, and the ones that they require. Without SERIES, the
-    applied ones are applied again.
+    The tree then holds exactly those series, and the ones that they require. Without SERIES, it
+    takes those that snapshot/lock.toml names.
     """
-    from patchkit.workflows.apply import apply, reapply
+    if upto is not None or without:
+        from patchkit.workflows.partial import apply_partly
 
-    if series:
-        applied = apply(workspace, series, discard_edits=discard_edits)
+        applied = apply_partly(
+            workspace, series or None, upto=upto, without=without, discard_edits=discard_edits
+        )
     else:
-        applied = reapply(workspace, discard_edits=discard_edits)
+        from patchkit.workflows.apply import apply
+
+        applied = apply(workspace, series or None, discard_edits=discard_edits)
     (emit_json if as_json else _show_applied)(applied)
 
 
@@ -111,14 +127,23 @@ def _show_applied(applied: Applied) -> None:
         skipped = len(applied.steps) - len(rows)
         rest = f" ({count(skipped, 'step')} not needed)" if skipped else ""
         click.echo(f"applied {names} to sglang {applied.version}: {steps}, {files}{rest}")
+    if applied.partial:
+        click.echo(f"this is {applied.partial}; `patchkit apply` restores the whole")
 
 
 @click.command(epilog=example("patchkit status", "patchkit status ct129 ct200"))
 @click.argument("hosts", nargs=-1, shell_complete=complete_hosts)
+@click.option(
+    "--check", is_flag=True, help="Fail unless the tree is the one that the lock records, for CI."
+)
 @json_option
 @pass_workspace
-def status(workspace: Workspace, hosts: tuple[str, ...], as_json: bool) -> None:
+def status(workspace: Workspace, hosts: tuple[str, ...], check: bool, as_json: bool) -> None:
     """Show what is pulled, applied and verified, or what HOSTS run."""
+    if hosts and check:
+        raise BadInput(
+            "--check is about this workspace, not about a host", "leave out one of them."
+        )
     if hosts:
         from patchkit.cli.deploy import show_host_status
 
@@ -126,7 +151,11 @@ def status(workspace: Workspace, hosts: tuple[str, ...], as_json: bool) -> None:
     else:
         from patchkit.workflows.status import status
 
-        (emit_json if as_json else _show_status)(status(workspace))
+        found = status(workspace)
+        (emit_json if as_json else _show_status)(found)
+        if check and (differences := found.differences()):
+            said = "snapshot/tree is not the tree that the workspace records"
+            raise CheckFailed("\n  ".join([said, *differences]))
 
 
 def _show_status(status: Status) -> None:
@@ -137,26 +166,43 @@ def _show_status(status: Status) -> None:
     rows = [
         ["snapshot", f"sglang {status.version} from {status.origin}"],
         ["applied", f"{', '.join(status.series)} ({steps})" if status.series else "nothing"],
+        *([["partial", f"this is {status.partial}"]] if status.partial else []),
         *(["unsaved", f"{path} ({kind})"] for path, kind in status.edits.items()),
+        *(["left out", f"{path} ({why})"] for path, why in status.left_out.items()),
         ["verified", verified],
+        *(["failed", str(failure)] for failure in status.failed_launches),
         *(["note", note] for note in status.notes),
     ]
     echo_table(rows)
 
 
-@click.command(epilog=example("patchkit diff srt/server_args.py", "patchkit diff --unsaved"))
+@click.command(
+    epilog=example(
+        "patchkit diff srt/server_args.py", "patchkit diff --unsaved", "patchkit diff --step flags"
+    )
+)
 @click.argument("paths", nargs=-1)
 @click.option("--unsaved", is_flag=True, help="Only the edits that no step holds yet.")
+@click.option("--step", metavar="STEP", help="Only what this step changed.")
 @json_option
 @pass_workspace
-def diff(workspace: Workspace, paths: tuple[str, ...], unsaved: bool, as_json: bool) -> None:
+def diff(
+    workspace: Workspace, paths: tuple[str, ...], unsaved: bool, step: str | None, as_json: bool
+) -> None:
     """Show how the tree differs from the pristine base."""
     from patchkit.diffs import make_diff
-    from patchkit.workflows.status import difference, kinds_of
+    from patchkit.snapshot import Snapshot
+    from patchkit.workflows.diff import difference, kinds_of
+    from patchkit.workflows.tree_state import warn_if_partial
 
-    before, changes = difference(workspace, paths, unsaved=unsaved)
+    if unsaved and step is not None:
+        raise BadInput("no step holds the unsaved edits", "give either --unsaved or --step.")
+    snapshot = Snapshot.open(workspace)
+    warn_if_partial(snapshot)
+    before, changes = difference(snapshot, paths, unsaved=unsaved, step=step)
     text = make_diff(before, changes)
     if as_json:
-        emit_json({"files": kinds_of(changes, before), "diff": text.decode(errors="replace")})
+        files, partial = kinds_of(changes, before), snapshot.record.partial
+        emit_json({"files": files, "diff": text.decode(errors="replace"), "partial": partial})
     else:
         click.echo(text, nl=False)

@@ -7,11 +7,11 @@ import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from weakref import WeakKeyDictionary
 
 from patchkit.codemods.source import parse
-from patchkit.files import Files, Overlay
+from patchkit.files import Changes, Files, Overlay
+from patchkit.watching import Search, WatchedFiles
 
 
 @dataclass(frozen=True)
@@ -38,23 +38,28 @@ class _Sources:
 _SOURCES: WeakKeyDictionary[Files, _Sources] = WeakKeyDictionary()
 
 
-def search(files: Files, text: str, file: str | None = None) -> dict[str, bytes]:
-    """The Python files that hold `text`, among those whose path matches the glob `file`."""
-    needle = text.encode()
+def search(
+    files: Files, text: str, file: str | None = None, defining: tuple[str, ...] = ()
+) -> dict[str, bytes]:
+    """The Python files that hold `text`, among those whose path matches the glob `file`.
+
+    With `defining`, only those that may define each of these names.
+    """
+    wanted = Search(text, file, defining)
     if file and (only := files.get(file)):
-        return {file: only.data} if needle in only.data else {}
-    base, changed = files, set[str]()
+        return {file: only.data} if wanted.fits(file, only.data) else {}
+    base, changed = files, Changes()
     while isinstance(base, Overlay):
-        changed.update(path for path in base.changes if path.endswith(".py"))
-        base = base.base
+        if isinstance(base, WatchedFiles):
+            base.questions.add(wanted)
+        changed, base = base.changes | changed, base.base
     if base not in _SOURCES:
         _SOURCES[base] = _Sources(base)
     sources = _SOURCES[base]
-    found = {path: sources.data[path] for path in sources.holding(needle) if path not in changed}
-    for path in changed:
-        if (new := files.get(path)) and needle in new.data:
-            found[path] = new.data
-    return {path: found[path] for path in sorted(found) if not file or fnmatchcase(path, file)}
+    stock = (path for path in sources.holding(text.encode()) if path not in changed)
+    found = {path: sources.data[path] for path in stock if wanted.fits(path, sources.data[path])}
+    found |= {path: new.data for path, new in changed.items() if new and wanted.finds(path, new)}
+    return dict(sorted(found.items()))
 
 
 def find_symbols(files: Files, symbol: str, file: str | None = None) -> list[Symbol]:
@@ -68,20 +73,10 @@ def find_symbols(files: Files, symbol: str, file: str | None = None) -> list[Sym
     parts = wanted.split(".")
     return [
         Symbol(path, name, node)
-        for path, data in search(files, parts[0], file).items()
-        if all(_may_define(data, part.encode()) for part in parts)
+        for path, data in search(files, parts[0], file, tuple(parts)).items()
         for name, node in parse(path, data).symbols
         if name == wanted or (any_owner and name.endswith(f".{wanted}"))
     ]
-
-
-def _may_define(data: bytes, name: bytes) -> bool:
-    for match in re.finditer(re.escape(name) + rb"\b(?=[ \t]*(.?))", data):
-        before = data[data.rfind(b"\n", 0, match.start()) + 1 : match.start()]
-        before = before.strip(b" \t\xef\xbb\xbf")
-        if before in (b"class", b"def", b"async def") or (not before and match[1] in (b":", b"=")):
-            return True
-    return False
 
 
 def nearest_symbols(files: Files, symbol: str) -> list[Symbol]:

@@ -1,7 +1,9 @@
 """A series: its series.toml, its steps, and what they do to a tree."""
 
-from patchkit.series.catalog import available, find, fingerprint, resolve
+from patchkit.series.cache import StepCache
+from patchkit.series.catalog import available, find, resolve
 from patchkit.series.code import load_module
+from patchkit.series.hashing import fingerprint
 from patchkit.series.model import Action, Condition, Series, Step
 from patchkit.series.planning import Outcome, Plan, StepResult, plan, run_step
 
@@ -12,6 +14,7 @@ __all__ = [
     "Plan",
     "Series",
     "Step",
+    "StepCache",
     "StepResult",
     "available",
     "find",

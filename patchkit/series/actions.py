@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from patchkit.errors import BadInput, DoesNotFit
-from patchkit.files import Changes, File, Files, Overlay, check_folders
-from patchkit.series.code import blaming, load_module
+from patchkit.files import Changes, Files, Overlay, check_folders, read_file
+from patchkit.series.code import blaming, load_module, loaded_files
 from patchkit.series.model import Action, Condition, Series
 
 
-def changes_of(series: Series, action: Action, tree: Files) -> Changes:
-    """What `action` changes in `tree`: nothing if the tree already has exactly that."""
+def changes_of(
+    series: Series, action: Action, tree: Files, code: set[Path] | None = None
+) -> Changes:
+    """What `action` changes in `tree`: nothing if the tree already has exactly that.
+
+    The series' Python files that run are added to `code`.
+    """
     scratch = Overlay(tree)
     if action.codemod:
         from patchkit.codemods import Tree
@@ -19,15 +25,19 @@ def changes_of(series: Series, action: Action, tree: Files) -> Changes:
         codemod = getattr(load_module(series, action.codemod), "apply", None)
         if not callable(codemod):
             raise BadInput(f"{action.codemod} has no function `apply`", "define `apply(tree)`.")
-        with blaming(series):
-            codemod(Tree(scratch))
+        try:
+            with blaming(series):
+                codemod(Tree(scratch))
+        finally:
+            if code is not None:
+                code |= loaded_files(series, action.codemod)
         if not scratch.changes:
             raise DoesNotFit(f"{action.codemod.name} changed nothing")
     elif action.diff:
         from patchkit.diffs import AlreadyApplied, apply_diff
 
         try:
-            apply_diff(action.diff.read_bytes(), scratch)
+            apply_diff(read_file(action.diff).data, scratch)
         except AlreadyApplied:
             return {}
     else:
@@ -40,7 +50,7 @@ def _add_files(action: Action, tree: Overlay) -> None:
     if not (shipped := action.shipped()):
         raise BadInput("its `files` hold no file", "add one, or remove the step.")
     for path, source in shipped.items():
-        file = File(source.read_bytes(), bool(source.stat().st_mode & 0o100))
+        file = read_file(source)
         if tree.get(path) not in (None, file):
             raise DoesNotFit(f"it adds {path}, which is already there with other content")
         tree.put(path, file)

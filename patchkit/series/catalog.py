@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
-from patchkit.files import FolderFiles
 from patchkit.series.model import MANIFEST, Series, read_series
 from patchkit.workspace import Workspace
 
 _TOOLKIT = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, and beside it in a checkout.
 BUNDLED = (_TOOLKIT / "bundled" if (_TOOLKIT / "bundled").is_dir() else _TOOLKIT.parent) / "patches"
+
+StepName = tuple[str, str]
+"""A series, and one of its steps."""
 
 
 def available(workspace: Workspace) -> dict[str, Path]:
@@ -58,19 +58,18 @@ def resolve(workspace: Workspace, names: Iterable[str]) -> list[Series]:
     return list(ordered.values())
 
 
-def fingerprint(stack: Sequence[Series]) -> str:
-    """A hash of the series and of the code that runs them: equal hashes give equal steps."""
-    digest = hashlib.sha256()
-    for series in stack:
-        actions = [action for step in series.steps for action in step.actions]
-        sources = {path for action in actions for path in action.shipped().values()}
-        sources |= {path for action in actions for path in (action.codemod, action.diff) if path}
-        sources |= {series.folder / name for name in FolderFiles(series.folder).paths()}
-        for path in sorted(sources):
-            name = os.path.relpath(path, series.folder.parent)
-            digest.update(repr((name, path.stat().st_mode & 0o100)).encode())
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
-    for engine in ("codemods", "diffs", "series"):
-        for path in sorted((_TOOLKIT / engine).glob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+def find_step(spelled: str, steps: Sequence[StepName]) -> StepName:
+    """`spelled` is STEP or, where two series share the name, SERIES:STEP."""
+    series, _, name = (part.strip() for part in spelled.replace("/", ":").rpartition(":"))
+    matches = [step for step in steps if step[1] == name and series in ("", step[0])]
+    if len(matches) > 1:
+        choices = " or ".join(map(":".join, matches))
+        raise BadInput(f'more than one series has a step "{name}"', f"write it as {choices}.")
+    if not matches:
+        close = tomlfile.nearest(name, [step for _, step in steps])
+        raise BadInput(
+            f"the applied series have no step {spelled!r}"
+            + (f"; did you mean {close}?" if close else ""),
+            "`patchkit status --json` lists the steps.",
+        )
+    return matches[0]

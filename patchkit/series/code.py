@@ -13,14 +13,14 @@ from pathlib import Path
 from types import ModuleType
 
 from patchkit.errors import BadInput, PatchkitError
+from patchkit.files import read_file
 from patchkit.series.model import Series
 
 
 def load_module(series: Series, path: str | Path) -> ModuleType:
     """Run a file of the series afresh. It may import its neighbours with `from . import x`."""
     file = Path(os.path.abspath(series.folder / path))
-    root = series.folder if file.is_relative_to(series.folder) else file.parent
-    package = f"patchkit_series_{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
+    root, package = _package_of(series, file)
     for name in [name for name in sys.modules if name.startswith(package)]:
         del sys.modules[name]
     sys.modules[package] = ModuleType(package)
@@ -33,10 +33,22 @@ def load_module(series: Series, path: str | Path) -> ModuleType:
     writes_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         with blaming(series):
-            exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), module.__dict__)
+            exec(compile(read_file(file).data, file, "exec", dont_inherit=True), module.__dict__)
     finally:
         sys.dont_write_bytecode = writes_bytecode
     return module
+
+
+def loaded_files(series: Series, path: Path) -> set[Path]:
+    """The file that `load_module` last ran, and the neighbours that it has imported since."""
+    package = _package_of(series, Path(os.path.abspath(path)))[1]
+    modules = (module for name, module in sys.modules.items() if name.startswith(package))
+    return {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
+
+
+def _package_of(series: Series, file: Path) -> tuple[Path, str]:
+    root = series.folder if file.is_relative_to(series.folder) else file.parent
+    return root, f"patchkit_series_{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
 
 
 @contextmanager

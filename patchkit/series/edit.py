@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,21 @@ import tomlkit
 
 from patchkit import progress, tomlfile
 from patchkit.errors import BadInput
-from patchkit.files import File, FolderFiles, write_atomically
+from patchkit.files import File, FolderFiles
 from patchkit.series.catalog import available
 from patchkit.series.model import FORMAT, MANIFEST, Series, check_name, read_series
 from patchkit.series.step_text import free_name, toml_text
+from patchkit.snapshot.transaction import Transaction, transaction
 from patchkit.workspace import Workspace
 
 
 class Editor:
-    """Edits land at once, so that the series can be tried. `editing` undoes them on failure."""
+    """Edits land at once, so that the series can be tried. The transaction can undo them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, current: Transaction) -> None:
         self.folder = folder
-        self._originals: dict[Path, File | None] = {}
-        self._new_folders: list[Path] = []
+        self._transaction = current
+        self._document: Any = None
         self._step_names: set[str] | None = None
 
     def read(self) -> Series:
@@ -32,10 +33,8 @@ class Editor:
 
     def write(self, path: str | Path, file: File | bytes | None) -> None:
         """Write or, given None, delete a file. A relative path starts at the series' folder."""
-        path = (self.folder / path).resolve()
-        self._originals.setdefault(path, FolderFiles(path.parent).get(path.name))
-        self._new_folders += [parent for parent in path.parents if not parent.exists()][::-1]
-        _put(path, File(file) if isinstance(file, bytes) else file)
+        target = (self.folder / path).resolve()
+        self._transaction.write(target, File(file) if isinstance(file, bytes) else file)
 
     def free_name(self, wanted: str) -> str:
         """A step name made from any text, that no step has yet."""
@@ -55,13 +54,16 @@ class Editor:
                 f'{self.folder.name} already has a step "{name}"', "choose another name."
             )
         step = {"name": check_name(name, "step"), "why": toml_text(why), **action}
-        text = tomlfile.read_text(self.folder / MANIFEST).rstrip("\n")
-        self.write(MANIFEST, f"{text}\n\n{tomlkit.dumps({'step': [step]})}".encode())
+        if self._document is not None:
+            self._document.setdefault("step", tomlkit.aot()).append(step)
+        else:
+            text = tomlfile.read_text(self.folder / MANIFEST).rstrip("\n")
+            self.write(MANIFEST, f"{text}\n\n{tomlkit.dumps({'step': [step]})}".encode())
         self._taken().add(name)
 
     def add_diff(self, name: str, why: str, diff: bytes) -> None:
         path = self.free_path("diffs", check_name(name, "step"), ".diff")
-        self.write(path, diff)  # First, so that series.toml never names a missing file.
+        self.write(path, diff)
         self.add_step(name, why, diff=path)
 
     def add_variant(self, step: str, name: str, diff: bytes, *, former: str) -> None:
@@ -92,17 +94,19 @@ class Editor:
 
     @contextmanager
     def document(self) -> Iterator[Any]:
-        """series.toml as a tomlkit document, written back on the way out."""
-        document = tomlkit.parse(tomlfile.read_text(self.folder / MANIFEST))
-        yield document
-        self.write(MANIFEST, (tomlkit.dumps(document).rstrip("\n") + "\n").encode())
+        """series.toml as a tomlkit document, written back on the way out.
 
-    def undo(self) -> None:
-        for path, original in self._originals.items():
-            _put(path, original)
-        for folder in reversed(self._new_folders):
-            with suppress(OSError):
-                folder.rmdir()
+        Edits inside the block share it, so many of them cost one parse.
+        """
+        if self._document is not None:
+            yield self._document
+            return
+        self._document = document = tomlkit.parse(tomlfile.read_text(self.folder / MANIFEST))
+        try:
+            yield document
+        finally:
+            self._document = None
+        self.write(MANIFEST, (tomlkit.dumps(document).rstrip("\n") + "\n").encode())
 
     def _taken(self) -> set[str]:
         if self._step_names is None:
@@ -112,9 +116,13 @@ class Editor:
 
 @contextmanager
 def editing(workspace: Workspace, name: str) -> Iterator[Editor]:
-    """Edit the workspace's series `name`. A new one is created, and a bundled one copied in."""
-    editor = Editor(workspace.patches / check_name(name, "series"))
-    try:
+    """Edit the workspace's series `name`, whole or not at all.
+
+    A new series is created, and a bundled one is copied in.
+    """
+    folder = workspace.patches / check_name(name, "series")
+    with transaction(workspace) as current:
+        editor = Editor(folder, current)
         existing = available(workspace).get(name)
         if existing is None:
             editor.write(MANIFEST, f"format = {FORMAT}\n".encode())
@@ -122,9 +130,6 @@ def editing(workspace: Workspace, name: str) -> Iterator[Editor]:
             _copy_bundled(read_series(existing), editor)
         yield editor
         editor.read()
-    except BaseException:
-        editor.undo()
-        raise
     if existing not in (None, editor.folder):
         progress.warn(
             f"the bundled {name} was copied to {editor.folder}, which now takes its place"
@@ -145,10 +150,3 @@ def _copy_bundled(series: Series, editor: Editor) -> None:
                 "move that file, or use another workspace.",
             )
         editor.write(target, file)
-
-
-def _put(path: Path, file: File | None) -> None:
-    if file is None:
-        path.unlink(missing_ok=True)
-    else:
-        write_atomically(path, file.data, executable=file.executable)

@@ -42,7 +42,7 @@ class Action:
         found = {}
         for target, source in self.files.items():
             if source.is_dir():
-                names = (name for name in FolderFiles(source).paths() if not _is_leftover(name))
+                names = (name for name in FolderFiles(source).paths() if not _is_hidden(name))
                 prefix = f"{target.rstrip('/')}/"
                 found.update({prefix + name: source / name for name in names})
             else:
@@ -71,6 +71,11 @@ class Series:
     tested: tuple[str, ...] = ()
     enabled_by: str | None = None
     """The server flags that switch it on, where it needs any."""
+    stamp: tuple[int, int] | None = field(default=None, compare=False)
+
+    def is_outdated(self) -> bool:
+        """Whether series.toml has been written since this was read from it."""
+        return self.stamp not in (None, _stamp(self.folder))
 
 
 def check_name(name: str, kind: str) -> str:
@@ -84,7 +89,7 @@ def check_name(name: str, kind: str) -> str:
 
 
 def read_series(folder: Path) -> Series:
-    table = tomlfile.load(folder / MANIFEST)
+    stamp, table = _stamp(folder), tomlfile.load(folder / MANIFEST)
     if not table.values:
         raise BadInput(
             f"{table.path} is empty", f"restore it, or start it with `format = {FORMAT}`."
@@ -95,7 +100,15 @@ def read_series(folder: Path) -> Series:
     description = table.optional("description", str) or ""
     requires, tested = table.strings("requires"), table.strings("tested")
     enabled_by = table.optional("enabled_by", str)
-    return Series(folder.name, folder, steps, description, requires, tested, enabled_by)
+    return Series(folder.name, folder, steps, description, requires, tested, enabled_by, stamp)
+
+
+def _stamp(folder: Path) -> tuple[int, int]:
+    try:
+        info = (folder / MANIFEST).stat()
+    except OSError:
+        return 0, 0
+    return info.st_size, info.st_mtime_ns
 
 
 def _uniquely_named(tables: list[Table]) -> list[Table]:
@@ -184,5 +197,5 @@ def _condition(table: Table, key: str) -> Condition | None:
     return condition
 
 
-def _is_leftover(path: str) -> bool:
+def _is_hidden(path: str) -> bool:
     return path.endswith("~") or any(part.startswith((".", "#")) for part in path.split("/"))

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
 from patchkit.files import Changes, Files, Overlay
 from patchkit.series.actions import allows, changes_of
+from patchkit.series.cache import StepCache
+from patchkit.series.hashing import fingerprint
 from patchkit.series.model import Series, Step
+from patchkit.watching import WatchedFiles
 
 
 class Outcome(StrEnum):
@@ -36,26 +40,65 @@ class StepResult:
 class Plan:
     tree: Overlay
     results: list[StepResult]
+    fingerprint: str = ""
+    """Of the series as they were read. Empty if they were edited while the steps ran."""
+    left_out: tuple[tuple[str, str], ...] = ()
 
 
 def plan(
-    base: Files, stack: Sequence[Series], *, version: str = "", keep_going: bool = False
+    base: Files,
+    stack: Sequence[Series],
+    *,
+    version: str = "",
+    keep_going: bool = False,
+    leave_out: Collection[tuple[str, str]] = (),
+    cache: StepCache | None = None,
 ) -> Plan:
-    """Run every step. The first that fails raises, unless `keep_going` is set."""
-    tree, results = Overlay(base), list[StepResult]()
+    """Run the steps. The first that fails raises, unless `keep_going` is set.
+
+    `leave_out` holds the series and name of each step to skip.
+    """
+    tree, results, left_out = Overlay(base), list[StepResult](), []
+    hashed, skipped = fingerprint(stack), set(leave_out)
     for series in stack:
         for step in series.steps:
-            result = run_step(series, step, tree)
+            if (series.name, step.name) in skipped:
+                left_out.append((series.name, step.name))
+                continue
+            result = _reuse(series, step, tree, cache) if cache else run_step(series, step, tree)
             if result.outcome in (Outcome.FAILED, Outcome.UPSTREAM):
                 result = _with_clash(result, results, base)
             if result.error and not keep_going:
                 raise _explained(result, result.error, version)
             tree.update(result.changes)
             results.append(result)
-    return Plan(tree, results)
+    if hashed != fingerprint(stack) or any(series.is_outdated() for series in stack):
+        hashed = ""
+    elif cache:
+        cache.save()
+    return Plan(tree, results, hashed, tuple(left_out))
 
 
-def run_step(series: Series, step: Step, tree: Files) -> StepResult:
+def _reuse(series: Series, step: Step, tree: Overlay, cache: StepCache) -> StepResult:
+    if found := cache.get(series, step, tree):
+        (outcome, variant), changes = found
+        return StepResult(series, step, Outcome(outcome), variant, changes)
+    watched, code = WatchedFiles(tree), set[Path]()
+    result = run_step(series, step, watched, code)
+    if not result.error:
+        cache.put(
+            series,
+            step,
+            tree,
+            questions=watched.questions,
+            code=code,
+            details=(result.outcome.value, result.variant),
+            changes=result.changes,
+        )
+    return result
+
+
+def run_step(series: Series, step: Step, tree: Files, code: set[Path] | None = None) -> StepResult:
     """Take the first variant whose conditions hold or, if it has none, that fits."""
     variant, misses = None, list[tuple[str | None, DoesNotFit]]()
     try:
@@ -66,7 +109,7 @@ def run_step(series: Series, step: Step, tree: Files) -> StepResult:
                 continue
             variant = action.variant
             try:
-                changes = changes_of(series, action, tree)
+                changes = changes_of(series, action, tree, code)
             except DoesNotFit as error:
                 misses.append((variant, error))
                 if action.when or action.unless:

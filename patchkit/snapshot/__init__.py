@@ -1,10 +1,11 @@
 """The snapshot: a pristine package and the steps applied to it, kept in git."""
 
+from patchkit.snapshot.backups import is_backup
 from patchkit.snapshot.lock import Lock
-from patchkit.snapshot.parking import is_upgrading, require_no_upgrade
 from patchkit.snapshot.record import AppliedStep, Record
-from patchkit.snapshot.replace import exclusive, replace_snapshot
-from patchkit.snapshot.snapshot import Snapshot
+from patchkit.snapshot.replace import relock, replace_snapshot
+from patchkit.snapshot.snapshot import Snapshot, is_upgrading, require_no_upgrade
+from patchkit.snapshot.transaction import exclusive, transaction
 
 __all__ = [
     "AppliedStep",
@@ -12,7 +13,10 @@ __all__ = [
     "Record",
     "Snapshot",
     "exclusive",
+    "is_backup",
     "is_upgrading",
+    "relock",
     "replace_snapshot",
     "require_no_upgrade",
+    "transaction",
 ]

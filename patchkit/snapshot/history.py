@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterable
 from typing import IO
 
 from patchkit.files import PACKAGE, File
+from patchkit.git import fast_import_path
 from patchkit.snapshot.record import Record
 from patchkit.snapshot.sealed import SealedGit
 
 Commit = tuple[str, Iterable[tuple[str, File | None]]]
 """A message, and the new contents by path."""
 
-# A fixed author and time make a commit's id a function of its content.
-_AUTHOR = b"patchkit <> 946684800 +0000"
+COMMITTER = "patchkit"
+# With a fixed author and time, a commit's id depends on its content alone.
+_AUTHOR = b"%s <> 946684800 +0000" % COMMITTER.encode()
 _BRANCH = b"refs/patchkit/newest"
 
 
@@ -29,11 +29,12 @@ def write_history(
             out.write(b"commit %s\ncommitter %s\n" % (_BRANCH, _AUTHOR))
             _write_data(out, message.encode(errors="replace"))
             for path, file in files:
+                quoted = fast_import_path(f"{PACKAGE}/{path}")
                 if file is None:
-                    out.write(b"D %s\n" % _quoted(path))
+                    out.write(b"D %s\n" % quoted)
                 else:
                     mode = b"100755" if file.executable else b"100644"
-                    out.write(b"M %s inline %s\n" % (mode, _quoted(path)))
+                    out.write(b"M %s inline %s\n" % (mode, quoted))
                     _write_data(out, file.data)
         for name, record in tags.items():
             out.write(b"tag %s\nfrom %s\ntagger %s\n" % (name.encode(), _BRANCH, _AUTHOR))
@@ -43,8 +44,3 @@ def write_history(
 
 def _write_data(out: IO[bytes], data: bytes) -> None:
     out.writelines((b"data %d\n" % len(data), data, b"\n"))
-
-
-def _quoted(path: str) -> bytes:
-    raw = os.fsencode(f"{PACKAGE}/{path}")
-    return b'"%s"' % re.sub(rb'["\\\n]', lambda match: b"\\%03o" % ord(match[0]), raw)

@@ -1,41 +1,70 @@
-"""snapshot/lock.toml: which package the snapshot holds, and where it came from."""
+"""snapshot/lock.toml: the package, the series applied to it, and the tree that they give."""
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from patchkit import tomlfile
-from patchkit.files import write_atomically
+from patchkit.errors import BadInput
+from patchkit.files import File
 
-FORMAT = 1
+FORMAT = 2
 NAME = "lock.toml"
 
 
 @dataclass(frozen=True)
 class Lock:
+    """A lock of format 1 has only the first four fields."""
+
     version: str
     origin: str
     content_hash: str
     """`git:` and the id of the git tree that holds `sglang/`: every path, byte and mode."""
     python: str | None = None
-    """For a `pypi:` origin, the Python whose wheel it is: compiled files differ by Python."""
+    """For a `pypi:` origin, the Python whose wheel it is."""
+    as_is: bool = False
+    """Whether a host's files were taken with their hand edits."""
+    source_hash: str | None = None
+    """A hash of the package less its compiled files, which differ by processor and Python."""
+    series: tuple[str, ...] | None = None
+    tree_hash: str | None = None
+    """The same hash once the series are applied."""
 
     @classmethod
     def read(cls, folder: Path) -> Lock | None:
-        if not (folder / NAME).exists():
+        if not (path := folder / NAME).exists():
             return None
-        table = tomlfile.load(folder / NAME)
+        if "\n<<<<<<< " in "\n" + tomlfile.read_text(path):
+            raise BadInput(
+                f"{path} has a merge conflict",
+                "keep either side, then run `patchkit apply` with the names of the series that "
+                "you want. That records the merged tree.",
+            )
+        table = tomlfile.load(path)
         table.check_format(FORMAT)
-        table.allow("format", "version", "origin", "content_hash", "python")
-        required = (table.required(key, str) for key in ("version", "origin", "content_hash"))
-        version, origin, content_hash = required
-        return cls(version, origin, content_hash, table.optional("python", str))
+        table.allow("format", *cls.__dataclass_fields__)
+        return cls(
+            table.required("version", str),
+            table.required("origin", str),
+            table.required("content_hash", str),
+            table.optional("python", str),
+            bool(table.optional("as_is", bool)),
+            table.optional("source_hash", str),
+            table.strings("series") if "series" in table else None,
+            table.optional("tree_hash", str),
+        )
 
-    def write(self, folder: Path) -> None:
-        lines = ["# Written by `patchkit pull`.", f"format = {FORMAT}"]
-        for key, value in asdict(self).items():
-            if value is not None:  # A JSON string is also a TOML one.
-                lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
-        write_atomically(folder / NAME, "\n".join([*lines, ""]).encode(errors="replace"))
+    def as_file(self) -> File:
+        import tomlkit  # Slow to import, and most commands only read the lock.
+
+        document = tomlkit.document().add(tomlkit.comment("Written by patchkit. Keep it in git."))
+        fields = {"format": FORMAT, **asdict(self), "as_is": self.as_is or None}
+        document.update({key: value for key, value in fields.items() if value is not None})
+        return File(tomlkit.dumps(document).encode(errors="replace"))
+
+    def has_base(self, content_hash: str, source_hash: str | None) -> bool:
+        """Whether it names that package, or the same one built for another processor or Python."""
+        return content_hash == self.content_hash or (
+            source_hash is not None and source_hash == self.source_hash
+        )

@@ -1,60 +1,86 @@
-"""Keep a whole snapshot aside while an upgrade replaces it, and put it back."""
+"""Keep a copy of the snapshot while an upgrade replaces it, and go back to that copy."""
 
 from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
-from patchkit.errors import Refused
-from patchkit.files import write_atomically
+from patchkit import progress
+from patchkit.errors import PatchkitError
+from patchkit.files import PACKAGE, Changes, FolderFiles
 from patchkit.snapshot.lock import NAME
-from patchkit.snapshot.sealed import SealedGit
+from patchkit.snapshot.snapshot import (
+    Snapshot,
+    describe_base,
+    is_upgrading,
+    require_no_upgrade,
+    upgrade_folder,
+)
+from patchkit.snapshot.transaction import link_or_copy, transaction
 from patchkit.workspace import Workspace
 
-
-def upgrade_folder(workspace: Workspace) -> Path:
-    """Exists exactly while an upgrade is unfinished."""
-    return workspace.root / ".patchkit" / "upgrade"
-
-
-def is_upgrading(workspace: Workspace) -> bool:
-    return upgrade_folder(workspace).exists()
-
-
-def require_no_upgrade(workspace: Workspace) -> None:
-    if is_upgrading(workspace):
-        raise Refused(
-            "an upgrade is unfinished, so snapshot/tree holds only part of the series",
-            "finish it with `patchkit upgrade --continue`, or undo it with `--abort`.",
-        )
+__all__ = ["is_upgrading", "park", "require_no_upgrade", "restore", "upgrade_folder"]
 
 
 def park(workspace: Workspace, aside: Workspace) -> None:
-    """Give `aside` a copy of the snapshot."""
-    source, target = workspace.snapshot, aside.snapshot
-    shutil.copytree(source / "tree", target / "tree", symlinks=True, copy_function=_link)
-    if (source / NAME).exists():
-        shutil.copy2(source / NAME, target / NAME)
+    """Give `aside` a copy of the snapshot's repository, package and lock."""
+    for name in (".git", PACKAGE):
+        _link_folder(workspace.snapshot / "tree" / name, aside.snapshot / "tree" / name)
+    if (workspace.snapshot / NAME).exists():
+        shutil.copy2(workspace.snapshot / NAME, aside.snapshot / NAME)
 
 
-def restore(workspace: Workspace, aside: Workspace) -> None:
-    """Put the parked snapshot back. Safe to repeat after an interruption."""
-    tree, parked = workspace.snapshot / "tree", aside.snapshot / "tree"
-    if parked.exists():
-        if tree.exists():
-            shutil.rmtree(tree)
-        shutil.copytree(parked, tree, symlinks=True, copy_function=_link)
-    if (aside.snapshot / NAME).exists():
-        write_atomically(workspace.snapshot / NAME, (aside.snapshot / NAME).read_bytes())
-    # Linking changed each file's ctime, which would make git suspect them all from now on.
-    (tree / ".git" / "index.lock").unlink(missing_ok=True)
-    SealedGit(tree).run("update-index", "-q", "--refresh")
+def restore(workspace: Workspace, aside: Workspace, *, over: Changes | None = None) -> None:
+    """Go back to the parked base and steps. `over` is as in `Snapshot.rewrite`.
+
+    The tree keeps its repository and the files beside the package. Safe to repeat.
+    """
+    parked = Snapshot.open(aside)
+    with transaction(workspace) as current:
+        snapshot = _working_snapshot(workspace, parked)
+        if not snapshot.git.has(parked.base().commit):
+            _take_repository(snapshot.git.folder, parked.git.folder)
+        with snapshot.moving_tags(over):
+            snapshot.git.set_tags(parked.tag_ids())
+            describe_base(current, snapshot.root, parked.lock, parked.metadata)
+        if lock := FolderFiles(aside.snapshot).get(NAME):
+            current.write(workspace.snapshot / NAME, lock)
 
 
-def _link(source: str, target: str) -> None:
-    """patchkit and git replace files rather than write into them, so a link is as good."""
+def _working_snapshot(workspace: Workspace, parked: Snapshot) -> Snapshot:
+    """The workspace's snapshot or, if that is damaged or gone, a copy of the parked one."""
     try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
+        snapshot = Snapshot.open(workspace)
+        snapshot.head()
+    except PatchkitError:
+        tree, incoming = workspace.snapshot / "tree", workspace.snapshot / ".incoming"
+        _link_folder(parked.root, incoming)
+        if tree.exists():
+            kept = tempfile.mkdtemp(prefix="damaged-", dir=workspace.state)
+            shutil.move(tree, kept)
+            progress.warn(f"snapshot/tree was damaged; it is kept in {kept}")
+        incoming.rename(tree)
+        return Snapshot.open(workspace)
+    return snapshot
+
+
+def _take_repository(current: Path, parked: Path) -> None:
+    """The first release's `upgrade` gave the tree a new repository, with nothing of the old."""
+    for name in ("refs", "logs", "objects"):
+        _link_folder(parked / name, current / name)
+    if (parked / "packed-refs").exists():
+        _link_if_missing(parked / "packed-refs", current / "packed-refs")
+
+
+def _link_folder(source: Path, target: Path) -> None:
+    if source.exists():
+        shutil.copytree(
+            source, target, symlinks=True, copy_function=_link_if_missing, dirs_exist_ok=True
+        )
+
+
+def _link_if_missing(source: str | Path, target: str | Path) -> None:
+    if not os.path.lexists(target):
+        link_or_copy(source, target)

@@ -1,4 +1,4 @@
-"""What is applied. It is the message of a git tag, so it moves in one step with the commits."""
+"""What is applied. It is the message of a git tag, so it changes together with the commits."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ class AppliedStep:
     variant: str | None
     outcome: str
     paths: tuple[str, ...]
+    """The files that it changed. A step that changed any has a commit."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,21 @@ class Record:
     steps: tuple[AppliedStep, ...] = ()
     fingerprint: str = ""
     """A hash of everything that the steps were computed from."""
+    own_fingerprint: str = ""
+    """A hash of the workspace's own series alone, which no upgrade of patchkit changes."""
+    left_out: tuple[tuple[str, str], ...] = ()
+    """The series and name of each step that a partial stack lacks."""
+    lock_tree_hash: str | None = None
+    """The lock's tree, if `apply` knowingly built another one and left the lock as it was."""
+
+    @property
+    def partial(self) -> str | None:
+        """A description of the stack, if it is a partial one."""
+        if not self.left_out:
+            return None
+        names = [f"{series}:{step}" for series, step in self.left_out]
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return f"a partial stack, without {', '.join(names[:3])}{more}"
 
     def dumps(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)})
@@ -35,4 +51,11 @@ class Record:
         if fields["format"] > FORMAT:
             raise BadInput("a newer patchkit wrote this snapshot", "upgrade patchkit.")
         steps = (AppliedStep(**step | {"paths": tuple(step["paths"])}) for step in fields["steps"])
-        return cls(tuple(fields["series"]), tuple(steps), fields["fingerprint"])
+        return cls(
+            tuple(fields["series"]),
+            tuple(steps),
+            fields["fingerprint"],
+            fields.get("own_fingerprint", ""),
+            tuple(map(tuple, fields.get("left_out", ()))),
+            fields.get("lock_tree_hash"),
+        )

@@ -1,125 +1,105 @@
-"""Put a new snapshot in the old one's place, so that a crash at any point leaves one of them."""
+"""Give the snapshot another pristine package."""
 
 from __future__ import annotations
 
-import fcntl
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 
 from patchkit import progress
 from patchkit.errors import Refused
-from patchkit.files import PACKAGE, File, Files, write_changes
+from patchkit.files import Changes, File, Files, Source
+from patchkit.snapshot.commit import CommitFiles
 from patchkit.snapshot.history import write_history
-from patchkit.snapshot.lock import Lock
+from patchkit.snapshot.lock import NAME, Lock
 from patchkit.snapshot.record import Record
 from patchkit.snapshot.sealed import SealedGit
+from patchkit.snapshot.snapshot import Snapshot, describe_base
+from patchkit.snapshot.transaction import transaction
 from patchkit.workspace import Workspace
-
-# Below a tree: its own copy of the lock, and its dist-info files.
-OWN = Path(".git", "patchkit")
-_held: set[Path] = set()
-
-
-@contextmanager
-def exclusive(workspace: Workspace) -> Iterator[None]:
-    """Keep other patchkit commands from changing the snapshot. May be nested."""
-    folder = workspace.snapshot
-    if folder in _held:
-        yield
-        return
-    with (workspace.state / "snapshot.lock").open("w") as handle:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise Refused(
-                f"another patchkit command is changing {folder}", "wait for it to end."
-            ) from error
-        _held.add(folder)
-        try:
-            _settle(folder)
-            yield
-        finally:
-            _held.discard(folder)
-
-
-def is_unsettled(workspace: Workspace) -> bool:
-    return (workspace.snapshot / ".previous").exists()
 
 
 def replace_snapshot(
     workspace: Workspace,
-    files: Files,
+    source: Source,
     *,
-    version: str,
-    origin: str,
-    metadata: dict[str, bytes],
-    python: str | None = None,
-    expected_hash: str | None = None,
-) -> Lock:
-    """Make `files` the pristine base, with nothing applied. Writing lock.toml commits it."""
-    folder = workspace.snapshot
-    incoming, tree = folder / ".incoming", folder / "tree"
-    with exclusive(workspace):
-        try:
-            incoming.mkdir(parents=True)
-            lock = Lock(version, origin, _build(incoming, files, version), python)
-            if expected_hash not in (None, lock.content_hash):
-                raise Refused(
-                    f"{origin} no longer holds the package that snapshot/lock.toml names",
-                    "nothing was changed. Name it with --from to take what it holds now.",
-                )
-            lock.write(incoming / OWN)
-            write_metadata(incoming, metadata)
-            if tree.exists():
-                _copy_belongings(tree, incoming)
-                tree.rename(folder / ".previous")
-            incoming.rename(tree)
-            lock.write(folder)
-        finally:
-            _settle(folder)
+    as_is: bool = False,
+    restoring: Lock | None = None,
+    over: Changes | None = None,
+) -> None:
+    """Make `source` the base, with nothing applied. `over` is as in `Snapshot.rewrite`.
+
+    With `restoring`, the source must hold the package that this lock names, and lock.toml stays
+    as it is. An existing tree keeps its repository, so its stashes and branches stay too.
+    """
+    with transaction(workspace) as current:
+        if old := Snapshot.find(workspace):
+            with old.moving_tags(over):
+                lock = _store_base(old.git, source, as_is, restoring)
+                describe_base(current, old.root, lock, source.metadata)
+        else:
+            lock = _create_tree(workspace, source, as_is, restoring)
+        if not restoring:
+            current.write(workspace.snapshot / NAME, _workspace_lock(workspace, lock).as_file())
+
+
+def relock(snapshot: Snapshot, source: Source, *, as_is: bool) -> None:
+    """Record another origin of the very package that the snapshot holds."""
+    lock = _lock_of(snapshot.base(), source, as_is)
+    with transaction(snapshot.workspace) as current:
+        if lock != snapshot.lock or not snapshot.metadata:
+            describe_base(current, snapshot.root, lock, snapshot.metadata or source.metadata)
+        if (named := _workspace_lock(snapshot.workspace, lock, snapshot)) != snapshot.named():
+            current.write(snapshot.workspace.snapshot / NAME, named.as_file())
+
+
+def _workspace_lock(workspace: Workspace, base: Lock, kept: Snapshot | None = None) -> Lock:
+    """The lock keeps its series for as long as it names the same package."""
+    old = Lock.read(workspace.snapshot)
+    if old and old.has_base(base.content_hash, base.source_hash):
+        return replace(base, series=old.series, tree_hash=old.tree_hash)
+    if kept and not kept.record.left_out:
+        return replace(base, series=kept.record.series, tree_hash=kept.tree_hash)
+    return replace(base, series=(), tree_hash=base.source_hash)
+
+
+def _create_tree(workspace: Workspace, source: Source, as_is: bool, restoring: Lock | None) -> Lock:
+    """Build it beside its place, so that it appears whole."""
+    incoming = workspace.snapshot / ".incoming"
+    try:
+        workspace.ignore_tree()
+        git = SealedGit.create(incoming)
+        lock = _store_base(git, source, as_is, restoring)
+        git.run("update-ref", "refs/heads/main", "refs/tags/base^{commit}")
+        git.run("read-tree", "--reset", "-u", "refs/heads/main")
+        describe_base(None, incoming, lock, source.metadata)
+        incoming.rename(workspace.snapshot / "tree")
+    finally:
+        shutil.rmtree(incoming, ignore_errors=True)
     return lock
 
 
-def write_metadata(root: Path, metadata: dict[str, bytes]) -> None:
-    write_changes(root / OWN / "metadata", {name: File(data) for name, data in metadata.items()})
+def _store_base(git: SealedGit, source: Source, as_is: bool, restoring: Lock | None) -> Lock:
+    commit = (f"sglang {source.version}\n", _contents(source.files, source.version))
+    write_history(git, None, [commit], {"base": Record(), "applied": Record()})
+    lock = _lock_of(CommitFiles(git, "refs/tags/base"), source, as_is)
+    if restoring and not restoring.has_base(lock.content_hash, lock.source_hash):
+        raise Refused(
+            f"{source.origin} no longer holds the package that snapshot/lock.toml names",
+            f"nothing was changed. `patchkit pull --from pypi:{restoring.version}` takes that "
+            f"release, and `patchkit pull --from {source.origin}` what is there now.",
+        )
+    return lock
 
 
-def _copy_belongings(tree: Path, incoming: Path) -> None:
-    """What the user keeps beside the package, such as notes, is in no series and must stay."""
-
-    def ours(folder: str, names: list[str]) -> list[str]:
-        return [".git", PACKAGE] if Path(folder) == tree else []
-
-    shutil.copytree(tree, incoming, symlinks=True, ignore=ours, dirs_exist_ok=True)
-
-
-def _build(root: Path, files: Files, version: str) -> str:
-    repository, paths = SealedGit.create(root), files.paths()
+def _contents(files: Files, version: str) -> Iterator[tuple[str, File | None]]:
+    paths = files.paths()
     with progress.task(f"storing sglang {version}", len(paths)) as advance:
-
-        def contents() -> Iterator[tuple[str, File | None]]:
-            for path in paths:
-                yield path, files.get(path)
-                advance(1)
-
-        tags = {"base": Record(), "applied": Record()}
-        write_history(repository, None, [(f"sglang {version}\n", contents())], tags)
-    repository.run("update-ref", "refs/heads/main", "refs/tags/base^{commit}")
-    repository.run("read-tree", "--reset", "-u", "refs/heads/main")
-    return "git:" + repository.run("rev-parse", "refs/heads/main^{tree}").decode().strip()
+        for path in paths:
+            yield path, files.get(path)
+            advance(1)
 
 
-def _settle(folder: Path) -> None:
-    """Finish a replacement that was committed, and undo one that was not."""
-    tree, previous, incoming = folder / "tree", folder / ".previous", folder / ".incoming"
-    if previous.exists():
-        if tree.exists() and Lock.read(tree / OWN) == Lock.read(folder):
-            previous.rename(incoming)
-        else:
-            if tree.exists():
-                tree.rename(incoming)
-            previous.rename(tree)
-    if incoming.exists():
-        shutil.rmtree(incoming)
+def _lock_of(base: CommitFiles, source: Source, as_is: bool) -> Lock:
+    content_hash = f"git:{base.tree_id}"
+    return Lock(source.version, source.origin, content_hash, source.python, as_is, base.hash())

@@ -1,8 +1,9 @@
-"""git, sealed from the user's config, hooks, attributes and any repository around it."""
+"""Run git in the snapshot, unaffected by the user's config, hooks or a repository around it."""
 
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -11,12 +12,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from patchkit.errors import PatchkitError
+from patchkit.git import sealed_environment
 
 if shutil.which("git") is None:  # GitPython would say so with a traceback.
     raise PatchkitError("git is not installed", "install it: patchkit keeps the snapshot in git.")
 
 import git
 
+OLDEST_GIT = (2, 25)
+OWN = Path(".git", "patchkit")
+"""Where a tree keeps the description of its base, and the package's dist-info files."""
+
+# Format 0 means SHA-1 and refs in files, whatever the defaults of the git that is installed.
 _CONFIG = """\
 [core]
 \trepositoryformatversion = 0
@@ -36,7 +43,7 @@ _CONFIG = """\
 """
 # This file outranks every .gitattributes that the package ships.
 _ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding\n"
-# What Python, editors and tools drop beside a file. None of it counts as an edit.
+# What Python, editors and tools leave beside a file. git need not even list these.
 _LEFTOVERS = (
     *("__pycache__/", ".mypy_cache/", ".ruff_cache/", ".pytest_cache/", ".ipynb_checkpoints/"),
     *("*~", ".*.sw?", ".#*", "\\#*#", ".DS_Store", ".idea/", ".vscode/"),
@@ -48,20 +55,24 @@ class SealedGit(git.Git):
         super().__init__(root)
         self.folder = root / ".git"
         # GitPython can add to the environment but not empty it, so `env -i` does.
-        self._prefix = [
-            *("env", "-i", f"PATH={os.environ.get('PATH', os.defpath)}", "LC_ALL=C"),
-            *("GIT_CONFIG_NOSYSTEM=1", "GIT_ATTR_NOSYSTEM=1", "GIT_LITERAL_PATHSPECS=1"),
-            *(f"GIT_DIR={self.folder}", f"GIT_WORK_TREE={root}"),
-        ]
+        places = {"GIT_DIR": str(self.folder), "GIT_WORK_TREE": str(root)}
+        variables = sealed_environment() | places
+        self._prefix = ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
 
     @classmethod
     def create(cls, root: Path) -> SealedGit:
+        """Lay the repository out here: what `git init` makes depends on git's version."""
         repository = cls(root)
-        repository.run("init", "--quiet", "--template=", "--initial-branch=main")
-        (repository.folder / "info").mkdir()
+        for name in ("objects/pack", "refs/heads", "refs/tags", "info"):
+            (repository.folder / name).mkdir(parents=True)
+        (repository.folder / "HEAD").write_text("ref: refs/heads/main\n")
         (repository.folder / "config").write_text(_CONFIG)
         (repository.folder / "info" / "attributes").write_text(_ATTRIBUTES)
         (repository.folder / "info" / "exclude").write_text("\n".join([*_LEFTOVERS, ""]))
+        said = repository.line("version")
+        if tuple(map(int, re.findall(r"\d+", said)[:2])) < OLDEST_GIT:
+            oldest = ".".join(map(str, OLDEST_GIT))
+            raise PatchkitError(f"{said} is too old", f"install git {oldest} or later.")
         return repository
 
     def execute(self, command: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,6 +89,31 @@ class SealedGit(git.Git):
         if status:
             raise self._failure(arguments[0], errors)
         return output
+
+    def line(self, *arguments: str) -> str:
+        """A command's output as text, without its last newline."""
+        return self.run(*arguments).decode(errors="replace").rstrip("\n")
+
+    def has(self, name: str) -> bool:
+        """Whether the repository holds that object."""
+        with suppress(PatchkitError):
+            self.run("cat-file", "-e", name)
+            return True
+        return False
+
+    def set_tags(self, ids: dict[str, str]) -> None:
+        with self.feeding("update-ref", "--stdin") as commands:
+            for name, target in ids.items():
+                commands.write(f"update refs/tags/{name} {target}\n".encode())
+
+    def remove_stale_locks(self) -> None:
+        """Clear what a killed git left in the way. Call it only with the workspace locked."""
+        for pattern in ("*.lock", "refs/**/*.lock", "logs/**/*.lock", "objects/pack/tmp_*"):
+            for path in self.folder.glob(pattern):
+                path.unlink(missing_ok=True)
+        for path in self.folder.glob("objects/pack/*.keep"):
+            if path.read_bytes() in (b"", b"fast-import"):
+                path.unlink()
 
     def names(self, command: str, *arguments: str) -> list[str]:
         """The entries that a command lists."""

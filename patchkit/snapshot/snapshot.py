@@ -2,69 +2,42 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
+from patchkit import progress
 from patchkit.errors import BadInput, Refused
-from patchkit.files import (
-    PACKAGE,
-    PARTIAL,
-    Changes,
-    File,
-    Files,
-    FolderFiles,
-    Overlay,
-    write_changes,
-)
+from patchkit.files import PACKAGE, Changes, File, Files, FolderFiles, Overlay, write_changes
+from patchkit.snapshot import working
+from patchkit.snapshot.commit import CommitFiles
+from patchkit.snapshot.head import keep_staged
 from patchkit.snapshot.history import write_history
-from patchkit.snapshot.lock import Lock
-from patchkit.snapshot.parking import require_no_upgrade
-from patchkit.snapshot.record import Record
-from patchkit.snapshot.replace import OWN, exclusive, is_unsettled, write_metadata
-from patchkit.snapshot.sealed import SealedGit
+from patchkit.snapshot.lock import NAME, Lock
+from patchkit.snapshot.record import AppliedStep, Record
+from patchkit.snapshot.sealed import OWN, SealedGit
+from patchkit.snapshot.transaction import (
+    Transaction,
+    bisecting,
+    exclusive,
+    is_bisected_by_another,
+    is_bisected_here,
+    recover,
+    transaction,
+)
 from patchkit.workspace import Workspace
 
-_PREFIX = f"{PACKAGE}/"
+_BEFORE_BISECT = "before-bisect"
+_PENDING = "pending"  # Left by the first release's `apply`, if it was killed.
 
 
 @dataclass(frozen=True)
 class _Tag:
+    id: str
     commit: str
     record: Record
-
-
-class CommitFiles:
-    """The package as one commit holds it."""
-
-    def __init__(self, repository: SealedGit, commit: str) -> None:
-        self._repository, self._commit = repository, commit
-        self._working = FolderFiles(repository.folder.parent / PACKAGE)
-
-    @cached_property
-    def entries(self) -> dict[str, tuple[str, bool]]:
-        """Each file's git blob id and whether it is executable."""
-        lines = (
-            line.split("\t", 1) for line in self._repository.names("ls-tree", "-r", self._commit)
-        )
-        return {
-            path.removeprefix(_PREFIX): (info.rpartition(" ")[2], info.startswith("100755"))
-            for info, path in lines
-        }
-
-    def paths(self) -> Collection[str]:
-        return self.entries.keys()
-
-    def get(self, path: str) -> File | None:
-        if path not in self.entries:
-            return None
-        blob, executable = self.entries[path]
-        # Most working files are this very blob, and hashing one is quicker than asking git.
-        file = self._working.get(path)
-        if file and hashlib.sha1(b"blob %d\0%s" % (len(file.data), file.data)).hexdigest() == blob:
-            return File(file.data, executable)
-        return File(self._repository.blob(blob), executable)
 
 
 class Snapshot:
@@ -73,24 +46,28 @@ class Snapshot:
     def __init__(self, workspace: Workspace, lock: Lock) -> None:
         self.workspace = workspace
         self.lock = lock
+        """The tree's own description of its base. `named` gives the workspace's lock."""
         self.root = workspace.snapshot / "tree"
         self.package = self.root / PACKAGE
-        self._git = SealedGit(self.root)
+        self.git = SealedGit(self.root)
         self._commits: dict[str, CommitFiles] = {}
         self._read_tags()
 
     @classmethod
     def find(cls, workspace: Workspace) -> Snapshot | None:
-        """The workspace's snapshot, after settling whatever a killed command left half done."""
-        if is_unsettled(workspace):
-            with exclusive(workspace):
-                pass
+        """The workspace's snapshot, after undoing whatever a killed command left half done."""
+        recover(workspace)
         if (lock := Lock.read(workspace.snapshot / "tree" / OWN)) is None:
             return None
+        if workspace.ignore_tree():
+            _warn_if_tracked(workspace)
         snapshot = cls(workspace, lock)
-        if "pending" in snapshot._tags:
-            with exclusive(workspace):
-                snapshot._complete_pending()
+        if _PENDING in snapshot._tags:
+            snapshot._return_to(_PENDING)
+        bisected = _BEFORE_BISECT in snapshot._tags
+        if bisected and not (is_bisected_here(workspace) or is_bisected_by_another(workspace)):
+            progress.warn("`patchkit bisect` was interrupted, so the tree is restored now")
+            snapshot._return_to(_BEFORE_BISECT)
         return snapshot
 
     @classmethod
@@ -107,9 +84,12 @@ class Snapshot:
     @property
     def tree_id(self) -> str:
         """Names the applied tree's exact content. Unsaved edits are no part of it."""
-        return (
-            self._git.run("rev-parse", f"{self._tags['applied'].commit}^{{tree}}").decode().strip()
-        )
+        return self._files("applied").tree_id
+
+    @property
+    def tree_hash(self) -> str:
+        """Names the applied tree as the lock does: the same on every processor and Python."""
+        return self._files("applied").hash(self.base())
 
     @property
     def metadata(self) -> dict[str, bytes]:
@@ -118,15 +98,54 @@ class Snapshot:
         names = files.paths() if files.folder.exists() else ()
         return {name: file.data for name in names if (file := files.get(name))}
 
+    def tag_ids(self) -> dict[str, str]:
+        return {name: self._tags[name].id for name in ("base", "applied")}
+
+    def named(self) -> Lock | None:
+        """The workspace's lock, which git may have changed since the tree was built."""
+        return Lock.read(self.workspace.snapshot)
+
+    def has_base_of(self, lock: Lock) -> bool:
+        content_hash = self.lock.content_hash
+        return lock.content_hash == content_hash or lock.has_base(content_hash, self.base().hash())
+
     def applied(self) -> list[str]:
         return list(self.record.series)
+
+    def wanted_series(self) -> list[str]:
+        """The series that the lock names. If it does not say, those that are applied."""
+        named = self.named()
+        return self.applied() if named is None or named.series is None else list(named.series)
 
     def base(self) -> CommitFiles:
         return self._files("base")
 
+    def applied_files(self) -> CommitFiles:
+        return self._files("applied")
+
     def head(self) -> Overlay:
         """The base with the applied series; `.changes` is what they changed."""
-        return Overlay(self.base(), self._between("base", "applied"))
+        base, applied = self.base(), self._files("applied")
+        return Overlay(base, {path: applied.get(path) for path in applied.differing(base)})
+
+    def step_commits(self) -> dict[str, AppliedStep]:
+        """The steps that changed files, in order, by the id of their commit."""
+        span = f"{self.base().commit}..{self._files('applied').commit}"
+        commits = self.git.line("rev-list", "--reverse", span).split()
+        return dict(zip(commits, (step for step in self.record.steps if step.paths), strict=False))
+
+    def changes_in(self, commit: str) -> Overlay:
+        """One commit's changes, over the files before it."""
+        before, after = CommitFiles(self.git, f"{commit}^"), CommitFiles(self.git, commit)
+        return Overlay(before, {path: after.get(path) for path in after.differing(before)})
+
+    def reason_in(self, commit: str) -> str:
+        return self.git.line("log", "-1", "--format=%b", commit)
+
+    def last_writer(self, path: str, line: int) -> str:
+        """The commit that last wrote a line of the applied tree."""
+        place = ("-L", f"{line},{line}", self.applied_files().commit, "--", f"{PACKAGE}/{path}")
+        return self.git.line("blame", "--porcelain", *place).split()[0]
 
     def holds(self, files: Files) -> bool:
         """Whether `files` is exactly the base."""
@@ -135,105 +154,95 @@ class Snapshot:
         paths = base.paths()
         return set(files.paths()) == set(paths) and all(files.get(p) == base.get(p) for p in paths)
 
+    def working_changes(self) -> working.WorkingChanges:
+        return working.compare(self.git, self._files("applied"))
+
     def edits(self) -> Changes:
         """How the working files differ from the applied tree."""
-        commit = self._tags["applied"].commit
-        # git lists the suspects by size and time; their bytes decide.
-        suspects = self._git.names("diff-index", "--name-only", commit, "--", PACKAGE)
-        leftovers = f"--exclude-from={self._git.folder / 'info' / 'exclude'}"
-        for name in self._git.names("ls-files", "--others", leftovers, "--", PACKAGE):
-            # git does not look into a nested repository, or behind a link to a folder.
-            folder = self.root / name
-            below = FolderFiles(folder).paths() if folder.is_dir() else None
-            suspects += [name] if below is None else [f"{name.rstrip('/')}/{p}" for p in below]
-        working, head = FolderFiles(self.package), self._files("applied")
-        paths = sorted({name.removeprefix(_PREFIX) for name in suspects})
-        return {path: file for path in paths if (file := working.get(path)) != head.get(path)}
+        return self.working_changes().edits
 
     def require_saved(self) -> None:
         require_no_upgrade(self.workspace)
-        if edits := list(self.edits()):
-            more = f" and {len(edits) - 5} more" if len(edits) > 5 else ""
-            raise Refused(
-                f"snapshot/tree has unsaved edits: {', '.join(edits[:5])}{more}",
-                "nothing was changed. `patchkit diff --unsaved` shows them, `patchkit save` keeps "
-                "them, and `patchkit apply --discard-edits` drops them.",
-            )
-
-    def relock(self, origin: str, python: str | None, metadata: dict[str, bytes]) -> None:
-        """Record another origin of the same package, and its dist-info if there was none."""
-        if not self.metadata:
-            write_metadata(self.root, metadata)
-        self.lock = replace(self.lock, origin=origin, python=python)
-        for folder in (self.root / OWN, self.workspace.snapshot):
-            self.lock.write(folder)
+        if edits := self.edits():
+            raise unsaved(edits)
 
     def rerecord(self, record: Record) -> None:
         """Change the record of what is applied, and no file."""
-        with exclusive(self.workspace):
-            write_history(self._git, self._tags["applied"].commit, [], {"applied": record})
+        with transaction(self.workspace) as current:
+            current.remember_tags(self.tag_ids())
+            write_history(self.git, self._tags["applied"].commit, [], {"applied": record})
             self._read_tags()
 
     def rewrite(
-        self, commits: Sequence[tuple[str, Changes]], record: Record, *, over_edits: bool = False
+        self, commits: Sequence[tuple[str, Changes]], record: Record, *, over: Changes | None = None
     ) -> None:
-        """Make the tree the base plus `commits`. The tag `applied` moves last.
+        """Make the tree the base plus `commits`.
 
-        Unsaved edits refuse it, unless `over_edits` is set: then they are overwritten.
+        `over` are unsaved edits that the caller has read, and has stored or was told to discard.
+        Only those are overwritten. Any other edit stays, or refuses the change if it is in the way.
         """
+        # Within a commit deletions go first: a file may give way to a folder of its name.
+        history = [
+            (message, sorted(changes.items(), key=lambda change: change[1] is not None))
+            for message, changes in commits
+        ]
+        with self.moving_tags(over):
+            write_history(self.git, self._tags["base"].commit, history, {"applied": record})
+
+    @contextmanager
+    def moving_tags(self, over: Changes | None = None) -> Iterator[None]:
+        """The block moves the tag `applied`. The working files then follow it."""
+        over = over or {}
+        with transaction(self.workspace) as current:
+            self._read_tags()
+            old = self._files("applied")
+            keep_staged(self.git)
+            current.remember_tags(self.tag_ids())
+            yield
+            self._read_tags()
+            new = self._files("applied")
+            for path in sorted({*new.differing(old), *over}, key=lambda p: (p in new.paths(), p)):
+                before = over[path] if path in over else old.get(path)
+                if (after := new.get(path)) != before:
+                    current.replace(self.package, path, before, after)
+            current.check_out_applied(self.git)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Let `bisect` rewrite the tree. It comes back when the block ends, or after a kill."""
+        with bisecting(self.workspace):
+            self.git.set_tags({_BEFORE_BISECT: self._tags["applied"].id})
+            try:
+                yield
+            finally:
+                self._return_to(_BEFORE_BISECT)
+
+    def _return_to(self, tag: str) -> None:
         with exclusive(self.workspace):
             self._read_tags()
-            if not over_edits:
-                self.require_saved()
-            edits = self.edits() if over_edits else {}
-            # Within a commit deletions go first: a file may give way to a folder of its name.
-            history = [
-                (message, sorted(changes.items(), key=lambda change: change[1] is not None))
-                for message, changes in commits
-            ]
-            write_history(self._git, self._tags["base"].commit, history, {"pending": record})
-            self._read_tags()
-            working, new = FolderFiles(self.package), self._files("pending")
-            wanted = self._between("applied", "pending") | {path: new.get(path) for path in edits}
-            writes = _differing(wanted, working)
-            before = {path: working.get(path) for path in writes}
+            if tag not in self._tags:
+                return
             try:
-                write_changes(self.package, writes)
-            except BaseException:
-                write_changes(self.package, _differing(before, working))
-                self._finish("applied")
-                raise
-            self._finish("pending")
-
-    def _complete_pending(self) -> None:
-        """Write the files that a killed rewrite had not reached, but none edited since."""
-        self._read_tags()
-        if "pending" in self._tags:
-            working, old = FolderFiles(self.package), self._files("applied")
-            planned = self._between("applied", "pending")
-            due = {path: new for path, new in planned.items() if working.get(path) == old.get(path)}
-            for leftover in self.package.rglob(PARTIAL):
-                leftover.unlink()
-            write_changes(self.package, due)
-            self._finish("pending")
-
-    def _finish(self, tag: str) -> None:
-        commit = self._tags[tag].commit
-        (self._git.folder / "index.lock").unlink(missing_ok=True)  # Left by a killed command.
-        self._git.run("read-tree", "--reset", commit)
-        with self._git.feeding("update-ref", "--stdin") as commands:
-            commands.write(f"update refs/heads/main {commit}\n".encode())
-            commands.write(f"update refs/tags/applied refs/tags/{tag}\n".encode())
-        self._git.run("update-ref", "-d", "refs/tags/pending")
-        self._read_tags()
+                with self.moving_tags():
+                    self.git.set_tags({"applied": self._tags[tag].id})
+            except Refused as error:
+                progress.warn(
+                    f"the tree is not restored: {error.message}. Save or discard the edit, then "
+                    "run `patchkit apply`."
+                )
+            self.git.run("update-ref", "-d", f"refs/tags/{tag}")
+            self._read_tags()
 
     def _read_tags(self) -> None:
-        fields = "--format=%(refname:short)%00%(*objectname)%00%(contents)"
-        names = [f"refs/tags/{name}" for name in ("base", "applied", "pending")]
-        rows = self._git.run("for-each-ref", fields, *names).decode().splitlines()
+        fields = "--format=%(refname)%00%(objectname)%00%(*objectname)%00%(contents)"
+        names = [f"refs/tags/{name}" for name in ("base", "applied", _PENDING, _BEFORE_BISECT)]
+        rows = (
+            row.split("\0") for row in self.git.line("for-each-ref", fields, *names).split("\n")
+        )
         self._tags = {
-            name.rpartition("/")[2]: _Tag(commit, Record.loads(message))
-            for name, commit, message in (row.split("\0") for row in rows if row)
+            row[0].removeprefix("refs/tags/"): _Tag(row[1], row[2], Record.loads(row[3]))
+            for row in rows
+            if len(row) == 4 and row[3].startswith('{"format"')  # The user may have tags too.
         }
         if not {"base", "applied"} <= self._tags.keys():
             raise BadInput(
@@ -243,13 +252,55 @@ class Snapshot:
 
     def _files(self, tag: str) -> CommitFiles:
         commit = self._tags[tag].commit
-        return self._commits.setdefault(commit, CommitFiles(self._git, commit))
-
-    def _between(self, old: str, new: str) -> Changes:
-        commits = (self._tags[old].commit, self._tags[new].commit)
-        paths = self._git.names("diff-tree", "-r", "--name-only", f"--relative={_PREFIX}", *commits)
-        return {path: self._files(new).get(path) for path in paths}
+        return self._commits.setdefault(commit, CommitFiles(self.git, commit))
 
 
-def _differing(wanted: Changes, files: Files) -> Changes:
-    return {path: file for path, file in wanted.items() if files.get(path) != file}
+def _warn_if_tracked(workspace: Workspace) -> None:
+    """No .gitignore hides a tree that the workspace's repository already lists."""
+    command = ["git", "ls-files", "--error-unmatch", "tree"]
+    if not subprocess.run(command, cwd=workspace.snapshot, capture_output=True).returncode:
+        progress.warn(
+            "your git repository tracks snapshot/tree, which patchkit rebuilds from the lock; "
+            "`git rm -r --cached snapshot/tree` takes it out"
+        )
+
+
+def describe_base(
+    current: Transaction | None, root: Path, lock: Lock, metadata: dict[str, bytes]
+) -> None:
+    """Store a tree's own lock and dist-info files. A new tree needs no transaction."""
+    folder = root / OWN
+    files: Changes = dict.fromkeys(FolderFiles(folder).paths() if folder.exists() else ())
+    files |= {f"metadata/{name}": File(data) for name, data in metadata.items()}
+    files[NAME] = lock.as_file()
+    if current is None:
+        write_changes(folder, files)
+    else:
+        for name, file in files.items():
+            current.write(folder / name, file)
+
+
+def unsaved(edits: Changes) -> Refused:
+    more = f" and {len(edits) - 5} more" if len(edits) > 5 else ""
+    return Refused(
+        f"snapshot/tree has unsaved edits: {', '.join(list(edits)[:5])}{more}",
+        "nothing was changed. `patchkit diff --unsaved` shows them, `patchkit save` keeps "
+        "them, and `patchkit apply --discard-edits` drops them.",
+    )
+
+
+def upgrade_folder(workspace: Workspace) -> Path:
+    """Exists exactly while an upgrade is unfinished."""
+    return workspace.root / ".patchkit" / "upgrade"
+
+
+def is_upgrading(workspace: Workspace) -> bool:
+    return upgrade_folder(workspace).exists()
+
+
+def require_no_upgrade(workspace: Workspace) -> None:
+    if is_upgrading(workspace):
+        raise Refused(
+            "an upgrade is unfinished, so snapshot/tree holds only part of the series",
+            "finish it with `patchkit upgrade --continue`, or undo it with `--abort`.",
+        )

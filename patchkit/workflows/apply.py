@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from patchkit import progress
-from patchkit.errors import BadInput, DoesNotFit
-from patchkit.series import Outcome, Plan, Series, fingerprint, plan, resolve
-from patchkit.snapshot import AppliedStep, Record, Snapshot, exclusive, require_no_upgrade
+from patchkit.errors import BadInput, DoesNotFit, Refused
+from patchkit.files import Changes
+from patchkit.series import Outcome, Plan, Series, StepCache, fingerprint, plan, resolve
+from patchkit.series.hashing import series_hash
+from patchkit.snapshot import (
+    AppliedStep,
+    Lock,
+    Record,
+    Snapshot,
+    exclusive,
+    require_no_upgrade,
+    transaction,
+)
+from patchkit.snapshot.lock import NAME
 from patchkit.workspace import Workspace
 
 
@@ -20,54 +31,199 @@ class Applied:
     removed: tuple[str, ...]
     """Series that were applied before and no longer are."""
     changed: bool
+    partial: str | None = None
+    differs_from_lock: bool = False
+    """The same series gave another tree than the lock had recorded."""
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, before: Record, *, changed: bool) -> Applied:
+        after = snapshot.record
+        removed = tuple(name for name in before.series if name not in after.series)
+        return cls(
+            snapshot.lock.version, after.series, after.steps, removed, changed, after.partial
+        )
 
 
-def apply(workspace: Workspace, names: Sequence[str], *, discard_edits: bool = False) -> Applied:
-    """Rebuild the tree with exactly the series `names`, and those that they require."""
+def apply(
+    workspace: Workspace, names: Sequence[str] | None, *, discard_edits: bool = False
+) -> Applied:
+    """Rebuild the tree with exactly the series `names`, and those that they require.
+
+    Given None, it takes the series that the lock names.
+    """
     with exclusive(workspace):
-        require_no_upgrade(workspace)
-        snapshot = Snapshot.open(workspace)
-        stack, before, version = resolve(workspace, names), snapshot.record, snapshot.lock.version
-        if not discard_edits:
-            snapshot.require_saved()
-        changed = discard_edits or before.fingerprint != fingerprint(stack)
-        if changed:
-            computed = _plan(snapshot, stack)
-            store(snapshot, stack, computed, over_edits=discard_edits)
-    for series in stack:
-        if series.tested and version not in series.tested:
-            progress.warn(
-                f"{series.name} fits, but is untested on sglang {version}; "
-                "`patchkit verify --launch` tests it"
-            )
-    after = snapshot.record
-    removed = tuple(name for name in before.series if name not in after.series)
-    return Applied(version, after.series, after.steps, removed, changed)
+        snapshot, over = open_for_rebuild(workspace, discard_edits=discard_edits)
+        before, named = snapshot.record, snapshot.named()
+        stack = resolve(workspace, snapshot.wanted_series() if names is None else names)
+        changed = discard_edits or bool(before.left_out) or before.fingerprint != fingerprint(stack)
+        computed = _compute_or_explain(snapshot, stack, refresh=discard_edits) if changed else None
+        # Only the user's own doing may change the lock's tree: naming series, or editing one.
+        edited = before.own_fingerprint not in ("", own_fingerprint(workspace, stack))
+        may_relock = names is not None or edited
+        with transaction(workspace):
+            if computed:
+                store(snapshot, stack, computed, over=over, may_relock=may_relock)
+            else:
+                update_lock(snapshot, may_relock=may_relock)
+    _warn_if_untested(stack, snapshot.lock.version)
+    applied = Applied.of(snapshot, before, changed=changed)
+    if (
+        named
+        and named.series == applied.series
+        and named.tree_hash not in (None, snapshot.tree_hash)
+    ):
+        progress.warn(_lock_differs(applied.series, relocked=may_relock))
+        return replace(applied, differs_from_lock=True)
+    return applied
 
 
 def reapply(workspace: Workspace, *, discard_edits: bool = False) -> Applied:
-    """Rebuild the tree with the series that are applied now."""
-    applied = Snapshot.open(workspace).applied()
-    if not applied and not discard_edits:
-        raise BadInput("no series is applied", "name one, as in `patchkit apply ddtree`.")
-    return apply(workspace, applied, discard_edits=discard_edits)
+    """Rebuild the tree with the series that the lock names."""
+    return apply(workspace, None, discard_edits=discard_edits)
 
 
 def unapply(workspace: Workspace, name: str | None, *, discard_edits: bool = False) -> Applied:
     """Rebuild the tree without the series `name`, or without any."""
-    applied = Snapshot.open(workspace).applied()
-    if name is not None and name not in applied:
-        raise BadInput(f"{name} is not applied", f"applied: {', '.join(applied) or 'nothing'}.")
-    kept = [other for other in applied if name not in (None, other)]
+    snapshot = Snapshot.open(workspace)
+    wanted = snapshot.wanted_series()
+    if name is not None and name not in (*wanted, *snapshot.applied()):
+        raise BadInput(f"{name} is not applied", f"applied: {', '.join(wanted) or 'nothing'}.")
+    kept = [other for other in wanted if name not in (None, other)]
     for series in resolve(workspace, kept):
         if name in series.requires:
             raise BadInput(f"{series.name} requires {name}", f"unapply {series.name} first.")
     return apply(workspace, kept, discard_edits=discard_edits)
 
 
-def _plan(snapshot: Snapshot, stack: Sequence[Series]) -> Plan:
+def open_for_rebuild(workspace: Workspace, *, discard_edits: bool) -> tuple[Snapshot, Changes]:
+    """The snapshot, and the unsaved edits that a rebuild may overwrite."""
+    require_no_upgrade(workspace)
+    snapshot = Snapshot.open(workspace)
+    if not discard_edits:
+        snapshot.require_saved()
+    edits = snapshot.edits() if discard_edits else {}
+    if (named := snapshot.named()) and not snapshot.has_base_of(named):
+        if edits:  # `pull` refuses them, so they must go first.
+            with snapshot.moving_tags(over=edits):
+                pass
+            raise other_base(named, done="the edits are discarded")
+        raise other_base(named)
+    return snapshot, edits
+
+
+def other_base(named: Lock, done: str = "nothing was changed") -> Refused:
+    return Refused(
+        f"snapshot/lock.toml names sglang {named.version} from {named.origin}, and "
+        "snapshot/tree holds another package",
+        f"{done}. Run `patchkit pull && patchkit apply`.",
+    )
+
+
+def compute(
+    snapshot: Snapshot,
+    stack: Sequence[Series],
+    *,
+    leave_out: Collection[tuple[str, str]] = (),
+    keep_going: bool = False,
+    refresh: bool = False,
+) -> Plan:
+    """`plan` on the snapshot's base. Only the steps whose inputs have changed are run."""
+    folder = snapshot.workspace.state / "cache" / "steps"
+    cache = StepCache(folder, snapshot.lock.content_hash, refresh=refresh)
+    return plan(
+        snapshot.base(),
+        stack,
+        version=snapshot.lock.version,
+        keep_going=keep_going,
+        leave_out=leave_out,
+        cache=cache,
+    )
+
+
+def applied_steps(computed: Plan) -> tuple[AppliedStep, ...]:
+    return tuple(
+        AppliedStep(r.series.name, r.step.name, r.variant, r.outcome, tuple(sorted(r.changes)))
+        for r in computed.results
+    )
+
+
+def store(
+    snapshot: Snapshot,
+    stack: Sequence[Series],
+    computed: Plan,
+    *,
+    over: Changes | None = None,
+    may_relock: bool = True,
+) -> None:
+    """Write a plan into the snapshot, one commit a step, and record the result in the lock.
+
+    `over` is as in `Snapshot.rewrite`. A partial stack leaves the lock alone.
+    """
+    commits = [
+        (f"{result.series.name}: {result.step.name}\n\n{result.step.why.strip()}\n", result.changes)
+        for result in computed.results
+        if result.outcome is Outcome.APPLIED
+    ]
+    names = tuple(series.name for series in stack)
+    own = own_fingerprint(snapshot.workspace, stack) if computed.fingerprint else "edited"
+    record = Record(names, applied_steps(computed), computed.fingerprint, own, computed.left_out)
+    if record.left_out:
+        named = snapshot.named()
+        own = snapshot.record.own_fingerprint
+        record = replace(record, own_fingerprint=own, lock_tree_hash=named and named.tree_hash)
+    with transaction(snapshot.workspace):
+        snapshot.rewrite(commits, record, over=over)
+        if not record.left_out:
+            update_lock(snapshot, may_relock=may_relock)
+
+
+def update_lock(snapshot: Snapshot, *, may_relock: bool = True) -> None:
+    """Record the applied series and their tree in the lock.
+
+    Without `may_relock`, a tree that the lock already names stays, and the snapshot notes it.
+    """
+    named, record = snapshot.named(), snapshot.record
+    lock, kept = replace(named or snapshot.lock, series=record.series), None
+    if not snapshot.has_base_of(lock):  # What the series give on the lock's base is unknown.
+        lock = replace(lock, tree_hash=None)
+    elif lock.tree_hash in (None, tree_hash := snapshot.tree_hash) or may_relock:
+        lock = replace(lock, source_hash=snapshot.base().hash(), tree_hash=tree_hash)
+    else:
+        kept = lock.tree_hash
+    with transaction(snapshot.workspace) as current:
+        if lock != named:
+            current.write(snapshot.workspace.snapshot / NAME, lock.as_file())
+        if record.lock_tree_hash != kept:
+            snapshot.rerecord(replace(record, lock_tree_hash=kept))
+
+
+def own_fingerprint(workspace: Workspace, stack: Sequence[Series]) -> str:
+    return series_hash([series for series in stack if series.folder.parent == workspace.patches])
+
+
+def _lock_differs(names: Sequence[str], *, relocked: bool) -> str:
+    said = "these series give another tree than snapshot/lock.toml recorded"
+    if relocked:
+        return f"{said}. The lock now has the new one; commit it with the series"
+    return (
+        f"{said}. Either this patchkit's bundled series differ from those that the lock was made "
+        f"with, or a series was committed without the lock. `patchkit apply {' '.join(names)}` "
+        "records this tree"
+    )
+
+
+def _warn_if_untested(stack: Sequence[Series], version: str) -> None:
+    for series in stack:
+        if series.tested and version not in series.tested:
+            progress.warn(
+                f"{series.name} fits, but is untested on sglang {version}; "
+                "`patchkit verify --launch` tests it"
+            )
+
+
+def _compute_or_explain(snapshot: Snapshot, stack: Sequence[Series], *, refresh: bool) -> Plan:
     try:
-        return plan(snapshot.base(), stack, version=snapshot.lock.version)
+        return compute(snapshot, stack, refresh=refresh)
     except DoesNotFit as error:
         from patchkit.wheels import differing_from_record
 
@@ -77,22 +233,6 @@ def _plan(snapshot: Snapshot, stack: Sequence[Series]) -> Plan:
             f"{error.message}\nthe snapshot is not what pip installed; these files were edited or "
             f"copied in by hand: {', '.join(edited[:8])}{' ...' if edited[8:] else ''}",
             "nothing was changed. Pull the host without --as-is, or pull "
-            f"pypi:{snapshot.lock.version}, and apply again. docs/hosts.md shows the way over.",
+            f"pypi:{snapshot.lock.version}, and apply again. docs/hosts.md says how to move "
+            "such edits into a series.",
         ) from error
-
-
-def store(
-    snapshot: Snapshot, stack: Sequence[Series], computed: Plan, *, over_edits: bool = False
-) -> None:
-    """Write a plan into the snapshot, one commit a step."""
-    commits = [
-        (f"{result.series.name}: {result.step.name}\n\n{result.step.why.strip()}\n", result.changes)
-        for result in computed.results
-        if result.outcome is Outcome.APPLIED
-    ]
-    steps = tuple(
-        AppliedStep(r.series.name, r.step.name, r.variant, r.outcome, tuple(sorted(r.changes)))
-        for r in computed.results
-    )
-    record = Record(tuple(series.name for series in stack), steps, fingerprint(stack))
-    snapshot.rewrite(commits, record, over_edits=over_edits)

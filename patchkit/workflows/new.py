@@ -9,7 +9,9 @@ from patchkit.errors import BadInput
 from patchkit.series import available, fingerprint, resolve
 from patchkit.series.edit import Editor, editing
 from patchkit.series.model import MANIFEST, check_name
-from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
+from patchkit.snapshot import Snapshot, require_no_upgrade
+from patchkit.workflows.apply import own_fingerprint, update_lock
+from patchkit.workflows.tree_state import staleness
 from patchkit.workspace import Workspace
 
 _CODEMOD = '''\
@@ -69,6 +71,8 @@ def new(
     exists = name in available(workspace)
     if exists and not (codemod or check or requires):
         raise BadInput(f"there is already a series {name}", "choose another name.")
+    check_name(name, "series")
+    resolve(workspace, requires)  # Before anything is created.
     with editing(workspace, name) as editor:
         written = [MANIFEST]
         if requires:
@@ -81,7 +85,7 @@ def new(
             editor.write("checks.py", _CHECKS.encode())
             written.append("checks.py")
         resolve(workspace, [name])
-    to_apply = [] if exists else _put_on_top(workspace, name)
+        to_apply = [] if exists else _put_on_top(workspace, name)
     return Created(name, [editor.folder / path for path in written], to_apply)
 
 
@@ -98,20 +102,20 @@ def _add_codemod(editor: Editor, step: str) -> list[str]:
 
 def _put_on_top(workspace: Workspace, name: str) -> list[str]:
     """Returns the series to apply, where this would change files."""
-    with exclusive(workspace):
-        if (snapshot := Snapshot.find(workspace)) is None:
-            return []
-        record = snapshot.record
-        *required, series = resolve(workspace, [name])
-        names = (*(other for other in record.series if other != name), name)
-        if series.steps or any(other.name not in names for other in required):
-            return list(names)
-        # A series with no step changes no file, so it is applied as soon as it is recorded.
-        try:
-            stack = resolve(workspace, names)
-        except BadInput:  # An applied series is broken or gone, which `status` reports.
-            stack = []
-        current = stack and (not record.series or record.fingerprint == fingerprint(stack[:-1]))
-        hashed = fingerprint(stack) if current else ""
-        snapshot.rerecord(replace(record, series=names, fingerprint=hashed))
+    if (snapshot := Snapshot.find(workspace)) is None:
         return []
+    *required, series = resolve(workspace, [name])
+    names = [*(other for other in snapshot.wanted_series() if other != name), name]
+    if series.steps or any(other.name not in names for other in required):
+        return names
+    try:
+        if snapshot.record.left_out or staleness(snapshot):
+            return names
+    except BadInput:  # An applied series is broken, which `apply` will report.
+        return names
+    # A series with no step changes no file, so it is applied as soon as it is recorded.
+    stack = resolve(workspace, names)
+    record = replace(snapshot.record, series=tuple(names), fingerprint=fingerprint(stack))
+    snapshot.rerecord(replace(record, own_fingerprint=own_fingerprint(workspace, stack)))
+    update_lock(snapshot, may_relock=False)
+    return []

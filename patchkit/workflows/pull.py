@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from patchkit.errors import BadInput, Refused
-from patchkit.files import Files, Source
-from patchkit.snapshot import Lock, Snapshot, exclusive, replace_snapshot, require_no_upgrade
+from patchkit.errors import BadInput, Refused, Unreachable
+from patchkit.files import Source
+from patchkit.snapshot import (
+    Lock,
+    Snapshot,
+    exclusive,
+    relock,
+    replace_snapshot,
+    require_no_upgrade,
+)
 from patchkit.workflows.source import streaming_source
 from patchkit.workspace import Workspace
 
@@ -20,12 +27,13 @@ class Pulled:
     changed: bool
     removed: tuple[str, ...] = ()
     """Series that were applied to the snapshot that this one replaced."""
+    locked: tuple[str, ...] = ()
+    """Series that the lock names, if they are not those that are applied."""
 
 
 def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pulled:
     """Snapshot `spec`, or else restore what the lock names. The same package changes nothing."""
-    wanted = None if spec is not None else Lock.read(workspace.snapshot)
-    if spec is None and wanted is None:
+    if spec is None and Lock.read(workspace.snapshot) is None:
         raise BadInput(
             "there is no snapshot/lock.toml to restore",
             "name a source, as in `patchkit pull --from ct129` or `--from pypi:0.5.11`.",
@@ -35,38 +43,56 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
         old = Snapshot.find(workspace)
         if old is None and any((workspace.snapshot / "tree").glob("*")):
             raise Refused("snapshot/tree holds files that patchkit did not pull", "move it away.")
-        if old and wanted and old.lock.content_hash == wanted.content_hash:
-            return _result(wanted, old.base(), changed=False)
-        with streaming_source(  # git stores each file while the next ones travel.
-            workspace,
-            wanted.origin if wanted else spec or "",
-            as_is=as_is,
-            known=old.base() if old else None,
-            python=wanted.python if wanted else None,
+        applied, named = old.record.series if old else (), Lock.read(workspace.snapshot)
+        if spec is not None or named is None:
+            changed = _take(workspace, old, spec or "", as_is=as_is)
+        else:
+            changed = not (old and old.has_base_of(named))
+            if changed:
+                _restore(workspace, old, named, as_is=as_is)
+        snapshot = Snapshot.open(workspace)
+    lock, wanted = snapshot.lock, snapshot.wanted_series()
+    return Pulled(
+        lock.version,
+        lock.origin,
+        lock.content_hash,
+        len(snapshot.base().paths()),
+        changed,
+        removed=applied if changed else (),
+        locked=tuple(wanted) if wanted != snapshot.applied() else (),
+    )
+
+
+def _take(workspace: Workspace, old: Snapshot | None, spec: str, *, as_is: bool) -> bool:
+    """Returns whether it is another package than the snapshot held."""
+    # git stores each file while the next ones travel.
+    with streaming_source(workspace, spec, as_is=as_is, known=old and old.base()) as source:
+        if old and old.lock.version == source.version and old.holds(source.files):
+            relock(old, source, as_is=as_is)
+            return False
+        _replace(workspace, old, source, as_is, None)
+    return True
+
+
+def _restore(workspace: Workspace, old: Snapshot | None, lock: Lock, *, as_is: bool) -> None:
+    known, as_is = old and old.base(), as_is or lock.as_is
+    try:
+        with streaming_source(
+            workspace, lock.origin, as_is=as_is, known=known, python=lock.python
         ) as source:
-            return _take(workspace, source, old, wanted)
+            _replace(workspace, old, source, as_is, lock)
+    except (BadInput, Unreachable) as error:
+        if not lock.origin.startswith("pypi:"):  # A colleague's path or host.
+            error.hint = (
+                f"{error.hint or ''} snapshot/lock.toml names this source; any other with the "
+                f"same files will do, such as `patchkit pull --from pypi:{lock.version}`."
+            ).lstrip()
+        raise
 
 
-def _take(
-    workspace: Workspace, source: Source, old: Snapshot | None, wanted: Lock | None
-) -> Pulled:
-    if old and not wanted and old.lock.version == source.version and old.holds(source.files):
-        old.relock(source.origin, source.python, source.metadata)
-        return _result(old.lock, source.files, changed=False)
+def _replace(
+    workspace: Workspace, old: Snapshot | None, source: Source, as_is: bool, lock: Lock | None
+) -> None:
     if old:
         old.require_saved()
-    lock = replace_snapshot(
-        workspace,
-        source.files,
-        version=source.version,
-        origin=source.origin,
-        metadata=source.metadata,
-        python=source.python,
-        expected_hash=wanted.content_hash if wanted else None,
-    )
-    return _result(lock, source.files, changed=True, removed=old.record.series if old else ())
-
-
-def _result(lock: Lock, files: Files, *, changed: bool, removed: tuple[str, ...] = ()) -> Pulled:
-    count = len(files.paths())
-    return Pulled(lock.version, lock.origin, lock.content_hash, count, changed, removed)
+    replace_snapshot(workspace, source, as_is=as_is, restoring=lock)

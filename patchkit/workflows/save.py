@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from patchkit import progress
 from patchkit.diffs import apply_diff, make_diff
-from patchkit.errors import BadInput, DoesNotFit
+from patchkit.errors import BadInput, DoesNotFit, Refused
 from patchkit.files import Changes, Files, Overlay
-from patchkit.series import Action, StepResult, find, plan, resolve
+from patchkit.series import Action, StepResult, find, resolve
 from patchkit.series.edit import Editor, editing
 from patchkit.series.model import MANIFEST
 from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
-from patchkit.workflows.apply import store
+from patchkit.workflows.apply import compute, store
 from patchkit.workspace import Workspace
 
 
@@ -24,6 +25,8 @@ class Saved:
     paths: tuple[str, ...]
     shipped: dict[str, Path]
     """The source that took the edit, for each file that the series ships."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """New files that were not saved, such as backups, each with the reason."""
 
 
 def save(workspace: Workspace, series: str | None, *, step: str | None, why: str | None) -> Saved:
@@ -31,11 +34,19 @@ def save(workspace: Workspace, series: str | None, *, step: str | None, why: str
     with exclusive(workspace):
         require_no_upgrade(workspace)
         snapshot = Snapshot.open(workspace)
-        if not (edits := snapshot.edits()):
-            raise BadInput("there are no unsaved edits", "edit files in snapshot/tree first.")
+        working = snapshot.working_changes()
+        if not (edits := working.edits):
+            others = "".join(
+                f"\n  left out {path} ({why})" for path, why in working.left_out.items()
+            )
+            raise BadInput(
+                f"there are no unsaved edits{others}", "edit files in snapshot/tree first."
+            )
         if series is not None:
             find(workspace, series)  # A mistyped name must not start a series.
-        return _save(snapshot, series or _default_series(snapshot, step), edits, step, why)
+        name = series or _default_series(snapshot, step)
+        saved = _save(snapshot, name, edits, step, why, over=edits)
+    return replace(saved, left_out=working.left_out)
 
 
 def save_changes(
@@ -50,13 +61,14 @@ def save_changes(
     with exclusive(workspace):
         snapshot = Snapshot.open(workspace)
         snapshot.require_saved()
-        return _save(snapshot, series, changes, step, why)
+        return _save(snapshot, series, changes, step, why, over={})
 
 
 def _default_series(snapshot: Snapshot, step: str | None) -> str:
-    owners = [applied.series for applied in snapshot.record.steps if applied.step == step]
+    wanted = snapshot.wanted_series()
+    owners = [s.series for s in snapshot.record.steps if s.step == step and s.series in wanted]
     own = [manifest.parent.name for manifest in snapshot.workspace.patches.glob(f"*/{MANIFEST}")]
-    if choices := owners or snapshot.applied() or (own if len(own) == 1 else []):
+    if choices := owners or wanted or (own if len(own) == 1 else []):
         return choices[-1]
     raise BadInput(
         "no series is applied to take the edits",
@@ -65,13 +77,24 @@ def _default_series(snapshot: Snapshot, step: str | None) -> str:
 
 
 def _save(
-    snapshot: Snapshot, name: str, edits: Changes, step: str | None, why: str | None
+    snapshot: Snapshot,
+    name: str,
+    edits: Changes,
+    step: str | None,
+    why: str | None,
+    *,
+    over: Changes,
 ) -> Saved:
-    workspace, base, version = snapshot.workspace, snapshot.base(), snapshot.lock.version
-    names = [*snapshot.applied(), name]
+    """The tree ends with the whole stack that the lock names, whatever it had before."""
+    workspace, base, was = snapshot.workspace, snapshot.base(), snapshot.record
+    names = [*snapshot.wanted_series(), name]
     with editing(workspace, name) as editor:
         stack = resolve(workspace, names)
-        before = plan(base, stack, version=version)
+        before = compute(snapshot, stack)
+        if not before.fingerprint:
+            raise Refused(
+                "a series was edited while `save` read it", "nothing was changed. Save again."
+            )
         wanted = Overlay(base, before.tree.changes)
         wanted.update(_on_current_series(edits, snapshot.head(), before.tree))
 
@@ -98,14 +121,15 @@ def _save(
             editor.add_diff(step, why, make_diff(end, _carried(rest, before.tree, end)))
 
         stack = resolve(workspace, names)
-        after = plan(base, stack, version=version)
+        after = compute(snapshot, stack)
         if after.tree.changes != wanted.changes:
             raise DoesNotFit(
                 "with the edits in that step, the series would not give the edited tree",
                 "nothing was changed. Save them as a new step of the last series.",
             )
-    # The series now holds every edit, so nothing that this overwrites is lost.
-    store(snapshot, stack, after, over_edits=True)
+        store(snapshot, stack, after, over=over)  # The series now hold each of those edits.
+    if was.partial:
+        progress.warn(f"the tree was {was.partial}; it now has the whole stack")
     return Saved(name, step if rest else None, tuple(edits), shipped)
 
 

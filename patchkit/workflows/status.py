@@ -1,19 +1,15 @@
-"""status and diff: what is pulled, applied, edited and verified."""
+"""status: what is pulled, applied, edited and verified."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from patchkit.errors import BadInput
-from patchkit.files import Changes, Files, Overlay, package_path
-from patchkit.series import fingerprint, resolve
-from patchkit.snapshot import AppliedStep, Lock, Snapshot, is_upgrading
+from patchkit.snapshot import AppliedStep, Snapshot, is_upgrading
+from patchkit.workflows.diff import kinds_of
+from patchkit.workflows.tree_state import applied_stack, difference_from_lock, staleness
+from patchkit.workflows.verify import receipts
 from patchkit.workspace import Workspace
-
-if TYPE_CHECKING:
-    from patchkit.workflows.verify.receipts import Receipt
 
 
 @dataclass(frozen=True)
@@ -26,64 +22,48 @@ class Status:
     steps: tuple[AppliedStep, ...]
     edits: dict[str, str]
     """"added", "deleted" or "modified", by path."""
-    verified: Receipt | None
+    verified: receipts.Receipt | None
     notes: list[str]
+    """Why the tree is not the one that the lock and the series describe."""
+    partial: str | None
+    left_out: dict[str, str]
+    """New files that do not count as edits, each with the reason."""
+    failed_launches: list[receipts.FailedLaunch]
+
+    def differences(self) -> list[str]:
+        """All that `status --check` fails on."""
+        edits = [f"it has unsaved edits: {', '.join(self.edits)}"] if self.edits else []
+        return [*self.notes, *([f"it is {self.partial}"] if self.partial else []), *edits]
 
 
 def status(workspace: Workspace) -> Status:
-    from patchkit.workflows.verify import receipts
-
     snapshot = Snapshot.open(workspace)
-    lock, record, edits, tree_id = (
-        snapshot.lock,
-        snapshot.record,
-        snapshot.edits(),
-        snapshot.tree_id,
-    )
-    notes = []
-    if upgrading := is_upgrading(workspace):
-        notes.append("an upgrade has stopped; `patchkit upgrade --continue` or `--abort` ends it")
-    if (named := Lock.read(workspace.snapshot)) and named.content_hash != lock.content_hash:
-        notes.append(f"snapshot/lock.toml names {named.origin}; `patchkit pull` restores that")
-    try:
-        series = resolve(workspace, record.series) if record.series else None
-        if series and not upgrading and fingerprint(series) != record.fingerprint:
-            notes.append(
-                "the series changed after it was applied; `patchkit apply` rebuilds the tree"
-            )
-    except BadInput as error:
-        notes.append(error.message)
+    lock, record, working = snapshot.lock, snapshot.record, snapshot.working_changes()
+    fault, receipt = _fault(snapshot), None
+    if not (fault or working.edits or record.left_out):
+        receipt = receipts.find(workspace, snapshot.tree_id, applied_stack(snapshot))
+    note = fault or difference_from_lock(snapshot)
     return Status(
         lock.version,
         lock.origin,
         lock.content_hash,
-        tree_id,
+        snapshot.tree_id,
         record.series,
         record.steps,
-        kinds_of(edits, snapshot.head()) if edits else {},
-        None if edits else receipts.find(workspace, tree_id),
-        notes,
+        kinds_of(working.edits, snapshot.applied_files()),
+        receipt,
+        [note] if note else [],
+        record.partial,
+        working.left_out,
+        receipts.failed_launches(workspace, snapshot.tree_id),
     )
 
 
-def difference(
-    workspace: Workspace, paths: Sequence[str], *, unsaved: bool
-) -> tuple[Files, Changes]:
-    """The working files against the base or, if `unsaved`, against the applied tree."""
-    snapshot = Snapshot.open(workspace)
-    head = snapshot.head()
-    tree = Overlay(head) if unsaved else head
-    tree.update(snapshot.edits())
-    prefixes = [f"{package_path(path)}/".lstrip("/") for path in paths]
-    for path, prefix in zip(paths, prefixes, strict=True):
-        if not any(f"{known}/".startswith(prefix) for known in (*tree.changes, *tree.paths())):
-            raise BadInput(f"the package has no {path}", "write it like srt/server_args.py.")
-    wanted = tuple(prefixes) or ("",)
-    return tree.base, {p: f for p, f in sorted(tree.changes.items()) if f"{p}/".startswith(wanted)}
-
-
-def kinds_of(changes: Changes, before: Files) -> dict[str, str]:
-    return {
-        path: "deleted" if file is None else "modified" if before.get(path) else "added"
-        for path, file in changes.items()
-    }
+def _fault(snapshot: Snapshot) -> str | None:
+    if is_upgrading(snapshot.workspace):
+        return "an upgrade has stopped; `patchkit upgrade --continue` or `--abort` ends it"
+    try:
+        stale = staleness(snapshot)
+    except BadInput as error:
+        return error.message
+    return str(stale) if stale else None

@@ -38,7 +38,7 @@ def killed_at(number, action):
 def state(patchkit):
     snapshot = Snapshot.open(patchkit.workspace)
     assert snapshot.edits() == {}
-    assert snapshot.lock == Lock.read(patchkit.workspace.snapshot)
+    assert snapshot.has_base_of(Lock.read(patchkit.workspace.snapshot))
     return snapshot.lock, snapshot.applied(), small.read(patchkit.package)
 
 

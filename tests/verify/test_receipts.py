@@ -7,6 +7,7 @@ import pytest
 
 from patchkit.errors import CheckFailed, Refused
 from patchkit.snapshot import Snapshot
+from patchkit.workflows.tree_state import applied_stack
 from patchkit.workflows.verify import receipts, verify
 from patchkit.workflows.verify.gate import require_verified
 from patchkit.workflows.verify.receipts import Receipt
@@ -20,7 +21,8 @@ GPU = replace(CPU, device="cuda")
 
 
 def current(patchkit):
-    return receipts.find(patchkit.workspace, Snapshot.open(patchkit.workspace).tree_id)
+    snapshot = Snapshot.open(patchkit.workspace)
+    return receipts.find(patchkit.workspace, snapshot.tree_id, applied_stack(snapshot))
 
 
 def gate(patchkit, **options):

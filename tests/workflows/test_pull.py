@@ -50,7 +50,10 @@ def test_the_lock_restores_the_snapshot_but_not_another_package(pulled, tmp_path
     small.source(tmp_path / "source", {"other.py": ""})
     with pytest.raises(Refused, match="no longer holds the package"):
         pull(pulled.workspace, None)
-    assert [path.name for path in pulled.workspace.snapshot.iterdir()] == ["lock.toml"]
+    assert {path.name for path in pulled.workspace.snapshot.iterdir()} == {
+        ".gitignore",
+        "lock.toml",
+    }
 
 
 def test_the_same_package_keeps_series_and_edits_and_another_spares_the_edits(pulled, tmp_path):

@@ -12,8 +12,8 @@ from patchkit.diffs import make_diff
 from patchkit.errors import BadInput, Refused
 from patchkit.files import PACKAGE, Overlay, write_atomically
 from patchkit.series import Plan, plan, resolve
-from patchkit.snapshot import Snapshot
-from patchkit.snapshot.parking import require_no_upgrade
+from patchkit.snapshot import Snapshot, require_no_upgrade
+from patchkit.workflows.tree_state import require_base, require_current
 from patchkit.workspace import Workspace
 
 LAYOUTS = {"upstream": f"python/{PACKAGE}/", "package": f"{PACKAGE}/"}
@@ -26,10 +26,10 @@ def plan_export(workspace: Workspace, names: Sequence[str]) -> tuple[Snapshot, P
     snapshot = Snapshot.open(workspace)
     require_no_upgrade(workspace)
     if not names:
-        snapshot.require_saved()
+        require_current(snapshot, whole=True)
         if not snapshot.applied():
             raise BadInput("no series is applied", "name one, as in `patchkit export ddtree`.")
-    elif snapshot.edits():
+    elif require_base(snapshot).edits():
         progress.warn("snapshot/tree has unsaved edits, which are not exported")
     stack = resolve(workspace, names or snapshot.applied())
     computed = plan(snapshot.base(), stack, version=snapshot.lock.version)

@@ -6,6 +6,7 @@ killed can simply be repeated. Series change only at the very end.
 
 from __future__ import annotations
 
+import itertools
 import re
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -15,12 +16,13 @@ from patchkit import progress
 from patchkit.codemods.source import parse
 from patchkit.diffs import make_diff
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError, Refused
-from patchkit.files import Changes, File, Files, Overlay, Source, write_atomically, write_changes
+from patchkit.files import Changes, File, Files, Overlay, Source, write_atomically
 from patchkit.series import Plan, plan, resolve
 from patchkit.series.edit import editing
-from patchkit.snapshot import Record, Snapshot, exclusive, parking, replace_snapshot
+from patchkit.snapshot import Record, Snapshot, exclusive, parking, replace_snapshot, transaction
 from patchkit.workflows.apply import store
 from patchkit.workflows.source import open_source
+from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.upgrade.carrying import Conflict
 from patchkit.workflows.upgrade.crowding import ASIDE
 from patchkit.workflows.upgrade.journal import Journal, end, parked
@@ -57,7 +59,7 @@ def start(workspace: Workspace, spec: str, *, as_is: bool = False) -> Upgraded:
     Snapshot.open(workspace)
     with exclusive(workspace):
         old = Snapshot.open(workspace)
-        old.require_saved()
+        require_current(old, whole=True)
         if not old.applied():
             raise BadInput(
                 "no series is applied, so there is nothing to carry",
@@ -70,12 +72,12 @@ def start(workspace: Workspace, spec: str, *, as_is: bool = False) -> Upgraded:
         report = _report(workspace, old, source.version, steps, before, source.files)
         journal = Journal(source.origin, old.applied(), as_is)
         journal.begin(workspace)
-        _switch(workspace, journal, source)
+        _switch(workspace, journal, source, {})
         # The old snapshot's files are now those that were parked, and so may the source's be.
         old, new = Snapshot.open(parked(workspace)), Snapshot.open(workspace)
         for step in steps:
             step.old_tree.base, step.new_tree.base = old.base(), new.base()
-        _settle(workspace, journal, old, steps, before.tree.changes)
+        _settle(workspace, journal, old, steps, before.tree.changes, {})
     return report
 
 
@@ -86,21 +88,24 @@ def resume(workspace: Workspace) -> Upgraded:
             raise Refused("this upgrade is half undone", "run `patchkit upgrade --abort` again.")
         old = Snapshot.open(parked(workspace))
         if journal.stopped_at is None:
-            _keep_edits(workspace)
+            edits = _keep_edits(workspace)
         else:
-            journal.resolutions[journal.stopped_at] = _resolution(Snapshot.open(workspace))
+            stopped = Snapshot.open(workspace)
+            edits = stopped.edits()
+            journal.resolutions[journal.stopped_at] = _resolution(stopped.head(), edits)
             journal.stopped_at = None
         journal.restore_series(workspace)
         journal.save(workspace)
         if journal.phase == "parked":
             source = open_source(workspace, journal.origin, as_is=journal.as_is, known=old.base())
-            _switch(workspace, journal, source)
+            _switch(workspace, journal, source, edits)
+            edits = {}
         new = Snapshot.open(workspace)
         before = _plan(workspace, old, journal.series)
         steps = replay(before, new.base(), new.lock.version, journal.resolutions)
         _keep_unused(workspace, journal, steps, before)
         report = _report(workspace, old, new.lock.version, steps, before, new.base())
-        _settle(workspace, journal, old, steps, before.tree.changes)
+        _settle(workspace, journal, old, steps, before.tree.changes, edits)
     return report
 
 
@@ -108,12 +113,12 @@ def abort(workspace: Workspace) -> str:
     """Returns the version that the snapshot has again."""
     with exclusive(workspace):
         journal = Journal.read(workspace)
-        if journal.phase != "aborting":
-            _keep_edits(workspace, "".join(journal.resolutions.values()).encode("latin-1"))
-            journal.phase = "aborting"
-            journal.save(workspace)
+        resolutions = () if journal.phase == "aborting" else journal.resolutions.values()
+        edits = _keep_edits(workspace, "".join(resolutions).encode("latin-1"))
+        journal.phase = "aborting"
+        journal.save(workspace)
         journal.restore_series(workspace)
-        parking.restore(workspace, parked(workspace))
+        parking.restore(workspace, parked(workspace), over=edits)
         end(workspace)
         return Snapshot.open(workspace).lock.version
 
@@ -122,28 +127,28 @@ def _plan(workspace: Workspace, snapshot: Snapshot, names: list[str]) -> Plan:
     return plan(snapshot.base(), resolve(workspace, names), version=snapshot.lock.version)
 
 
-def _switch(workspace: Workspace, journal: Journal, source: Source) -> None:
-    replace_snapshot(
-        workspace,
-        source.files,
-        version=source.version,
-        origin=source.origin,
-        metadata=source.metadata,
-        python=source.python,
-    )
+def _switch(workspace: Workspace, journal: Journal, source: Source, over: Changes) -> None:
+    replace_snapshot(workspace, source, as_is=journal.as_is, over=over)
     journal.phase = "switched"
     journal.save(workspace)
 
 
 def _settle(
-    workspace: Workspace, journal: Journal, old: Snapshot, steps: list[Replayed], was: Changes
+    workspace: Workspace,
+    journal: Journal,
+    old: Snapshot,
+    steps: list[Replayed],
+    was: Changes,
+    over: Changes,
 ) -> None:
     """Stop at the conflict, or store the variants and end the upgrade."""
     new = Snapshot.open(workspace)
     if steps and steps[-1].carried.conflicts:
         commits = [(f"{s.key}\n", s.carried.changes) for s in steps[:-1] if s.carried.changes]
-        new.rewrite(commits, Record(tuple(journal.series)), over_edits=True)
-        write_changes(new.package, steps[-1].carried.changes)
+        with transaction(workspace) as current:
+            new.rewrite(commits, Record(tuple(journal.series)), over=over)
+            for path, file in sorted(steps[-1].carried.changes.items(), key=lambda c: bool(c[1])):
+                current.replace(new.package, path, new.applied_files().get(path), file)
         journal.stopped_at = steps[-1].key
         journal.save(workspace)
         return
@@ -165,13 +170,12 @@ def _settle(
                 "with their new variants, the series do not give the merged tree",
                 "a codemod may give another result each time. Run `patchkit upgrade --abort`.",
             )
-    store(new, resolve(workspace, journal.series), after, over_edits=True)
+    store(new, resolve(workspace, journal.series), after, over=over)
     end(workspace)
 
 
-def _resolution(snapshot: Snapshot) -> str:
+def _resolution(head: Files, edits: Changes) -> str:
     """The user's edits, as a diff, once no conflict is left in them."""
-    head, edits = snapshot.head(), snapshot.edits()
     hint = "edit that file in snapshot/tree, then run `patchkit upgrade --continue` again."
     for path, file in edits.items():
         if file is None:
@@ -215,15 +219,19 @@ def _keep_unused(
             )
 
 
-def _keep_edits(workspace: Workspace, earlier: bytes = b"") -> None:
-    """Edits that are about to be overwritten, and `earlier` ones, may have taken a while."""
-    diff = earlier
+def _keep_edits(workspace: Workspace, earlier: bytes = b"") -> Changes:
+    """Write the unsaved edits, and `earlier` ones, to a file. They may then be overwritten."""
+    diff, edits = earlier, Changes()
     with suppress(PatchkitError):  # A damaged tree is one more reason to go back.
         snapshot = Snapshot.open(workspace)
-        diff += make_diff(snapshot.head(), snapshot.edits())
+        found = snapshot.edits()
+        diff, edits = diff + make_diff(snapshot.head(), found), found
     if diff:
-        write_atomically(path := workspace.state / "upgrade-edits.diff", diff)
+        names = (f"upgrade-edits{f'-{n}' if n > 1 else ''}.diff" for n in itertools.count(1))
+        path = workspace.state / next(n for n in names if not (workspace.state / n).exists())
+        write_atomically(path, diff)
         progress.warn(f"the edits that were in snapshot/tree are kept in {path}")
+    return edits
 
 
 def _report(

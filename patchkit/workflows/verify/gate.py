@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from patchkit import progress
 from patchkit.errors import CheckFailed, Refused
-from patchkit.series import find
 from patchkit.snapshot import Snapshot
+from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify import receipts
 from patchkit.workflows.verify.receipts import Receipt
 from patchkit.workflows.verify.workflow import verify
@@ -14,15 +15,23 @@ from patchkit.workspace import Workspace
 def require_verified(
     workspace: Workspace, snapshot: Snapshot, skip_launch: bool = False
 ) -> Receipt:
-    """The tree's receipt, after climbing the static rungs if it has none."""
-    snapshot.require_saved()
-    receipt = receipts.find(workspace, snapshot.tree_id) or _climb(workspace)
-    if receipt.tree_id != snapshot.tree_id:
+    """The tree's receipt. If it has none, the static rungs are run first."""
+    stack, tree_id = require_current(snapshot, whole=True).stack, snapshot.tree_id
+    for failure in receipts.failed_launches(workspace, tree_id):
+        if not skip_launch:
+            raise Refused(
+                f"on this tree, {failure}",
+                "nothing was changed. Mend the tree, or have `patchkit verify --launch` pass in "
+                "a launch as strong as that one, or pass --skip-launch.",
+            )
+        progress.warn(f"on this tree, {failure}")
+    receipt = receipts.find(workspace, tree_id, stack) or _verify_statically(workspace)
+    if receipt is None or receipt.tree_id != tree_id:
         raise Refused("the tree changed while it was being verified", "run it again.")
     unsmoked = [
-        name
-        for name in snapshot.applied()
-        if name not in receipt.smoked and (find(workspace, name).folder / "smoke").is_dir()
+        series.name
+        for series in stack
+        if series.name not in receipt.smoked and (series.folder / "smoke").is_dir()
     ]
     if unsmoked and not skip_launch:
         raise Refused(
@@ -32,11 +41,12 @@ def require_verified(
     return receipt
 
 
-def _climb(workspace: Workspace) -> Receipt:
+def _verify_statically(workspace: Workspace) -> Receipt | None:
     report = verify(workspace)
-    if report.receipt:
+    if report.passed:
         return report.receipt
-    problems = [f"{rung.name}: {problem}" for rung in report.rungs for problem in rung.problems]
+    failed = (rung for rung in report.rungs if rung.failed)
+    problems = [f"{rung.name}: {text}" for rung in failed for text in (*rung.problems, *rung.notes)]
     raise CheckFailed(
         "\n  ".join(["the tree does not pass `patchkit verify`", *problems]),
         "nothing was changed.",

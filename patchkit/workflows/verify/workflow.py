@@ -1,4 +1,4 @@
-"""`verify`: climb the ladder on the snapshot's tree, and keep the receipts true."""
+"""`verify`: run the rungs on the snapshot's tree, and record what passed and what failed."""
 
 from __future__ import annotations
 
@@ -9,14 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from patchkit import progress
 from patchkit.errors import Refused
 from patchkit.files import Changes, Overlay, write_atomically
 from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
-from patchkit.series import Series, find
-from patchkit.snapshot import Snapshot, require_no_upgrade
+from patchkit.series import Series
+from patchkit.series.hashing import tests_hash
+from patchkit.snapshot import Snapshot
+from patchkit.workflows.blame import blame_lines_in
+from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify import receipts
 from patchkit.workflows.verify.options import LaunchOptions
-from patchkit.workflows.verify.receipts import Receipt
+from patchkit.workflows.verify.receipts import FailedLaunch, Receipt
 from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -41,6 +45,7 @@ class Report:
     flags: tuple[str, ...] = ()
     receipt: Receipt | None = None
     log: Path | None = None  # The server's.
+    partial: str | None = None  # As with unsaved edits, no receipt is written or voided.
 
 
 def verify(
@@ -53,22 +58,39 @@ def verify(
     from patchkit.workflows.verify import static
 
     options = (options or LaunchOptions()).checked()
-    require_no_upgrade(workspace)
     snapshot = Snapshot.open(workspace)
-    base, edits = snapshot.base(), snapshot.edits()
-    tree = Overlay(base, snapshot.head().changes)
-    tree.update(edits)
-    series = [find(workspace, name) for name in snapshot.applied()]
-    report = Report(snapshot.lock.version, snapshot.tree_id, snapshot.applied(), sorted(edits))
+    state, tree = require_current(snapshot), snapshot.head()
+    tree.update(state.edits)
+    report = Report(
+        snapshot.lock.version,
+        snapshot.tree_id,
+        snapshot.applied(),
+        sorted(state.edits),
+        model=options.model,
+        draft=options.draft,
+        partial=state.partial,
+    )
+    is_whole, series = not (state.edits or state.partial), _present(state.stack, snapshot)
+    tested_with = tests_hash(series)
+    failures = receipts.failed_launches(workspace, report.tree_id)
+
+    def note_failure(rung: Rung) -> None:
+        receipts.void(workspace, report.tree_id)
+        if rung.name in LAUNCH:
+            failure = _failure(report, rung, options)
+            receipts.keep_failures(workspace, report.tree_id, [*failures, failure])
 
     def take(rung: Rung) -> None:
         report.rungs.append(rung)
-        if rung.failed and not edits:  # At once: the user may not wait for the end.
-            receipts.void(workspace, report.tree_id)
+        if rung.failed:
+            if is_whole:  # At once: the user may not wait for the end.
+                note_failure(rung)
+            lines = blame_lines_in(snapshot, rung.problems)
+            rung.notes += [f"{one.path}:{one.line} was written by {one.author}" for one in lines]
         if on_rung:
             on_rung(rung)
 
-    static.climb(base, tree, series, take)
+    static.climb(tree.base, tree, series, take)
     if launch and any(rung.failed for rung in report.rungs):
         for rung in not_reached(LAUNCH):
             take(rung)
@@ -78,11 +100,30 @@ def verify(
         if climb.log:
             report.log = workspace.state / "server.log"
             write_atomically(report.log, climb.log.encode())
-        _require_unchanged(workspace, report, edits)
-    report.passed = not any(rung.failed for rung in report.rungs)
-    if report.passed and not edits:
-        report.receipt = receipts.record(workspace, _receipt(report))
+        if _has_changed(workspace, report, state.edits):
+            receipts.keep_failures(workspace, report.tree_id, failures)
+            raise Refused(
+                "the tree changed during the launch, so the result holds for neither version",
+                "run `patchkit verify --launch` again.",
+            )
+    failed = next((rung for rung in report.rungs if rung.failed), None)
+    report.passed = failed is None
+    if is_whole and failed:
+        note_failure(failed)  # Again, now that the device is known.
+    elif is_whole:
+        if tests_hash(series) != tested_with:
+            raise Refused("the checks or the smoke test changed as they ran", "verify again.")
+        report.receipt = receipts.record(workspace, _receipt(report, tested_with), series)
+        for failure in receipts.failed_launches(workspace, report.tree_id):
+            progress.warn(f"`push` still refuses this tree: {failure}, and this run is weaker")
     return report
+
+
+def _present(stack: list[Series], snapshot: Snapshot) -> list[Series]:
+    """A series of which a partial stack has no step is not held to its checks and smoke test."""
+    absent = {series for series, _ in snapshot.record.left_out}
+    absent -= {step.series for step in snapshot.record.steps if step.paths}
+    return [series for series in stack if series.name not in absent]
 
 
 def _launch(
@@ -111,21 +152,33 @@ def _launch(
     return climb_with(run, tree.base, tree.changes, series, options, on_rung)
 
 
-def _require_unchanged(workspace: Workspace, report: Report, edits: Changes) -> None:
+def _has_changed(workspace: Workspace, report: Report, edits: Changes) -> bool:
     """The server read its files from disk, and a launch is long enough for them to change."""
     now = Snapshot.open(workspace)
-    if (now.tree_id, now.edits()) != (report.tree_id, edits):
-        raise Refused(
-            "the tree changed during the launch, so the result holds for neither version",
-            "run `patchkit verify --launch` again.",
-        )
+    return (now.tree_id, now.edits()) != (report.tree_id, edits)
 
 
-def _receipt(report: Report) -> Receipt:
+def _failure(report: Report, rung: Rung, options: LaunchOptions) -> FailedLaunch:
+    return FailedLaunch(
+        _now(),
+        rung.name,
+        report.device,
+        options.on,
+        report.ranks,
+        options.model,
+        bool(report.flags),
+    )
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def _receipt(report: Report, tested_with: str) -> Receipt:
     passed = [rung for rung in report.rungs if rung.status == "passed"]
     return Receipt(
         report.tree_id,
-        datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        _now(),
         rungs=tuple(dict.fromkeys(rung.name for rung in passed)),
         smoked=tuple(rung.series for rung in passed if rung.name == "smoke" and rung.series),
         device=report.device,
@@ -136,4 +189,5 @@ def _receipt(report: Report) -> Receipt:
         model=report.model,
         draft=report.draft,
         flags=report.flags,
+        tests_hash=tested_with,
     )

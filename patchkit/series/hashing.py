@@ -1,0 +1,84 @@
+"""Hashes of series, by which patchkit tells whether they have changed."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from patchkit.files import MAX_FILE_BYTES, FolderFiles
+from patchkit.series.model import MANIFEST, Series, Step
+
+_TOOLKIT = Path(__file__).resolve().parent.parent
+
+
+def fingerprint(stack: Sequence[Series]) -> str:
+    """A hash of the series and of the code that runs them: equal hashes give equal steps."""
+    return hash_text(engine_hash("codemods", "diffs", "series"), series_hash(stack))
+
+
+def series_hash(stack: Sequence[Series]) -> str:
+    """A hash of each series' folder, and of the files that it ships from elsewhere."""
+    return hash_text(
+        *(hash_files(series, _files_in(series) | sources_of(series.steps)) for series in stack)
+    )
+
+
+def tests_hash(stack: Sequence[Series]) -> str:
+    """A hash of the checks and smoke tests of the series."""
+    return hash_text(*(hash_files(one, paths) for one in stack if (paths := test_files(one))))
+
+
+def test_files(series: Series) -> set[Path]:
+    """A series' checks and smoke test, with the helpers and data that they may read."""
+    if not ((series.folder / "checks.py").exists() or (series.folder / "smoke").is_dir()):
+        return set()
+    inert = {series.folder / MANIFEST} | sources_of(series.steps)
+    return {
+        path
+        for path in _files_in(series) - inert
+        if path.suffix != ".md"
+        and not path.name.endswith("~")
+        and not any(part.startswith(".") for part in path.relative_to(series.folder).parts)
+    }
+
+
+def sources_of(steps: Iterable[Step]) -> set[Path]:
+    actions = [action for step in steps for action in step.actions]
+    named = {path for action in actions for path in (action.codemod, action.diff) if path}
+    return named | {path for action in actions for path in action.shipped().values()}
+
+
+def hash_files(series: Series, paths: Iterable[Path]) -> str:
+    """It covers each file's name below patches/, its content and whether it is executable."""
+    start = series.folder.parent
+    return hash_text(*sorted(f"{os.path.relpath(p, start)} {_hash_file(p)}" for p in paths))
+
+
+@functools.cache
+def engine_hash(*folders: str) -> str:
+    """A hash of this Python's version, and of patchkit's own code in those folders."""
+    paths = (path for folder in folders for path in sorted((_TOOLKIT / folder).rglob("*.py")))
+    return hash_text(sys.version, *map(_hash_file, paths))
+
+
+def hash_text(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _files_in(series: Series) -> set[Path]:
+    return {series.folder / name for name in FolderFiles(series.folder).paths()}
+
+
+def _hash_file(path: Path) -> str:
+    try:
+        with path.open("rb", buffering=0) as stream:
+            info = os.fstat(stream.fileno())
+            if info.st_size > MAX_FILE_BYTES:  # No step can take it, so it need not be read.
+                return f"{info.st_size} {info.st_mtime_ns}"
+            return f"{hashlib.sha256(stream.readall()).hexdigest()} {info.st_mode & 0o100}"
+    except FileNotFoundError:
+        return "missing"

@@ -1,0 +1,66 @@
+"""The package as one commit of the snapshot holds it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
+
+from patchkit.errors import BadInput
+from patchkit.files import PACKAGE, File, FolderFiles
+from patchkit.remote.package.manifest import is_compiled
+from patchkit.snapshot.sealed import SealedGit
+
+
+class CommitFiles:
+    def __init__(self, git: SealedGit, commit: str) -> None:
+        self._git, self.commit = git, commit
+        self._working = FolderFiles(git.folder.parent / PACKAGE)
+
+    @cached_property
+    def tree_id(self) -> str:
+        return self._git.line("rev-parse", f"{self.commit}^{{tree}}")
+
+    @cached_property
+    def entries(self) -> dict[str, tuple[str, bool]]:
+        """Each file's git blob id and whether it is executable."""
+        lines = (line.split("\t", 1) for line in self._git.names("ls-tree", "-r", self.commit))
+        return {
+            path[len(PACKAGE) + 1 :]: (info.rpartition(" ")[2], info.startswith("100755"))
+            for info, path in lines
+        }
+
+    def paths(self) -> Collection[str]:
+        return self.entries.keys()
+
+    def get(self, path: str) -> File | None:
+        if path not in self.entries:
+            return None
+        blob, executable = self.entries[path]
+        # Most working files are this very blob, and hashing one is quicker than asking git.
+        with suppress(BadInput):  # The working file is too large to read.
+            if (file := self._working.get(path)) and _blob_id(file.data) == blob:
+                return File(file.data, executable)
+        return File(self._git.blob(blob), executable)
+
+    def differing(self, other: CommitFiles) -> list[str]:
+        """The paths at which the two differ."""
+        return sorted({path for path, _ in self.entries.items() ^ other.entries.items()})
+
+    def hash(self, base: CommitFiles | None = None) -> str:
+        """A hash that is the same on every processor and Python.
+
+        It leaves out the compiled files of the wheel, but not those that differ from `base`.
+        """
+        changed = set(self.differing(base)) if base else set()
+        paths = sorted(changed.union(path for path in self.entries if not is_compiled(path)))
+        text = "".join(f"{path}\0{self.entries.get(path)}\n" for path in paths)
+        return "sha256:" + hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
+def _blob_id(data: bytes) -> str:
+    digest = hashlib.sha1(b"blob %d\0" % len(data))
+    digest.update(data)
+    return digest.hexdigest()

@@ -1,0 +1,48 @@
+"""Find how the working files of snapshot/tree differ from a commit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from patchkit.files import MAX_FILE_BYTES, PACKAGE, Changes, FolderFiles
+from patchkit.snapshot.backups import is_backup
+from patchkit.snapshot.commit import CommitFiles
+from patchkit.snapshot.sealed import SealedGit
+
+
+@dataclass
+class WorkingChanges:
+    edits: Changes = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """New files that do not count as edits, each with the reason."""
+
+
+def compare(git: SealedGit, commit: CommitFiles) -> WorkingChanges:
+    working, found = FolderFiles(git.folder.parent / PACKAGE), WorkingChanges()
+    for path in _suspects(git, commit.commit):
+        is_new = path not in commit.paths()
+        if is_new and is_backup(path):
+            found.left_out[path] = "a backup"
+        elif is_new and _size(working.folder / path) > MAX_FILE_BYTES:
+            found.left_out[path] = f"over {MAX_FILE_BYTES >> 20} MiB"
+        elif (file := working.get(path)) != commit.get(path):
+            found.edits[path] = file
+    return found
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _suspects(git: SealedGit, commit: str) -> list[str]:
+    """The paths that git takes for changed, by their size and time. Their bytes decide."""
+    names = git.names("diff-index", "--name-only", commit, "--", PACKAGE)
+    # `git status` hides the backups that end in a tilde, but patchkit names them.
+    ignored = [f"--exclude-from={git.folder / 'info' / 'exclude'}", "--exclude=!*~"]
+    for name in git.names("ls-files", "--others", *ignored, "--", PACKAGE):
+        # git does not look into a nested repository, or behind a link to a folder.
+        folder = git.folder.parent / name
+        below = FolderFiles(folder).paths() if folder.is_dir() else None
+        names += [name] if below is None else [f"{name.rstrip('/')}/{path}" for path in below]
+    return sorted({name.removeprefix(f"{PACKAGE}/") for name in names})
