@@ -11,6 +11,7 @@ import pytest
 
 from patches.ddtree.smoke.models import toy_prompt
 from patches.ddtree.smoke.replies import request
+from patches.ddtree.smoke.toys.vocabulary import PIECES
 from patchkit.launch.server import LaunchFailed, Rejected
 from tests.ddtree.server.rig import greedy, running
 from tests.ddtree.server.scenarios import memory
@@ -57,7 +58,7 @@ class TestDense(Greedy, Logprobs, Endings, Penalties, Sampling, Caches, Pressure
     flags = (*FALLING, *memory.FLAGS, "--enable-metrics")
 
     def test_a_stop_string_in_mid_path_ends_the_reply_there(self, rig, mid_path):
-        self.end_in_mid_path(rig, mid_path, stop=[" ".join(f"t{t}" for t in mid_path[1][-2:])])
+        self.end_in_mid_path(rig, mid_path, stop=["".join(PIECES[t] for t in mid_path[1][-2:])])
 
     def test_depth_share_and_budget_show_in_the_log_and_the_metrics(self, rig):
         rig.send(greedy(1))

@@ -13,15 +13,28 @@ from pathlib import Path
 import targets
 import torch
 import transformers as hf
-from drafter import BLOCK, Drafter, Lessons, fit, take_lessons
+from drafters import BLOCK, FULL, SLIDING, Drafter, PairDrafter
+from training import Examples, fit, generate_examples
+
+# The target, the drafter's class and the drafter's layers.
+TOYS = {
+    "dense": (targets.dense, Drafter, [FULL]),
+    "hybrid": (targets.hybrid, Drafter, [SLIDING, FULL]),
+    "hybrid-moe": (targets.hybrid_moe, Drafter, [FULL]),
+    "sliding": (targets.sliding, Drafter, [FULL]),
+    "sliding-drafter": (targets.dense, Drafter, [SLIDING, FULL]),
+    "dflash2": (targets.dense, PairDrafter, [FULL]),
+}
 
 
 def toy_pair(kind: str, device: str, folder: Path) -> None:
     """The drafter sees too many sequences to learn by heart, so it serves any prompt."""
-    target = targets.KINDS[kind](device)
-    lessons = take_lessons(target, torch.randint(300, (512, 12)), 48, decoy_share=0)
-    drafter = Drafter(target, targets.shape(device))
-    fit(drafter, target, lessons, steps=1500)
+    make_target, drafter_class, layer_types = TOYS[kind]
+    target = make_target(device)
+    prompts = torch.randint(300, (512, 12)).split(256)  # Small batches stay in the CPU's cache.
+    examples = Examples.joined([generate_examples(target, part, 48, 0) for part in prompts])
+    drafter = drafter_class(target, targets.shape(device), layer_types)
+    fit(drafter, target, examples, steps=1200)
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     targets.save(target.to(dtype), folder / "target")
     drafter.save(folder / "draft", dtype)
@@ -38,12 +51,12 @@ def drafter_for(
     torch.set_default_device(device)  # A large model's drafter would take long on a CPU.
     # Rows must be of one length, so each prompt is continued as far as the longest.
     length = max(map(len, prompts)) + tokens + BLOCK
-    lessons = [
-        take_lessons(target, torch.tensor([ids]), length - len(ids), decoy_share=0.3)
+    examples = [
+        generate_examples(target, torch.tensor([ids]), length - len(ids), decoy_share=0.3)
         for ids in prompts
     ]
-    drafter = Drafter(target, targets.shape(device))
-    fit(drafter, target, Lessons.joined(lessons), steps=24 * tokens)
+    drafter = Drafter(target, targets.shape(device), [FULL])
+    fit(drafter, target, Examples.joined(examples), steps=24 * tokens)
     drafter.save(folder / "draft", target.dtype)
 
 
@@ -52,7 +65,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cpu", help="where the models will be served")
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--kind", choices=targets.KINDS)
+    source.add_argument("--kind", choices=TOYS)
     source.add_argument("--model", help="a folder or a hub name; its prompts come as JSON on stdin")
     parser.add_argument("--tokens", type=int, default=16, help="how far they will be continued")
     args = parser.parse_args()

@@ -12,20 +12,14 @@ from typing import Any
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
+from vocabulary import CHAT_TEMPLATE, END, END_ID, MERGES, PIECES, SPECIAL, VISION, VOCAB
 
-SPECIAL = [
-    "<|end|>",
-    "<|vision_start|>",
-    "<|vision_end|>",
-    "<|image_pad|>",
-    "<|video_pad|>",
-    "<|MASK|>",
-]
-VOCAB = 320
-END_ID = VOCAB - len(SPECIAL)
-ROPE = {"rope_type": "default", "rope_theta": 1e6}
+# No value is a default of SGLang or transformers, which would hide code that fails to read it.
+ROPE = {"rope_type": "default", "rope_theta": 5e4}
+NORM_EPSILON = 2e-3
+PATCH = 16  # Pixels. An image token stands for two by two patches.
 WINDOW = 6  # Shorter than a draft block, so that deep nodes lose sight of their own ancestors.
 
 
@@ -45,6 +39,7 @@ def _text_config(device: str) -> dict[str, Any]:
     return shape(device) | {
         "vocab_size": VOCAB,
         "max_position_embeddings": 4096,
+        "rms_norm_eps": NORM_EPSILON,
         "tie_word_embeddings": False,
         "eos_token_id": END_ID,
     }
@@ -79,21 +74,40 @@ def dense(device: str) -> hf.PreTrainedModel:
 
 
 def hybrid(device: str) -> hf.PreTrainedModel:
-    """Qwen3.5: gated-delta-net layers between attention layers."""
+    """Qwen3.5 and 3.6: gated-delta-net layers between attention layers, and M-RoPE."""
+    config = _hybrid_config(hf.Qwen3_5Config, _text_config(device))
+    return _randomize(hf.Qwen3_5ForConditionalGeneration(config), o_proj=0.6, out_proj=0.15)
+
+
+def hybrid_moe(device: str) -> hf.PreTrainedModel:
+    """The same with a mixture of experts, as in Qwen3.6-35B-A3B."""
     text = _text_config(device)
+    width = text.pop("intermediate_size") // 2
+    text |= {
+        "num_experts": 3,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": width,
+        "shared_expert_intermediate_size": width,
+    }
+    model = hf.Qwen3_5MoeForConditionalGeneration(_hybrid_config(hf.Qwen3_5MoeConfig, text))
+    return _randomize(model, o_proj=0.6, out_proj=0.15, experts=0.7)
+
+
+def _hybrid_config(kind: type[hf.PretrainedConfig], text: dict[str, Any]) -> hf.PretrainedConfig:
     sections = [part * text["head_dim"] // 32 for part in (3, 3, 2)]
     text |= {
         "num_hidden_layers": 4,
         "layer_types": ["linear_attention", "full_attention"] * 2,
         "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
+        "linear_num_value_heads": 6,  # SGLang takes another branch at the real ratio of three.
         "linear_key_head_dim": text["head_dim"],
         "linear_value_head_dim": text["head_dim"],
         "partial_rotary_factor": 0.5,  # Here: SGLang ignores the one inside rope_parameters.
         "rope_parameters": ROPE | {"mrope_section": sections, "mrope_interleaved": True},
     }
-    vision = {  # Never run, but SGLang loads Qwen3.5 only as a vision-language model.
+    vision = {  # SGLang loads Qwen3.5 only as a vision-language model, and warms up on an image.
         "depth": 1,
+        "patch_size": PATCH,
         "hidden_size": text["head_dim"],
         "intermediate_size": text["head_dim"],
         "num_heads": 2,
@@ -101,16 +115,17 @@ def hybrid(device: str) -> hf.PreTrainedModel:
         "num_position_embeddings": 16,
         "deepstack_visual_indexes": [],
     }
-    config = hf.Qwen3_5Config(
+    start, end, image, video = map(PIECES.index, VISION)
+    config = kind(
         text_config=text,
         vision_config=vision,
-        vision_start_token_id=END_ID + 1,
-        vision_end_token_id=END_ID + 2,
-        image_token_id=END_ID + 3,
-        video_token_id=END_ID + 4,
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+        image_token_id=image,
+        video_token_id=video,
     )
     config.text_config.full_attention_interval = 2  # SGLang reads this, not layer_types.
-    return _randomize(hf.Qwen3_5ForConditionalGeneration(config), o_proj=0.6, out_proj=0.15)
+    return config
 
 
 def sliding(device: str) -> hf.PreTrainedModel:
@@ -128,22 +143,34 @@ def sliding(device: str) -> hf.PreTrainedModel:
     return _randomize(hf.GptOssForCausalLM(config), q_proj=2.0, o_proj=0.2, experts=0.7)
 
 
-KINDS = {"dense": dense, "hybrid": hybrid, "sliding": sliding}
-
-
 def save(model: hf.PreTrainedModel, folder: Path) -> None:
-    """Write the model, with a tokenizer in which the word `t17` is token 17."""
+    """Write the model, its tokenizer and, if it takes images, its processor's settings."""
     model.save_pretrained(folder)
-    words = [f"t{i}" for i in range(END_ID)] + SPECIAL
-    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, unk_token="t0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    wrapped = hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=SPECIAL[0])
-    wrapped.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
     if not hasattr(model.config, "vision_config"):
         return
-    # SGLang loads a vision-language model's processor even with --skip-tokenizer-init.
+    # An image is two to four tokens a side, so that M-RoPE's positions fall behind the count.
+    sizes = {"shortest_edge": (4 * PATCH) ** 2, "longest_edge": (8 * PATCH) ** 2}
+    shared = {"processor_class": "Qwen3VLProcessor", "patch_size": PATCH, "size": sizes}
     for file, key, kind in [
         ("preprocessor_config.json", "image_processor_type", "Qwen2VLImageProcessor"),
         ("video_preprocessor_config.json", "video_processor_type", "Qwen3VLVideoProcessor"),
     ]:
-        (folder / file).write_text(json.dumps({key: kind, "processor_class": "Qwen3VLProcessor"}))
+        (folder / file).write_text(json.dumps({key: kind} | shared))
+
+
+def _tokenizer() -> hf.PreTrainedTokenizerFast:
+    """Byte-level BPE, as Qwen's is. A byte outside the vocabulary is read as a question mark."""
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+
+    def spelled(text: str) -> str:
+        return str(byte_level.pre_tokenize_str(text)[0][0])
+
+    ids = {spelled(piece): at for at, piece in enumerate(PIECES)}
+    merges = [(spelled(left), spelled(right)) for left, right in MERGES]
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="?"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = byte_level, decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=END, pad_token=END, chat_template=CHAT_TEMPLATE
+    )
