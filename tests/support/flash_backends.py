@@ -81,12 +81,13 @@ class PagedPrefill:
     _float_workspace_buffer = _int_workspace_buffer = _pin_memory_int_workspace_buffer = None
 
     def __init__(self, *_args, use_cuda_graph=False, **buffers):
-        self.is_cuda_graph_enabled = use_cuda_graph
+        self.is_cuda_graph_enabled, self._window_left = use_cuda_graph, -1
         self._cached_module = SimpleNamespace(plan=self._schedule)
         for name in (*self.TABLES, *self.MASK, "paged_kv_last_page_len_buf"):
             setattr(self, f"_{name}", buffers.get(name))
 
-    def plan(self, qo_indptr, kv_indptr, kv_indices, *_args, custom_mask=None, **_options):
+    def plan(self, qo_indptr, kv_indptr, kv_indices, *_args, custom_mask=None, **options):
+        self._window_left = options.get("window_left", -1)
         mask = (None, None) if custom_mask is None else _packed(custom_mask, qo_indptr, kv_indptr)
         values = (qo_indptr, kv_indptr, kv_indices, *mask)
         for name, value in zip((*self.TABLES, *self.MASK), values, strict=True):
@@ -108,7 +109,8 @@ class PagedPrefill:
         assert key_starts[: rows + 1].equal(self._paged_kv_indptr_buf[: rows + 1])
 
     def forward(self, q, kv, causal=False, sm_scale=None, window_left=-1, **_options):
-        window = -1 if window_left is None else window_left
+        # The plan picks the kernel, and one that was picked with no window ignores any.
+        window = -1 if window_left is None or self._window_left < 0 else window_left
         buffers = (getattr(self, f"_{name}") for name in (*self.TABLES, *self.MASK))
         return flashinfer_prefill(q, *kv, *buffers, causal, window, sm_scale)
 
@@ -138,7 +140,8 @@ def flash_attention(
 
 def flash_attn_with_kvcache(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, **more):
     tables = (page_table, cache_seqlens, cu_seqlens_q, more.get("sinks"))
-    shape = (more["causal"], more["window_size"][0], more["softmax_scale"])
+    left, right = more["window_size"]
+    shape = (more["causal"] or right == 0, left, more["softmax_scale"])
     out, lse = flash_attention(q, k_cache, v_cache, *tables, *shape)
     return (out, lse) if more.get("return_softmax_lse") else out
 

@@ -21,7 +21,8 @@ def test_plain_decoding_gives_the_same_bits(release, tmp_path):
         assert rig.counters() == {}
 
 
-def test_dflash_takes_the_same_steps_and_refuses_the_same_requests(release, tmp_path):
+def test_dflash_takes_the_same_steps_and_refuses_the_same_requests(release, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_DFLASH_STOCK_DRAFTER", "1")
     stock = Launch(runtime(release, series=()))
     pair = toy_pair(stock, "dense")
     flags = ["--context-length", str(CONTEXT), "--speculative-algorithm", "DFLASH"]

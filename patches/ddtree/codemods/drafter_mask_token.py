@@ -1,0 +1,16 @@
+"""Read the drafter's mask token from the top of its config too."""
+
+from patchkit.codemods import Tree
+
+IMPORT = "from sglang.srt.speculative.ddtree import drafter_config"
+
+TOP_LEVEL = """
+if mask_token_id is None and not drafter_config.builds_stock_drafter():
+    mask_token_id = _cfg_get(draft_hf_config, "mask_token_id", None)
+"""
+
+
+def apply(tree: Tree) -> None:
+    parse = tree.find_function("parse_dflash_draft_config")
+    parse.insert_after('mask_token_id = dflash_cfg.get("mask_token_id", ...)', TOP_LEVEL)
+    parse.add_import(IMPORT)
