@@ -33,8 +33,9 @@ def toy_pair(kind: str, device: str, folder: Path) -> None:
     target = make_target(device)
     prompts = torch.randint(300, (512, 12)).split(256)  # Small batches stay in the CPU's cache.
     examples = Examples.joined([generate_examples(target, part, 48, 0) for part in prompts])
+    torch.set_default_device(device)  # A GPU's toy is wider, and would take minutes on a CPU.
     drafter = drafter_class(target, targets.shape(device), layer_types)
-    fit(drafter, target, examples, steps=1200)
+    fit(drafter, target.to(device), examples.to(device), steps=1200)
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     targets.save(target.to(dtype), folder / "target")
     drafter.save(folder / "draft", dtype)
@@ -72,7 +73,8 @@ def main() -> None:
     hf.logging.disable_progress_bar()
     torch.manual_seed(0)
     if args.kind:
-        torch.set_num_threads(1)  # The same weights whatever the number of cores.
+        # On a CPU, the same weights whatever the number of cores.
+        torch.set_num_threads(1 if args.device == "cpu" else min(torch.get_num_threads(), 8))
         toy_pair(args.kind, args.device, args.folder)
     else:
         drafter_for(args.model, args.device, json.load(sys.stdin), args.tokens, args.folder)

@@ -27,6 +27,10 @@ class Examples:
     decoys: Tensor  # Like ids: the token to rank first, which need not be the true one.
     prompt_length: int
 
+    def to(self, device: str) -> Examples:
+        ids, features, decoys = (each.to(device) for each in (self.ids, self.features, self.decoys))
+        return Examples(ids, features, decoys, self.prompt_length)
+
     @staticmethod
     def joined(parts: list[Examples]) -> Examples:
         return Examples(
