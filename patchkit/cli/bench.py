@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from patchkit.workspace import Workspace
 
 _MOST_VALUES, _LARGEST = 16, 4096
-_LAUNCH = ("on", "gpu", "python", "model", "draft")
+_LAUNCH = ("on", "gpu", "python", "model", "draft", "flags")
 
 
 def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
@@ -48,7 +48,7 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> l
     )
 )
 @click.option("--on", metavar="HOST", shell_complete=complete_hosts, help="Measure on this host.")
-@click.option("--gpu", metavar="INDEX", help="The GPU to load. Default: the one with most room.")
+@click.option("--gpu", metavar="ID,ID", help="The GPUs to load. Default: those with most room.")
 @click.option("--python", type=Path, metavar="PATH", help="Serve with this venv or Python.")
 @click.option("--model", metavar="PATH", help="The target model. Default: the series' own.")
 @click.option("--draft", metavar="PATH", help="The target's drafter.")
@@ -72,8 +72,6 @@ def bench(workspace: Workspace, as_json: bool, **chosen: Any) -> None:
     chosen = {name: value for name, value in chosen.items() if value is not None}
     if blank := next((name for name, value in chosen.items() if value == ""), None):
         raise BadInput(f"--{blank} was given no value", "give it one, or leave it out.")
-    if chosen["flags"] and not chosen["flags"][0].startswith("--"):
-        raise BadInput(f"{chosen['flags'][0]} is not a server flag", "see `patchkit bench --help`.")
     launch = LaunchOptions(**{name: chosen.pop(name) for name in _LAUNCH if name in chosen})
     results, files = workflow.bench(workspace, workflow.BenchOptions(**chosen), launch)
     if as_json:

@@ -28,7 +28,7 @@ _MOST_PROBLEMS = 30
     epilog=example(
         "patchkit verify",
         "patchkit verify --launch",
-        "patchkit verify --launch --on ct200 --gpu 1",
+        "patchkit verify --launch --on ct200 --gpu 0,1 -- --tp 2",
     )
 )
 @click.option("--launch", is_flag=True, help="Also import the tree and test a real server.")
@@ -38,7 +38,7 @@ _MOST_PROBLEMS = 30
     shell_complete=complete_hosts,
     help="Launch a staged copy with this host's environment and GPU.",
 )
-@click.option("--gpu", metavar="INDEX", help="The GPU to use. Default: the one with most room.")
+@click.option("--gpu", metavar="ID,ID", help="The GPUs to use. Default: those with most room.")
 @click.option("--python", metavar="PATH", help="Launch with this venv or Python.")
 @click.option("--model", metavar="PATH", help="A target model, in place of the generated one.")
 @click.option("--draft", metavar="PATH", help="Its drafter.")
@@ -48,6 +48,7 @@ _MOST_PROBLEMS = 30
     metavar="SECONDS",
     help="For the imports, the start and each request. Default: 900.",
 )
+@click.argument("flags", nargs=-1, metavar="[-- SERVER_FLAGS...]")
 @json_option
 @pass_workspace
 def verify(workspace: Workspace, launch: bool, as_json: bool, **chosen: Any) -> None:
@@ -59,11 +60,12 @@ def verify(workspace: Workspace, launch: bool, as_json: bool, **chosen: Any) -> 
     from patchkit.workflows.verify import workflow
     from patchkit.workflows.verify.options import LaunchOptions
 
-    chosen = {name: value for name, value in chosen.items() if value is not None}
+    chosen = {name: value for name, value in chosen.items() if value not in (None, ())}
     if empty := [name for name, value in chosen.items() if value == ""]:
         raise BadInput(f"--{empty[0]} is empty", "give it a value, or leave it out.")
     if chosen and not launch:
-        raise BadInput(f"--{next(iter(chosen))} applies only to a launch", "add --launch.")
+        what = next((f"--{name}" for name in chosen if name != "flags"), "a server flag")
+        raise BadInput(f"{what} applies only to a launch", "add --launch.")
     if "python" in chosen:
         chosen["python"] = Path(os.path.expanduser(chosen["python"]))
     report = workflow.verify(workspace, launch, LaunchOptions(**chosen), None if as_json else show)

@@ -13,6 +13,7 @@ from patchkit.environments.cpu import cpu_python
 from patchkit.errors import BadInput
 from patchkit.launch.runtime import Runtime
 from patchkit.remote import processes
+from patchkit.remote.errors import indent
 from patchkit.remote.jobs import devices
 from patchkit.workspace import cache_dir
 
@@ -25,8 +26,7 @@ def runtime_for(
     version: str | None = None,
     requires_python: str = "",
     python: Path | None = None,
-    gpu: str | None = None,
-    needs_room: bool = True,
+    needs: devices.Needs | None = None,
 ) -> Runtime:
     """A runtime for the folder that holds `sglang/`.
 
@@ -36,18 +36,20 @@ def runtime_for(
     tree, cache = folder.resolve(), cache_dir() / "launch"
     if not (tree / "sglang" / "__init__.py").is_file():
         raise BadInput(f"{folder} holds no sglang package", "`patchkit pull` makes a snapshot.")
+    needs = needs or devices.Needs()
     if python:
-        return devices.runtime_of(_interpreter(python), tree, cache, gpu, needs_room)
-    gpus = devices.list_gpus()
-    if gpu is not None:
-        devices.pick_gpu(gpus, gpu)
-    if gpus and version and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        if found := _gpu_python(version):
-            return devices.runtime_of(found, tree, cache, gpu, needs_room)
-        missing = f"no active environment has sglang {version} with a torch that sees the GPU"
-        if gpu is not None:
-            raise BadInput(missing, "name one with --python.")
-        progress.warn(f"{missing}; using the CPU. --python names another environment.")
+        return devices.runtime_of(_interpreter(python), tree, cache, needs, progress.warn)
+    cards, _ = devices.list_cards()
+    if needs.gpu is not None:
+        devices.choose_cards(cards, needs)
+    if cards and version and (needs.gpu or os.environ.get("CUDA_VISIBLE_DEVICES") != ""):
+        found, reason = _gpu_python(version, "0" if needs.gpu else None)
+        if found:
+            return devices.runtime_of(found, tree, cache, needs, progress.warn)
+        if needs.gpu is not None:
+            raise BadInput(f"cannot use --gpu {needs.gpu}: {reason}", "name a venv with --python.")
+        lines = [*map(str, cards), "--python names another environment."]
+        progress.warn(f"going on on the CPU, since {reason}\n{indent(lines)}")
     return Runtime(cpu_python(tree / "sglang", requires_python), tree, cache)
 
 
@@ -59,13 +61,16 @@ def _interpreter(path: Path) -> Path:
     return python
 
 
-def _gpu_python(version: str) -> Path | None:
+def _gpu_python(version: str, visible: str | None) -> tuple[Path | None, str]:
+    """An active environment with this release and a usable GPU, or why there is none."""
+    reason = f"no active environment has sglang {version}"
     active = [os.environ.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
     for place in dict.fromkeys(filter(None, [sys.executable, *active, shutil.which("python3")])):
         with suppress(BadInput):
             python = _interpreter(Path(place))
             installed = processes.run([str(python), "-c", _ASK_VERSION], timeout=60, cwd="/").stdout
-            same = installed.strip().partition("+")[0] == version.partition("+")[0]
-            if same and devices.has_gpu(python):
-                return python
-    return None
+            if installed.strip().partition("+")[0] == version.partition("+")[0]:
+                if not (why := devices.why_no_gpu(python, visible)):
+                    return python, ""
+                reason = f"the torch of {python} cannot use the GPUs: {why}"
+    return None, reason

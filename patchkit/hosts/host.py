@@ -14,7 +14,7 @@ DEFAULT_TIMEOUT = 30
 DEFAULT_HEALTH_TIMEOUT = 15 * 60  # Large models load slowly.
 _URL = r"(?a)https?://([\w.-]+|\[[\da-fA-F:]+\])(:[1-9]\d{0,3}|:[1-6]\d{4})?([/?][!-~]*)?"
 KEYS = (
-    *("ssh", "ssh_options", "exec", "sudo", "python", "timeout", "require_gpu_receipt"),
+    *("ssh", "ssh_options", "exec", "sudo", "python", "timeout", "require_gpu_receipt", "env"),
     *("service", "restart", "health", "health_timeout", "log"),
 )
 
@@ -25,10 +25,11 @@ class Host:
 
     name: str
     ssh: str | None = None
-    # These three may hold tokens, so they are never printed.
+    # These may hold tokens, so they are never printed.
     ssh_options: tuple[str, ...] = field(default=(), repr=False)
     exec: tuple[str, ...] = field(default=(), repr=False)
     restart: tuple[str, ...] = field(default=(), repr=False)
+    env: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     sudo: bool = False
     python: str | None = None
     timeout: int = DEFAULT_TIMEOUT
@@ -107,6 +108,7 @@ def read_host_table(name: str, table: Table, timeout: int) -> Host:
         ssh_options=table.strings("ssh_options"),
         exec=table.strings("exec"),
         restart=table.strings("restart"),
+        env=_variables(table.table("env")),
         sudo=bool(table.optional("sudo", bool)),
         python=table.optional("python", str),
         timeout=table.optional("timeout", int) or timeout,
@@ -116,3 +118,12 @@ def read_host_table(name: str, table: Table, timeout: int) -> Host:
         health_timeout=table.optional("health_timeout", int) or DEFAULT_HEALTH_TIMEOUT,
         log=table.optional("log", str),
     )
+
+
+def _variables(table: Table) -> tuple[tuple[str, str], ...]:
+    for name, value in table.values.items():
+        if not re.fullmatch(r"(?a)[A-Za-z_]\w*", name):
+            raise table.error(name, "is not a variable's name", "use letters, digits and _.")
+        if type(value) not in (str, int) or "\0" in str(value):
+            raise table.error(name, "must be a string", f'write it as {name} = "...".')
+    return tuple((name, str(value)) for name, value in table.values.items())

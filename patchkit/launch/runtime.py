@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
@@ -11,10 +12,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
+from patchkit.launch.flags import ALGORITHM, ranks, without_speculation
 from patchkit.launch.server import LOOPBACK, LaunchFailed, Server, free_port
 from patchkit.remote import processes
 from patchkit.remote.cpu_shim.releases import flags_against_prefill_graphs
+from patchkit.remote.environ import path_for, search_path
+from patchkit.remote.launch_command.command import Command
+from patchkit.remote.values import parse, plain
 
 SITE = Path(__file__).parents[1] / "remote" / "cpu_shim" / "site"
 Word = str | Path
@@ -37,11 +43,10 @@ _CPU_ENVIRON = {
     "CUDA_VISIBLE_DEVICES": "",
 }
 # Small pools, so that a launch beside a running service takes little of its memory.
-_FLAGS = "--max-running-requests 4 --max-mamba-cache-size 32 --sleep-on-idle --skip-server-warmup"
+_FLAGS = "--max-running-requests 4 --max-mamba-cache-size 32 --sleep-on-idle"
 _GPU_FLAGS = "--max-total-tokens 8192"
 _CPU_FLAGS = """--device cpu --dtype float32 --attention-backend triton --sampling-backend pytorch
     --triton-attention-num-kv-splits 1 --grammar-backend none --max-total-tokens 2048"""
-_RANK_FLAGS = ("--tp", "--tp-size", "--tensor-parallel-size")
 
 
 @dataclass(frozen=True)
@@ -51,15 +56,17 @@ class Runtime:
     cache: Path
     device: str = "cpu"  # Or "cuda".
     device_name: str = "CPU"
-    gpu: str | None = None  # As CUDA_VISIBLE_DEVICES names it.
+    gpu: str | None = None  # As CUDA_VISIBLE_DEVICES names them.
+    user_flags: tuple[str, ...] = ()  # From `-- FLAGS`. Every server gets them.
+    timeout: float = 600  # Seconds for a start or a request, unless the caller says.
+    small_pools: bool = True
 
-    def to_json(self) -> dict[str, str | None]:
-        return {key: value and str(value) for key, value in vars(self).items()}
+    def to_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(self, default=plain))
 
     @classmethod
-    def from_json(cls, data: Mapping[str, str]) -> Runtime:
-        python, tree, cache = (Path(data[key]) for key in ("python", "tree", "cache"))
-        return cls(python, tree, cache, data["device"], data["device_name"], data["gpu"])
+    def from_json(cls, data: Mapping[str, Any]) -> Runtime:
+        return parse(cls, dict(data))
 
     def plain_environ(self) -> dict[str, str]:
         """For a process on this device that can import patchkit, with nothing adapted."""
@@ -70,8 +77,11 @@ class Runtime:
         }
         # A container may give its Python packages through PYTHONPATH; patchkit's suit no other.
         own = os.environ.get("PYTHONPATH", "") if self.python == Path(sys.executable) else ""
-        path = dict.fromkeys(filter(None, [str(SITE), *own.split(os.pathsep)]))
-        environ = inherited | _ENVIRON | {"PYTHONPATH": os.pathsep.join(path)}
+        paths = {
+            "PYTHONPATH": search_path(str(SITE), own),
+            "PATH": path_for(self.python, os.environ.get("PATH")),
+        }
+        environ = inherited | _ENVIRON | paths
         if self.device == "cpu":
             return environ | _CPU_ENVIRON
         environ.pop("TRITON_INTERPRET", None)
@@ -95,12 +105,27 @@ class Runtime:
         return environ
 
     def flags(
-        self, model: Word, flags: Sequence[Word] = (), *, tokenizer: bool = False
+        self,
+        model: Word,
+        flags: Sequence[Word] = (),
+        *,
+        tokenizer: bool = False,
+        warmup: bool = False,
     ) -> list[str]:
-        """The flags for a small server on this device, then `flags`, which win."""
-        words = _FLAGS.split() + (_CPU_FLAGS if self.device == "cpu" else _GPU_FLAGS).split()
+        """The flags for a small server on this device, then `flags`, then the user's.
+
+        Later ones win. A server that does not speculate gets none of the user's --speculative-*.
+        """
+        own = list(map(str, flags))
+        speculates = Command(tuple(own)).value_of(ALGORITHM)
+        flags = [*own, *(self.user_flags if speculates else without_speculation(self.user_flags))]
         if self.device == "cpu":
+            words = f"{_FLAGS} {_CPU_FLAGS}".split()
             words += flags_against_prefill_graphs(self.tree / "sglang")
+        else:
+            words = f"{_FLAGS} {_GPU_FLAGS}".split() if self.small_pools else []
+        if not warmup:
+            words.append("--skip-server-warmup")
         if not tokenizer:
             words.append("--skip-tokenizer-init")
         words += ["--model-path", *map(str, [model, *flags])]
@@ -137,11 +162,14 @@ class Runtime:
         flags: Sequence[Word] = (),
         env: Mapping[str, str] | None = None,
         plugins: Sequence[Word] = (),
-        timeout: float = 600,
+        timeout: float | None = None,
         tokenizer: bool = False,
+        warmup: bool = False,
+        port: int | None = None,
     ) -> Iterator[Server]:
         """As `server`, but yields at once, so that other work can go on while it loads."""
-        words, port = self.flags(model, flags, tokenizer=tokenizer), free_port()
+        words = self.flags(model, flags, tokenizer=tokenizer, warmup=warmup)
+        port = port or free_port()
         words += ["--host", LOOPBACK, "--port", str(port), "--nccl-port", str(free_port())]
         with tempfile.TemporaryDirectory(prefix="patchkit-", ignore_cleanup_errors=True) as scratch:
             environ = self.environ(env, plugins) | offline_for(words) | {"TMPDIR": scratch}
@@ -157,7 +185,8 @@ class Runtime:
                     command, env=environ, cwd=scratch, stdout=log, stderr=log
                 ) as process,
             ):
-                server = Server(process, port, log_file, timeout)
+                key = Command(tuple(words)).value_of("--api-key")
+                server = Server(process, port, log_file, timeout or self.timeout, key)
                 try:
                     yield server
                 finally:
@@ -170,14 +199,18 @@ class Runtime:
         flags: Sequence[Word] = (),
         env: Mapping[str, str] | None = None,
         plugins: Sequence[Word] = (),
-        timeout: float = 600,
+        timeout: float | None = None,
         tokenizer: bool = False,
+        warmup: bool = False,
+        port: int | None = None,
     ) -> Iterator[Server]:
         """The tree's own `sglang.launch_server`, ready, on loopback; stopped on the way out.
 
-        `timeout` bounds the start and each request.
+        `timeout` bounds the start and each request. `warmup` keeps SGLang's own warm-up request.
         """
-        with self.starting_server(model, flags, env, plugins, timeout, tokenizer) as server:
+        with self.starting_server(
+            model, flags, env, plugins, timeout, tokenizer, warmup, port
+        ) as server:
             server.wait_until_ready()
             yield server
 
@@ -190,8 +223,7 @@ def offline_for(words: Sequence[str]) -> dict[str, str]:
 
 def _cores_for_ranks(words: Sequence[str]) -> dict[str, str]:
     """Unless it is told each rank's cores, SGLang wants a NUMA node for each."""
-    sizes = [value for flag, value in pairwise(words) if flag in _RANK_FLAGS and value.isdigit()]
-    return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * int(sizes[-1]))} if sizes else {}
+    return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks(words))} if ranks(words) > 1 else {}
 
 
 def _paths_in(words: Sequence[str]) -> list[int]:

@@ -6,7 +6,6 @@ import http.client
 import json
 import random
 import socket
-import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -14,20 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from patchkit.errors import CheckFailed
-from patchkit.remote import processes
-from patchkit.remote.logs import telling_lines
+from patchkit.remote.logs import LaunchFailed as LaunchFailed
+from patchkit.remote.processes import Supervised
 
 LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 29000)  # Below SGLang's default and the ports of outgoing connections.
 _READY = "ready to roll"
-
-
-class LaunchFailed(CheckFailed):
-    """A server or a script did not start, died or took too long."""
-
-    def __init__(self, what: str, log: str = "") -> None:
-        self.what, self.log = what, log
-        super().__init__("\n  ".join([what, *telling_lines(log)]))
 
 
 class Rejected(CheckFailed):
@@ -50,16 +41,30 @@ class Server:
     """The client's side of a server that `Runtime.server` started."""
 
     def __init__(
-        self, process: subprocess.Popen[str], port: int, log_file: Path, timeout: float
+        self,
+        process: Supervised,
+        port: int,
+        log_file: Path,
+        timeout: float,
+        api_key: str | None = None,
     ) -> None:
-        self.pid, self.port, self.url = process.pid, port, f"http://{LOOPBACK}:{port}"
+        self.pid, self.port, self.url = process.command_pid, port, f"http://{LOOPBACK}:{port}"
         self._process, self._log_file, self._timeout = process, log_file, timeout
         self._last_log, self._stopped = "", False
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
 
     def log(self) -> str:
         with suppress(FileNotFoundError):  # It goes with the server's scratch folder.
             self._last_log = self._log_file.read_text(encoding="utf-8", errors="replace")
         return self._last_log
+
+    def log_from(self, offset: int) -> bytes:
+        """What the server has written after that many bytes."""
+        with self._log_file.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read()
 
     def alive(self) -> bool:
         return self._process.poll() is None
@@ -69,7 +74,7 @@ class Server:
 
     def stop(self) -> None:
         self._stopped = self.alive()
-        processes.stop(self._process)
+        self._process.stop()
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._timeout
@@ -115,7 +120,7 @@ class Server:
         connection = http.client.HTTPConnection(LOOPBACK, self.port, timeout=self._timeout)
         try:
             with closing(connection):
-                connection.request(method, path, data, {"Content-Type": "application/json"})
+                connection.request(method, path, data, self._headers)
                 with connection.getresponse() as response:
                     if response.status >= 400:
                         raise Rejected(response.status, _error_message(response.read()))

@@ -12,6 +12,7 @@ from typing import Any
 
 from patchkit.errors import CheckFailed
 from patchkit.launch.caching import cached
+from patchkit.launch.flags import ranks
 from patchkit.launch.runtime import Runtime, Word
 
 __all__ = ["Case", "Launch", "Setup", "SmokeFailed"]
@@ -41,6 +42,7 @@ class Setup:
     refuses: Sequence[Case] = ()
     state: Any = None  # For the smoke test's own use.
     tokenizer: bool = False
+    warmup: bool = False  # Keep SGLang's own warm-up request.
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,21 @@ class Launch:
     model: str | None = None  # The user's --model and --draft.
     draft: str | None = None
     note: Callable[[str], None] = lambda text: None
+    purpose: str = "verify"  # The command: "verify", "bench" or "serve".
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The user's `-- FLAGS`. The runtime adds them to every server that it starts."""
+        return self.runtime.user_flags
+
+    @property
+    def ranks(self) -> int:
+        """The user's --tp."""
+        return ranks(self.flags)
+
+    @property
+    def timeout(self) -> float:
+        return self.runtime.timeout
 
     def cached(self, name: str, build: Callable[[Path], object]) -> Path:
         """A folder that `build` fills once; put a hash of the recipe in `name`."""

@@ -31,8 +31,8 @@ class Arm:
     name: str
     flags: Sequence[str]
     budget: int | None = None
-    # More flags, which size the server for a concurrency. With them, an arm with a budget that
-    # lacks the memory for one concurrency is still measured at the lower ones.
+    # More flags, which size the server for a concurrency. With them, an arm that lacks
+    # the memory for one concurrency is still measured at the lower ones.
     sized_for: Callable[[int], Sequence[str]] | None = None
 
 

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import re
 
+from patchkit.errors import CheckFailed
+
 _TRACEBACK = "Traceback (most recent call last):"
 _CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 _FAULT = re.compile(r"\berror\b|Error\b|Exception\b|Fatal|Killed|out of memory", re.IGNORECASE)
 _POINTER = re.compile(r"\s*[~^]+\s*$")
 _WIDTH = 300
+
+
+class LaunchFailed(CheckFailed):
+    """A server or a script did not start, died or took too long."""
+
+    def __init__(self, what: str, log: str = "") -> None:
+        self.what, self.log = what, log
+        super().__init__("\n  ".join([what, *telling_lines(log)]))
 
 
 def telling_lines(log: str, limit: int = 16) -> list[str]:

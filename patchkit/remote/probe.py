@@ -1,67 +1,188 @@
-"""A program: import modules of SGLang from a folder, and put a service's flags to its parser.
+"""The probe: a child Python that imports a tree of SGLang, and puts flags to its own code.
 
-It reads its request from the file that its argument names, and prints one marked line for each
-result, so that what it found before a crash is not lost.
+`probing` starts one, and the functions that take a `Session` run in it. `verify --launch`, `push`
+and `check-args` all use it.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import importlib.util
-import json
+import io
 import os
 import sys
+import tempfile
 import traceback
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
-MARK = "patchkit-probe "
-FLAGS = "the flags"
+from patchkit.errors import CheckFailed
+from patchkit.remote.session import Session
+from patchkit.remote.worker import Worker, worker
 
-
-def _report(subject: str, problem: Any, lacks: str | None = None) -> None:
-    os.write(1, f"\n{MARK}{json.dumps([subject, problem, lacks])}\n".encode())
-
-
-def _try_import(module: str) -> tuple[str | None, str | None]:
-    """The problem, and the third-party package whose absence causes it."""
-    try:
-        importlib.import_module(module)
-    except BaseException as error:
-        lacks = None
-        if isinstance(error, ModuleNotFoundError) and error.name:
-            top = error.name.partition(".")[0]
-            lacks = top if top != "sglang" and top not in sys.modules else None
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if "/sglang/" in f.filename]
-        place = [f" ({f.filename.rpartition('/sglang/')[2]}:{f.lineno})" for f in frames[-1:]]
-        return f"{type(error).__name__}: {error}{''.join(place)}", lacks
-    return None, None
+_TREE = "PATCHKIT_PROBE_TREE"
+# What SGLang raises on purpose. Anything else is a crash, even with the right words in it.
+_REFUSALS = (SystemExit, ValueError, AssertionError, RuntimeError)
 
 
-def _rejected(flags: list[tuple[str, str | None]]) -> list[str] | None:
-    """None if the parser cannot be built here."""
+class Raised(NamedTuple):
+    """An exception. Paths are relative to the package."""
+
+    error: str
+    where: str  # "path:line" of the innermost frame in SGLang, or empty.
+    importing: str | None  # The innermost file of SGLang's that was being imported.
+    missing: str | None  # The third-party package whose absence is the cause.
+    is_refusal: bool
+
+    def __str__(self) -> str:
+        return f"{self.error} ({self.where})" if self.where else self.error
+
+
+@contextmanager
+def probing(
+    python: str | Path,
+    tree: Path,
+    env: Mapping[str, str],
+    timeout: float,
+    session: Session | None = None,
+    **options: Any,
+) -> Iterator[Worker]:
+    """`env` must make Python import `sglang` from the folder `tree`. The rest is as in `worker`."""
+    with tempfile.TemporaryDirectory(prefix="patchkit-", dir=options.pop("cwd", None)) as empty:
+        env = {**env, _TREE: str(tree)}
+        with worker(python, env, timeout, session, cwd=empty, **options) as started:
+            yield started
+
+
+def modules_of(paths: Iterable[str]) -> dict[str, str]:
+    """The name of each file that can be imported. Importing `__main__` would run a program."""
+    modules = {}
+    for path in paths:
+        parts = ["sglang", *path.removesuffix(".py").split("/")]
+        if path.endswith(".py") and parts[-1] != "__main__" and all(map(str.isidentifier, parts)):
+            modules[path] = ".".join(parts).removesuffix(".__init__")
+    return modules
+
+
+def try_imports(session: Session, modules: list[str]) -> list[Raised | None]:
+    require_tree(_tree())
+    # A second try at a package that half imported would give some other error.
+    return [_try_import("sglang") or _try_import(module) for module in modules]
+
+
+def try_arguments(
+    session: Session, cases: list[tuple[list[str], dict[str, str]]]
+) -> list[Raised | None]:
+    """Run the whole argument handling on each case: its flags, and its environment variables."""
+    require_tree(_tree())
+    return [_try_arguments(flags, env) for flags, env in cases]
+
+
+def unknown_flags(session: Session, flags: list[tuple[str, str]]) -> list[str] | None:
+    """The flags and choices that the parser lacks, or None if the parser does not load here.
+
+    This reads no model and touches no GPU, so it is safe beside a running service.
+    """
+    require_tree(_tree())
     parser = argparse.ArgumentParser()
-    with suppress(Exception):  # Plugins may add flags.
-        importlib.import_module("sglang.srt.plugins").load_plugins()
+    with suppress(Exception):
+        _load_plugins()
     try:
         importlib.import_module("sglang.srt.server_args").ServerArgs.add_cli_args(parser)
     except Exception:
         return None
-    # Flag by flag, not parse_args: systemd shows a command line without its quotes.
+    # Flag by flag: parse_args would stop at the first, and a value may be a shell's variable.
     actions = {name: action for action in parser._actions for name in action.option_strings}
-    rejected = []
+    unknown = []
     for flag, value in flags:
-        meant = (
-            [actions[flag]]
-            if flag in actions
-            else [a for n, a in actions.items() if n.startswith(flag)]
-        )
+        abbreviated = [action for name, action in actions.items() if name.startswith(flag)]
+        meant = [actions[flag]] if flag in actions else abbreviated
         if not meant:
-            rejected.append(flag)
+            unknown.append(flag)
         elif value and "$" not in value and not any(_allows(action, value) for action in meant):
-            rejected.append(f"{flag} {value}")
-    return rejected
+            unknown.append(f"{flag} {value}")
+    return unknown
+
+
+def lacks_algorithm(session: Session, name: str) -> bool:
+    """Later releases' parsers take any --speculative-algorithm, and this lookup refuses it."""
+    try:
+        module = importlib.import_module("sglang.srt.speculative.spec_info")
+        lookup = module.SpeculativeAlgorithm.from_string
+    except Exception:
+        return False
+    try:
+        lookup(name)
+    except ValueError:
+        return True
+    return False
+
+
+def require_tree(tree: Path) -> None:
+    """Stop if `import sglang` would give any package but the one in `tree`."""
+    wanted, spec = tree / "sglang" / "__init__.py", importlib.util.find_spec("sglang")
+    found = spec.origin if spec else None
+    if not found or Path(found) != wanted:
+        raise CheckFailed(
+            f"Python imports sglang from {found}, not from {wanted}",
+            "remove the import hook or .pth file that redirects it.",
+        )
+
+
+def server_args(flags: Sequence[str]) -> Any:
+    """Parse and check flags as `sglang.launch_server` does, and return the `ServerArgs`.
+
+    Raises whatever SGLang raises, SystemExit from argparse included. SGLang keeps some of the
+    outcome in `os.environ`.
+    """
+    from sglang.srt.server_args import prepare_server_args
+
+    _load_plugins()
+    arguments = prepare_server_args(list(flags))
+    if hasattr(arguments, "resolve_once"):
+        arguments.resolve_once()
+    arguments.check_server_args()
+    return arguments
+
+
+def _tree() -> Path:
+    return Path(os.environ[_TREE])
+
+
+def _load_plugins() -> None:
+    """They may add flags and algorithms."""
+    if importlib.util.find_spec("sglang.srt.plugins"):
+        importlib.import_module("sglang.srt.plugins").load_plugins()
+
+
+@functools.cache
+def _try_import(module: str) -> Raised | None:
+    try:
+        importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        return _describe(error)
+    return None
+
+
+def _try_arguments(flags: list[str], env: dict[str, str]) -> Raised | None:
+    environ, printed = dict(os.environ), io.StringIO()
+    os.environ.update(env)
+    try:
+        with redirect_stderr(printed):
+            server_args(flags)
+    except SystemExit as error:  # argparse's usage text names every flag; only its reason counts.
+        _, found, reason = printed.getvalue().rpartition(": error: ")
+        return _describe(error)._replace(error=reason.strip()) if found else _describe(error)
+    except Exception as error:
+        return _describe(error)
+    finally:
+        os.environ.clear()
+        os.environ.update(environ)
+    return None
 
 
 def _allows(action: argparse.Action, value: str) -> bool:
@@ -72,22 +193,19 @@ def _allows(action: argparse.Action, value: str) -> bool:
     return action.choices is None or typed in action.choices
 
 
-def main(request_file: str) -> None:
-    with open(request_file, encoding="utf-8") as stream:
-        request = json.load(stream)
-    sys.path[:] = [request["folder"], *filter(None, sys.path)]
-    spec = importlib.util.find_spec("sglang")
-    if not spec or not (spec.origin or "").startswith(request["folder"]):
-        sys.exit("an import hook takes sglang from elsewhere")
-    top = _try_import("sglang")
-    for subject in request["subjects"]:
-        if subject == FLAGS:
-            _report(FLAGS, _rejected(request["flags"]))
-        else:
-            # Another try at a package that half imported would give some other error.
-            _report(subject, *(top if top[0] else _try_import(subject)))
-    os._exit(0)  # Do not wait for threads that an import started.
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
+def _describe(error: BaseException) -> Raised:
+    package = os.path.join(_tree(), "sglang", "")
+    frames = [
+        (frame.filename.removeprefix(package), frame)
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename.startswith(package)
+    ]
+    importing = [path for path, frame in frames if frame.name == "<module>"]
+    absent = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    return Raised(
+        error=f"{type(error).__name__}: {error}".replace(package, "sglang/"),
+        where=f"{frames[-1][0]}:{frames[-1][1].lineno}" if frames else "",
+        importing=importing[-1] if importing else None,
+        missing=absent if absent not in ("", "sglang", *sys.modules) else None,
+        is_refusal=isinstance(error, _REFUSALS),
+    )

@@ -2,61 +2,62 @@
 
 from __future__ import annotations
 
-import os
 import signal
+import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
-# `read` returns when the pipe closes, which happens even if this process is killed outright.
-_WATCH = 'read _; kill -s TERM -- "-$1" && sleep "$2" && kill -s KILL -- "-$1"'
+from patchkit.remote import shipping, supervisor
+
+
+class Supervised(subprocess.Popen[str]):
+    """A command under `supervisor`. It ends only when all of the command's descendants have."""
+
+    def __init__(self, command: Sequence[str], grace: float, **options: Any) -> None:
+        program = shipping.read(supervisor.__name__.replace(".", "/") + ".py")
+        assert program
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            arguments = [str(theirs.fileno()), str(grace), *command]
+            super().__init__(
+                [sys.executable, "-I", "-S", "-c", program.decode(), *arguments],
+                stdin=options.pop("stdin", subprocess.DEVNULL),
+                pass_fds=[theirs.fileno(), *options.pop("pass_fds", ())],
+                start_new_session=True,
+                encoding="utf-8",
+                errors="replace",
+                **options,
+            )
+
+    @cached_property
+    def command_pid(self) -> int:
+        """The command's own process, which leads its process group. `pid` is the supervisor's."""
+        return int(self._control.recv(32) or self.pid)
+
+    def stop(self) -> None:
+        self._control.close()
+        self.wait()
 
 
 @contextmanager
-def supervised(
-    command: Sequence[str], *, grace: int = 0, **options: Any
-) -> Iterator[subprocess.Popen[str]]:
-    """Start a command, and end it with all its descendants on the way out.
+def supervised(command: Sequence[str], *, grace: float = 0, **options: Any) -> Iterator[Supervised]:
+    """Start a command, and end it with all its descendants on the way out, or if we are killed.
 
-    `grace` is how many seconds it gets to clean up after SIGTERM.
+    `grace` is how many seconds it gets to clean up after SIGTERM. `options` are Popen's.
     """
-    options.setdefault("stdin", subprocess.DEVNULL)
-    process = subprocess.Popen(
-        command, start_new_session=True, encoding="utf-8", errors="replace", **options
-    )
-    watcher = None
+    process = Supervised(command, grace, **options)
     try:
-        watcher = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCH, "watch", str(process.pid), str(grace)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
         yield process
     finally:
-        stop(process, grace)
-        if watcher:
-            watcher.kill()
-            watcher.communicate()
+        process.stop()
         for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
             with suppress(BrokenPipeError):
                 pipe.close()
-
-
-def stop(process: subprocess.Popen[str], grace: int = 0) -> None:
-    """End the process group that `process` leads."""
-    try:
-        if grace and process.poll() is None:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(grace)
-    finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def run(

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from patchkit.errors import CheckFailed
-from patchkit.remote import shipping
 from patchkit.remote.package.install import Install, locate
 
 
@@ -21,7 +20,7 @@ class Session:
         self.heartbeat = 0.25
         self.warnings: list[str] = []
         self.completed_rollback = False
-        # The trials that have passed during this command.
+        # The import checks that have passed during this command.
         self.passed: set[object] = set()
         # The descriptor that requests arrive on. During an operation only its end can arrive.
         self.line = line
@@ -43,7 +42,3 @@ class Session:
         """Stop work that nobody is waiting for any more."""
         if self.line is not None and select.select([self.line], [], [], 0)[0]:
             raise CheckFailed("the connection dropped")
-
-
-def source_of(module: str) -> str:
-    return (shipping.read(f"patchkit/remote/{module}.py") or b"").decode()

@@ -6,6 +6,7 @@ import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from patchkit import progress
 from patchkit.codemods.index import find_symbols, nearest_symbols
@@ -16,6 +17,7 @@ from patchkit.hosts.config import find_host
 from patchkit.hosts.connection import Connection, connect
 from patchkit.remote.package import search
 from patchkit.snapshot import Snapshot
+from patchkit.workflows.tree_state import warn_if_partial
 from patchkit.workspace import Workspace
 
 _SYMBOL = r"(\*\.)?\w+(\.\w+)*"
@@ -38,7 +40,7 @@ def grep(workspace: Workspace, pattern: str, paths: Sequence[str], on: str | Non
         ) from error
     globs = [package_path(path) or "*" for path in paths]
     if on is None:
-        package = Snapshot.open(workspace).package
+        package = _local_package(workspace)
         for path, glob in zip(paths, globs, strict=True):
             if not re.search(r"[*?[]", glob) and not (package / glob).exists():
                 raise BadInput(f"the package has no {path}", "write it like srt/server_args.py.")
@@ -56,7 +58,7 @@ def show(workspace: Workspace, what: str, on: str | None) -> list[Line]:
     name, _, part = package_path(what).partition(":")
     check_path(name)
     if on is None:
-        files: Files = FolderFiles(Snapshot.open(workspace).package)
+        files: Files = FolderFiles(_local_package(workspace))
     else:
         with connect(find_host(workspace, on)) as connection:
             files = _fetch(connection, name)
@@ -75,6 +77,12 @@ def show(workspace: Workspace, what: str, on: str | None) -> list[Line]:
         hint = f"nearest: {', '.join(close)}." if close else "write it like srt/server_args.py."
         raise BadInput(f"the package has no file {name}", hint)
     return _symbol_lines(files, name, None)
+
+
+def _local_package(workspace: Workspace) -> Path:
+    snapshot = Snapshot.open(workspace)
+    warn_if_partial(snapshot)
+    return snapshot.package
 
 
 def _symbol_lines(files: Files, symbol: str, path: str | None) -> list[Line]:

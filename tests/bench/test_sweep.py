@@ -21,7 +21,10 @@ def prepare(launch, request):
     return Sweep(
         "model",
         [[1], [2], [3]],
-        [Arm("plain", ["1"]), *(Arm(f"wide {n}", [str(n)], n, sized) for n in request.budgets)],
+        [
+            Arm("plain", [launch.model or "1"], None, sized),
+            *(Arm(f"wide {n}", [str(n)], n, sized) for n in request.budgets),
+        ],
         reference=lambda server, prompt: server.generate(prompt, {"max_new_tokens": 9}),
         compare=lambda got, plain: Comparison(None if got == plain["output_ids"] else "differs"),
         recommend=lambda speeds: [f"{load}:{sorted(speeds[load])}" for load in speeds],
@@ -31,7 +34,7 @@ LIAR, TOO_LARGE, LARGE, BUGGY = 8, 99, 30, 3
 
 
 @contextmanager
-def server(model, flags, timeout):
+def server(model, flags):
     """Its flags are the requests that it takes at once, if given, and its tokens a step."""
     width, requests = int(flags[-1]), int(flags[0])
     if width * requests > 50:
@@ -52,18 +55,15 @@ def server(model, flags, timeout):
 def sweep(tmp_path):
     (tmp_path / "bench.py").write_text(SERIES)
 
-    def run(*budgets):
-        echoed = {"model": None, "draft": None, "flags": []}
-        asked = {"budgets": budgets, "concurrency": [1, 2], "tokens": 9, "repeats": 2, "texts": []}
+    def run(*budgets, baseline=None):
         job = SimpleNamespace(
-            request=echoed | asked,
             runtime=SimpleNamespace(device="cpu", device_name="CPU", server=server),
             folders={"smoke": tmp_path},
             note=lambda text: None,
         )
-        return Results.of(
-            measure.main(job) | echoed | {"series": "toy", "sglang": "1", "host": None}
-        )
+        request = measure.BenchRequest(baseline, None, budgets, [1, 2], 9, 2, [])
+        asked = dict.fromkeys(["model", "draft", "host"]) | {"flags": [], "series": "toy"}
+        return Results.of(measure.run_sweep(job, request) | asked | {"sglang": "1"})
 
     return run
 
@@ -101,6 +101,12 @@ def test_an_arm_is_measured_at_the_loads_that_it_has_memory_for(sweep, tmp_path)
     assert results.caveats == ["wide 30 had no memory for more than 1 at once."]
     assert results.recommended == ["1:['plain', 'wide 30']", "2:['plain']"]
     draw(results, tmp_path / "plot.png")
+
+
+def test_a_baseline_that_lacks_memory_is_measured_at_a_lower_load_too(sweep):
+    results = sweep(4, baseline=str(LARGE))
+    assert results.caveats == ["plain had no memory for more than 1 at once."]
+    assert results.recommended == ["1:['plain', 'wide 4']"]
 
 
 def test_only_a_lack_of_memory_lowers_the_load(sweep):

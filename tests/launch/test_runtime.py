@@ -66,7 +66,10 @@ def test_a_stand_in_imports_but_never_runs(runtime):
 
 
 def test_a_script_that_overruns_is_stopped_with_its_children(runtime):
-    code = "import subprocess, sys; print(subprocess.Popen(['sleep', '600']).pid, file=sys.stderr)"
+    start = "subprocess.Popen(['sleep', '600'], start_new_session=True)"
+    code = (
+        f"import subprocess, sys; child = {start}; print(child.pid, file=sys.stderr); child.wait()"
+    )
     with pytest.raises(LaunchFailed, match="still running") as failure:
         runtime.run(["-c", code], timeout=2)
     wait_until(lambda: not toy_server.is_running(int(failure.value.log)))

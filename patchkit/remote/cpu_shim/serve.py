@@ -6,15 +6,16 @@ import gc
 import importlib
 import os
 import runpy
+from pathlib import Path
 
 from patchkit.remote.cpu_shim.spares import keep_spares
-from patchkit.remote.inside import require_tree
+from patchkit.remote.probe import require_tree
 
 SPARES = 3  # The detokenizer and two ranks. Any further process is spawned in the usual way.
 
 
 def main() -> None:
-    require_tree()
+    require_tree(Path(os.environ["PATCHKIT_SHIM_TREE"]))
     if os.environ["PATCHKIT_SHIM_DEVICE"] == "cpu":  # CUDA does not survive a fork.
         importlib.import_module("sglang.srt.entrypoints.http_server")
         gc.freeze()

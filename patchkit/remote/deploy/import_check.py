@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import TypeVar
 
 from patchkit.errors import CheckFailed
-from patchkit.remote import probe
-from patchkit.remote.deploy.flags import Flag
+from patchkit.remote import probe, shipping
 from patchkit.remote.deploy.plan import Change
+from patchkit.remote.environ import environ_with, transferable
 from patchkit.remote.errors import indent
+from patchkit.remote.logs import telling_lines
 from patchkit.remote.package import bytecode, manifest
 from patchkit.remote.package.install import PACKAGE
+from patchkit.remote.probe import Raised
 from patchkit.remote.scratch import Scratch
-from patchkit.remote.session import Session, source_of
+from patchkit.remote.session import Session
+from patchkit.remote.worker import Worker, WorkerEnded
 
 TIMEOUT = 600
-Flags = Sequence[Flag]
-
-
-class Outcome(NamedTuple):
-    problem: Any
-    # The third-party package whose absence is the problem.
-    lacks: str | None = None
+_ALGORITHM = "--speculative-algorithm"
+Reply = TypeVar("Reply")
 
 
 def require_compiling(session: Session, changes: Sequence[Change]) -> None:
@@ -50,43 +48,105 @@ def require_compiling(session: Session, changes: Sequence[Change]) -> None:
 
 
 def try_tree(
-    session: Session, changes: Sequence[Change], flags: Flags, *, imports: bool
-) -> list[str]:
-    """Raise if an import breaks. Returns the flags that SGLang's parser rejects, if it loads."""
+    session: Session,
+    changes: Sequence[Change],
+    flags: Sequence[tuple[str, str]],
+    *,
+    imports: bool,
+    env: Mapping[str, str] = MappingProxyType({}),
+) -> list[str] | None:
+    """Raise if an import breaks, with the service's variables `env` set.
+
+    Returns those of `flags` that the incoming tree does not know, or None if its parser does not
+    load on this host.
+    """
     modules = _modules(changes) if imports else {}
-    subjects = [*modules, *([probe.FLAGS] if flags else [])]
-    if not subjects:
+    if not modules and not flags:
         return []
     session.note("importing the changed modules" if modules else "checking the service's flags")
-    package = session.install.package
-    with closing(Scratch(session)) as scratch:
-        _shadow(package, scratch.folder / "new" / PACKAGE, _with_bytecode(package, changes))
-        after = _probe(scratch, "new", subjects, flags)
-        if broken := [module for module in modules if after[module].problem]:
-            _shadow(package, scratch.folder / "old" / PACKAGE, {})
-            # A new module has no past of its own, so it shares that of `import sglang`.
-            before = _probe(scratch, "old", sorted({modules[module] for module in broken}), ())
-            _judge(session, {m: (modules[m], before[modules[m]], after[m]) for m in broken})
-    rejected = after[probe.FLAGS].problem if flags else []
-    if not isinstance(rejected, list):
-        session.warn(
-            "SGLang's parser does not load, so the service's flags were checked by text alone"
-        )
-        return []
-    return rejected
+    incoming = _with_bytecode(session.install.package, changes)
+    with _probe_of(session, incoming, env) as new, _probe_of(session, {}, env) as old:
+        broken = {module: raised for module in modules if (raised := new.try_import(module))}
+        # A new module has no past of its own, so it shares that of `import sglang`.
+        _judge(session, {m: (modules[m], old.try_import(modules[m]), broken[m]) for m in broken})
+        return _unknown_flags(new, old, list(flags)) if flags else []
 
 
-def _judge(session: Session, broken: Mapping[str, tuple[str, Outcome, Outcome]]) -> None:
+class _Probe:
+    """Starts its Python when it is first asked, and again after a crash."""
+
+    def __init__(self, start: Callable[[], Worker]) -> None:
+        self._start = start
+        self._worker: Worker | None = None
+        self.last_words = ""
+
+    def ask(self, question: Callable[[Worker], Reply]) -> Reply | None:
+        self._worker = self._worker or self._start()
+        try:
+            return question(self._worker)
+        except WorkerEnded as ended:
+            self._worker, self.last_words = None, "".join(telling_lines(ended.log, 4)[:1])
+            return None
+
+    def try_import(self, module: str) -> Raised | None:
+        if answers := self.ask(lambda worker: worker.call(probe.try_imports, [module])):
+            return answers[0]
+        return Raised(f"Python ended during the import: {self.last_words}", "", None, None, False)
+
+
+@contextmanager
+def _probe_of(
+    session: Session, files: Mapping[str, bytes | None], env: Mapping[str, str]
+) -> Iterator[_Probe]:
+    """For the installed package with `files` over it."""
+    with ExitStack() as stack:
+
+        def start() -> Worker:
+            scratch = stack.enter_context(closing(Scratch()))
+            tree = scratch.folder
+            scratch.write(shipping.files_for(probe.__name__))
+            _shadow(session.install.package, tree / PACKAGE, files)
+            environ = environ_with(transferable(env), tree) | {"PYTHONDONTWRITEBYTECODE": "1"}
+            return stack.enter_context(
+                probe.probing(
+                    sys.executable,
+                    tree,
+                    environ,
+                    TIMEOUT,
+                    session,
+                    cwd=tree,
+                    pass_fds=[scratch.hold],
+                )
+            )
+
+        yield _Probe(start)
+
+
+def _unknown_flags(new: _Probe, old: _Probe, flags: list[tuple[str, str]]) -> list[str] | None:
+    unknown = new.ask(lambda worker: worker.call(probe.unknown_flags, flags))
+    name = dict(flags).get(_ALGORITHM)
+    if unknown is None or not name or f"{_ALGORITHM} {name}" in unknown:
+        return unknown
+
+    def lacks(worker: Worker) -> bool:
+        return worker.call(probe.lacks_algorithm, name)
+
+    # A name that neither tree's lookup has is an alias, which the argument handling replaces.
+    is_lost = new.ask(lacks) and not old.ask(lacks)
+    return [*unknown, f"{_ALGORITHM} {name}"] if is_lost else unknown
+
+
+def _judge(session: Session, broken: Mapping[str, tuple[str, Raised | None, Raised]]) -> None:
     failures = []
     excuses: dict[str, list[str]] = {}
     for module, (judged_by, before, after) in broken.items():
         is_new = judged_by != module
-        if after.lacks and (is_new or before.problem):
-            excuses.setdefault(f"the host lacks {after.lacks}", []).append(module)
-        elif before.problem:
-            excuses.setdefault(f"it failed before too, now with {after.problem}", []).append(module)
+        if after.missing and (is_new or before):
+            excuses.setdefault(f"the host lacks {after.missing}", []).append(module)
+        elif before:
+            excuses.setdefault(f"it failed before too, now with {after}", []).append(module)
         else:
-            failures.append(f"{module}: {after.problem}")
+            failures.append(f"{module}: {after}")
     if failures:
         raise CheckFailed(
             f"with this tree, modules do not import\n{indent(failures, 10)}",
@@ -99,18 +159,11 @@ def _judge(session: Session, broken: Mapping[str, tuple[str, Outcome, Outcome]])
 
 def _modules(changes: Sequence[Change]) -> dict[str, str]:
     """The modules to import, each with the one that stands for it in the old tree."""
-    paths = {change.path: change for change in changes if change.path.endswith(".py")}
-    modules = {PACKAGE: PACKAGE} if paths else {}
-    for path, change in paths.items():
-        parts = [PACKAGE, *path[:-3].removesuffix("__init__").split("/")]
-        name = ".".join(filter(None, parts))
-        runs_on_import = parts[-1] == "__main__"
-        if (
-            change.data is not None
-            and not runs_on_import
-            and all(map(str.isidentifier, name.split(".")))
-        ):
-            modules[name] = name if change.now else PACKAGE
+    changed = {change.path: change for change in changes if change.path.endswith(".py")}
+    modules = {PACKAGE: PACKAGE} if changed else {}
+    for path, name in probe.modules_of(changed).items():
+        if changed[path].data is not None:
+            modules[name] = name if changed[path].now else PACKAGE
     return modules
 
 
@@ -139,21 +192,3 @@ def _shadow(folder: Path, shadow: Path, changes: Mapping[str, bytes | None]) -> 
     for name in os.listdir(folder) if folder.is_dir() else ():
         if name not in changes and name not in below:
             (shadow / name).symlink_to(folder / name)
-
-
-def _probe(scratch: Scratch, side: str, subjects: list[str], flags: Flags) -> dict[str, Outcome]:
-    outcomes: dict[str, Outcome] = {}
-    request_file = scratch.folder / "request.json"
-    while rest := [subject for subject in subjects if subject not in outcomes]:
-        request = {"folder": str(scratch.folder / side), "subjects": rest, "flags": flags}
-        request_file.write_text(json.dumps(request), encoding="utf-8")
-        last = "no message"
-        for line in scratch.python(["-B", "-c", source_of("probe"), str(request_file)], TIMEOUT):
-            if line.startswith(probe.MARK):
-                subject, problem, lacks = json.loads(line[len(probe.MARK) :])
-                outcomes[subject] = Outcome(problem, lacks)
-            elif line.strip():
-                last = line.strip()
-        if crashed := next((subject for subject in rest if subject not in outcomes), None):
-            outcomes[crashed] = Outcome(f"Python ended during the import: {last}")
-    return outcomes

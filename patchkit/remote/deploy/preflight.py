@@ -44,7 +44,12 @@ def check(session: Session, planned: Plan, in_use: list[flags.Flag]) -> dict[str
     key = (tuple(changes), tuple(in_use))
     if key not in session.passed and not (lost and planned.service):
         checked = in_use if planned.service else []
-        lost += import_check.try_tree(session, changes, checked, imports=imports)
+        lost += (
+            import_check.try_tree(
+                session, changes, [(f, v or "") for f, v in checked], imports=imports
+            )
+            or []
+        )
     if lost:
         problem = f"the incoming tree does not know these flags of the service\n{indent(lost)}"
         if planned.service:

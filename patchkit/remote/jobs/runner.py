@@ -1,83 +1,72 @@
-"""Runs a job in SGLang's Python, here or on a host: `python -m patchkit.remote.jobs.runner ORDER`.
+"""Run a job in SGLang's Python, here or on a host.
 
-A job is a script with `main(job) -> JSON`. Its reports are marked lines on stdout.
+A job is a function `(job: Job[Event], request: Request) -> Result` in this package. As with an
+operation of the agent, its annotations say what crosses between the processes.
 """
 
 from __future__ import annotations
 
-import importlib.util
-import json
+import importlib
 import os
-import signal
 import sys
-import threading
-from dataclasses import dataclass
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from patchkit.errors import BadInput, PatchkitError
+from patchkit.errors import PatchkitError
 from patchkit.launch.runtime import Runtime
-from patchkit.remote.jobs.devices import runtime_of
-from patchkit.remote.loading import load_by_location
+from patchkit.remote.jobs.devices import Needs, runtime_of
+from patchkit.remote.logs import LaunchFailed
 from patchkit.remote.processes import unwinding_on_signals
+from patchkit.remote.protocol import annotations_of
+from patchkit.remote.session import Session
+from patchkit.remote.values import parse
 
-MARK = "@patchkit "
+GRACE = 10  # Seconds for a job to stop its servers.
+Event = TypeVar("Event")
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Generic[Event]):
     runtime: Runtime
-    request: Any
-    folders: dict[str, Path]
+    folders: Mapping[str, Path]  # Copies of the caller's, if the job runs on a host.
+    session: Session
 
     def note(self, text: str) -> None:
         """Progress, for a terminal."""
-        report("note", text)
+        self.session.note(text)
 
-    def emit(self, event: object) -> None:
-        """Hand JSON to the caller's `on_event` at once."""
-        report("event", event)
-
-
-def report(kind: str, value: object) -> None:
-    # The first newline ends whatever a progress bar has left unfinished.
-    print(f"\n{MARK}{json.dumps([kind, value])}", file=sys.__stdout__, flush=True)
+    def emit(self, event: Event) -> None:
+        """Hand `event` to the caller's `on_event` at once."""
+        self.session.send("event", event)
 
 
-def _host_runtime(order: dict[str, Any]) -> Runtime:
-    """This Python, on the staged tree or else on the installed package."""
-    tree = Path(order["tree"] or _installed()).absolute()
-    kept = Path.home() / ".cache" / "patchkit"  # Used if it is there; a host gets no new folder.
-    folder = (kept if os.access(kept, os.W_OK) else Path.cwd()) / "launch"
-    return runtime_of(Path(sys.executable), tree, folder, order["gpu"], order["needs_room"])
+class Order(NamedTuple):
+    module: str
+    function: str
+    request: Any
+    folders: dict[str, Path]
 
 
-def _installed() -> Path:
-    spec = importlib.util.find_spec("sglang")
-    if not spec or not spec.origin:
-        raise BadInput(f"{sys.executable} has no sglang", "name the host's environment.")
-    return Path(spec.origin).parent.parent
-
-
-def _end_with_stdin() -> None:
-    """Whoever started the job holds stdin open for as long as it wants an answer."""
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def main() -> None:
-    order = json.loads(Path(sys.argv[1]).read_bytes())
-    threading.Thread(target=_end_with_stdin, daemon=True).start()
-    try:
-        runtime = Runtime.from_json(order["runtime"]) if order["runtime"] else _host_runtime(order)
-        os.environ.update(runtime.plain_environ())
-        folders = {name: Path(path).absolute() for name, path in order["folders"].items()}
-        script = load_by_location("patchkit_job", Path(order["script"]).absolute())
-        report("result", script.main(Job(runtime, order["request"], folders)))
-    except PatchkitError as error:
-        report("error", [error.exit_status, error.message, error.hint])
-
-
-if __name__ == "__main__":
+def run(session: Session, order: Order, runtime: Runtime) -> Any:
+    os.environ.update(runtime.plain_environ())
+    function = getattr(importlib.import_module(order.module), order.function)
+    request = parse(annotations_of(function)["request"], order.request)
+    folders = {name: folder.absolute() for name, folder in order.folders.items()}
     with unwinding_on_signals():
-        main()
+        try:
+            return function(Job(runtime, folders, session), request)
+        except PatchkitError:
+            raise
+        except Exception as error:  # As likely in a series' smoke/ files as in patchkit.
+            raise LaunchFailed("the launch failed", traceback.format_exc()) from error
+
+
+def choose_runtime(
+    session: Session, tree: Path, cache: Path, needs: Needs, timeout: float
+) -> Runtime:
+    """On a host this runs in the job's process, which has the service's environment."""
+    runtime = runtime_of(Path(sys.executable), tree, cache, needs, session.warn)
+    return replace(runtime, user_flags=tuple(needs.flags), timeout=timeout)

@@ -6,22 +6,24 @@ import importlib.util
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.files import write_atomically
-from patchkit.series import Series, find
+from patchkit.remote.jobs.bench.measure import BenchRequest, run_sweep
+from patchkit.series import Series
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.bench.prompts import read_prompts
 from patchkit.workflows.bench.results import CPU_CAVEAT, Results
 from patchkit.workflows.jobs import run_job
+from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workspace import Workspace
 
-_JOB = Path(__file__).parents[2] / "remote/jobs/bench/measure.py"
+_PATIENCE = 1800  # Seconds for a start or a request; large models load slowly.
 _LONGEST = 48 * 3600  # Each start and request has a time limit of its own.
 
 
@@ -33,7 +35,6 @@ class BenchOptions:
     tokens: int | None = None
     repeats: int = 3
     prompts: Path | None = None
-    flags: Sequence[str] = ()  # For every server.
     out: Path | None = None
 
 
@@ -44,39 +45,34 @@ def bench(
     launch = launch.checked()
     texts = read_prompts(options.prompts) if options.prompts else []
     snapshot = Snapshot.open(workspace)
-    series = _series_to_sweep(workspace, snapshot, options.series)
+    series = _series_to_sweep(require_current(snapshot).stack, options.series)
     out = options.out or workspace.state / "bench" / f"{datetime.now():%Y-%m-%d-%H%M%S}"
     _require_writable(out)
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
         progress.warn("there will be no plot: `pip install 'sglang-patchkit[plot]'` brings one.")
-    echoed = {"model": launch.model, "draft": launch.draft, "flags": list(options.flags)}
-    request = echoed | {
-        "budgets": sorted(set(options.budgets)),
-        "concurrency": sorted(set(options.concurrency)),
-        "tokens": options.tokens,
-        "repeats": options.repeats,
-        "texts": texts,
-    }
-    measured = run_job(
-        workspace,
-        _JOB,
-        request,
-        {"smoke": series.folder / "smoke"},
-        on=launch.on,
-        gpu=launch.gpu,
-        python=launch.python,
-        timeout=_LONGEST,
+    request = BenchRequest(
+        launch.model,
+        launch.draft,
+        sorted(set(options.budgets)),
+        sorted(set(options.concurrency)),
+        options.tokens,
+        options.repeats,
+        texts,
     )
+    place = replace(launch, timeout=_PATIENCE).place(snapshot)
+    folders = {"smoke": series.folder / "smoke"}
+    measured = run_job(place, run_sweep, request, folders=folders, timeout=_LONGEST)
     if measured["device"] == "cpu":
         measured["caveats"].insert(0, CPU_CAVEAT)
-    place = {"series": series.name, "sglang": snapshot.lock.version, "host": launch.on}
-    results = Results.of(measured | echoed | place)
+    asked = {"model": launch.model, "draft": launch.draft, "flags": list(launch.masked_flags())}
+    where = {"series": series.name, "sglang": snapshot.lock.version, "host": launch.on}
+    results = Results.of(measured | asked | where)
     return results, _write(results, out, can_plot)
 
 
-def _series_to_sweep(workspace: Workspace, snapshot: Snapshot, name: str | None) -> Series:
-    applied = [find(workspace, each) for each in snapshot.applied() if name in (None, each)]
+def _series_to_sweep(stack: Sequence[Series], name: str | None) -> Series:
+    applied = [each for each in stack if name in (None, each.name)]
     offering = [each for each in applied if (each.folder / "smoke" / "bench.py").is_file()]
     if not offering:
         which = f"called {name} " if name else ""

@@ -10,9 +10,14 @@ from typing import Any
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
+from patchkit.hosts.config import find_host
+from patchkit.remote.jobs.check_args import job
+from patchkit.remote.jobs.devices import Needs
 from patchkit.remote.launch_command.command import Command, assignments_in, command_in
 from patchkit.remote.launch_command.unit import MAX_BYTES, as_text, read_unit, unit_text
-from patchkit.workflows.jobs import run_job
+from patchkit.snapshot import Snapshot
+from patchkit.workflows.jobs import OnHost, place_of, run_job
+from patchkit.workflows.tree_state import require_current
 from patchkit.workspace import Workspace
 
 _HERE = Path(__file__).parent
@@ -48,17 +53,13 @@ def check_args(
         "card": card,
         "fixes": known_fixes(),
     }
-    script = _HERE.parents[1] / "remote/jobs/check_args/job.py"
-    return run_job(
-        workspace,
-        script,
-        request,
-        on=on,
-        python=python,
-        installed=True,
-        needs_room=False,
-        timeout=_TIMEOUT,
-    )
+    needs = Needs(room=False)
+    if on:
+        return run_job(OnHost(find_host(workspace, on), needs), job.main, request, timeout=_TIMEOUT)
+    snapshot = Snapshot.open(workspace)
+    require_current(snapshot)
+    place = place_of(snapshot, needs, python=python)
+    return run_job(place, job.main, request, timeout=_TIMEOUT)
 
 
 def known_fixes() -> list[dict[str, Any]]:

@@ -1,22 +1,20 @@
-"""Has the launch rungs climbed in SGLang's environment, here or on a host."""
+"""Run the launch checks in SGLang's own Python, here or on a host."""
 
 from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from patchkit.environments.selection import runtime_for
 from patchkit.errors import BadInput, CheckFailed
 from patchkit.files import Changes, Files, write_changes
-from patchkit.remote.jobs import verify
 from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
-from patchkit.remote.redact import printable
+from patchkit.remote.jobs.verify.launch_checks import Hardware, ServerLog, VerifyRequest, run_checks
+from patchkit.remote.redact import printable, redact
 from patchkit.series import Series
-from patchkit.workflows.jobs import Order, run_here
+from patchkit.workflows.jobs import STEP_TIMEOUT, Place, run_job
 from patchkit.workflows.verify.options import LaunchOptions
 
 OnRung = Callable[[Rung], object]
@@ -29,21 +27,19 @@ class Climb:
 
     on_rung: OnRung | None = None
     rungs: list[Rung] = field(default_factory=list)
-    device: str | None = None
-    device_name: str | None = None
+    hardware: Hardware | None = None
     log: str = ""
 
-    def take(self, event: dict[str, Any]) -> None:
-        if "rung" in event:
-            rung = Rung(**event["rung"])
-            rung.detail = printable(rung.detail)  # It may come from a host, and quote its log.
-            rung.problems = list(map(printable, rung.problems))
-            rung.notes = list(map(printable, rung.notes))
-            self.add(rung)
-        elif "log" in event:
-            self.log = event["log"]
+    def take(self, event: Rung | Hardware | ServerLog) -> None:
+        if isinstance(event, Rung):
+            event.detail = printable(event.detail)  # It may come from a host, and quote its log.
+            event.problems = list(map(printable, event.problems))
+            event.notes = list(map(printable, event.notes))
+            self.add(event)
+        elif isinstance(event, ServerLog):
+            self.log = redact(event.text)
         else:
-            self.device, self.device_name = event["device"], event["device_name"]
+            self.hardware = event._replace(device_name=printable(event.device_name))
 
     def add(self, rung: Rung) -> None:
         if self.rungs and rung.name == "smoke" and self.rungs[-1].name == "import":
@@ -65,12 +61,12 @@ def climb(
     on_rung: OnRung | None = None,
 ) -> list[Rung]:
     """The launch rungs, on this machine, for any folder that holds a patched `sglang/`."""
-    run = partial(run_here, runtime=runtime_for(folder))
-    return climb_with(run, base, changes, series, LaunchOptions(), on_rung).rungs
+    runtime = replace(runtime_for(folder), timeout=STEP_TIMEOUT)
+    return climb_at(runtime, base, changes, series, LaunchOptions(), on_rung).rungs
 
 
-def climb_with(
-    run: Callable[[Order], Any],
+def climb_at(
+    place: Place,
     base: Files,
     changes: Changes,
     series: Sequence[Series],
@@ -83,23 +79,19 @@ def climb_with(
             raise BadInput(
                 f"{one.folder / 'smoke'} has no smoke.py", "add one, or remove the folder."
             )
-    request = {
-        "changed": sorted(changes),
-        "present": [path for path, file in changes.items() if file],
-        "smoke": [one.name for one in tested],
-        "model": options.model,
-        "draft": options.draft,
-        "timeout": options.timeout,
-    }
+    present = [path for path, file in changes.items() if file]
+    names = [one.name for one in tested]
+    request = VerifyRequest(sorted(changes), present, names, options.model, options.draft)
     result = Climb(on_rung)
     with tempfile.TemporaryDirectory(prefix="patchkit-") as originals:
         write_changes(Path(originals), {p: file for p in changes if (file := base.get(p))})
         folders = {f"smoke/{one.name}": one.folder / "smoke" for one in tested}
         folders["originals"] = Path(originals)
-        script = Path(verify.__file__).with_name("launch_checks.py")
         timeout = options.timeout * _MOST_STEPS * max(1, len(tested))
         try:
-            run(Order(script, request, folders, result.take, timeout))
+            run_job(
+                place, run_checks, request, folders=folders, on_event=result.take, timeout=timeout
+            )
         except CheckFailed as error:  # The job itself died: the rung that it was on has failed.
             result.add(
                 Rung((result.remaining() or LAUNCH[-1:])[0], "failed", problems=[str(error)])

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from patchkit import progress
 from patchkit.errors import Refused
-from patchkit.files import Changes, Overlay, write_atomically
+from patchkit.files import Changes, write_atomically
+from patchkit.launch.flags import ranks
 from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
 from patchkit.series import Series
 from patchkit.series.hashing import tests_hash
@@ -22,9 +21,6 @@ from patchkit.workflows.verify import receipts
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workflows.verify.receipts import FailedLaunch, Receipt
 from patchkit.workspace import Workspace
-
-if TYPE_CHECKING:
-    from patchkit.workflows.verify.launching import Climb
 
 
 @dataclass
@@ -66,8 +62,10 @@ def verify(
         snapshot.tree_id,
         snapshot.applied(),
         sorted(state.edits),
+        ranks=ranks(options.flags),
         model=options.model,
         draft=options.draft,
+        flags=options.masked_flags(),
         partial=state.partial,
     )
     is_whole, series = not (state.edits or state.partial), _present(state.stack, snapshot)
@@ -95,8 +93,13 @@ def verify(
         for rung in not_reached(LAUNCH):
             take(rung)
     elif launch:
-        climb = _launch(workspace, snapshot, tree, series, options, take)
-        report.device, report.device_name, report.host = climb.device, climb.device_name, options.on
+        from patchkit.workflows.verify.launching import climb_at
+
+        climb = climb_at(options.place(snapshot), tree.base, tree.changes, series, options, take)
+        report.host = options.on
+        if climb.hardware:
+            report.device, report.device_name = climb.hardware
+            report.card = report.device_name if report.device == "cuda" else None
         if climb.log:
             report.log = workspace.state / "server.log"
             write_atomically(report.log, climb.log.encode())
@@ -124,32 +127,6 @@ def _present(stack: list[Series], snapshot: Snapshot) -> list[Series]:
     absent = {series for series, _ in snapshot.record.left_out}
     absent -= {step.series for step in snapshot.record.steps if step.paths}
     return [series for series in stack if series.name not in absent]
-
-
-def _launch(
-    workspace: Workspace,
-    snapshot: Snapshot,
-    tree: Overlay,
-    series: Sequence[Series],
-    options: LaunchOptions,
-    on_rung: Callable[[Rung], object],
-) -> Climb:
-    from patchkit.workflows import jobs
-    from patchkit.workflows.verify.launching import climb_with
-
-    if options.on:
-        run = partial(
-            jobs.run_on_host,
-            workspace=workspace,
-            host=options.on,
-            tree=tree,
-            version=snapshot.lock.version,
-            gpu=options.gpu,
-        )
-    else:
-        runtime = jobs.runtime_of_snapshot(snapshot, options.python, options.gpu)
-        run = partial(jobs.run_here, runtime=runtime)
-    return climb_with(run, tree.base, tree.changes, series, options, on_rung)
 
 
 def _has_changed(workspace: Workspace, report: Report, edits: Changes) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from patchkit.errors import CheckFailed
 from patchkit.launch.server import LaunchFailed, Server
@@ -14,22 +14,31 @@ from patchkit.launch.smoke import Launch
 from patchkit.launch.sweep import Arm, Json, Request, Sweep
 from patchkit.remote.jobs.bench.load import run_round, summarise
 from patchkit.remote.jobs.model_paths import locate_model
+from patchkit.remote.jobs.runner import Job
 from patchkit.remote.loading import load_by_location
 
 TOKENS = {"cpu": 32, "cuda": 256}
 WARM_UP_TOKENS = 4  # Enough to compile each kernel and to reach every buffer.
-PATIENCE = 1800  # Seconds for a start or a request; large models load slowly.
-_NO_ROOM = re.compile(r"not enough (gpu )?memory|out of memory", re.IGNORECASE)
+_NO_ROOM = re.compile(r"not enough (gpu )?memory|out of memory|OutOfMemoryError", re.IGNORECASE)
 
 
-def main(job: Any) -> Json:
-    asked, runtime = job.request, job.runtime
-    tokens = asked["tokens"] or TOKENS[runtime.device]
-    request = Request(asked["budgets"], asked["concurrency"], tokens, asked["texts"])
-    model, draft = (locate_model(f"--{name}", asked[name]) for name in ("model", "draft"))
-    launch = Launch(runtime, model, draft, job.note)
+class BenchRequest(NamedTuple):
+    model: str | None
+    draft: str | None
+    budgets: list[int]
+    concurrency: list[int]
+    tokens: int | None
+    repeats: int
+    texts: list[str]
+
+
+def run_sweep(job: Job[None], request: BenchRequest) -> Json:
+    runtime, tokens = job.runtime, request.tokens or TOKENS[job.runtime.device]
+    asked = Request(request.budgets, request.concurrency, tokens, request.texts)
+    model, draft = locate_model("--model", request.model), locate_model("--draft", request.draft)
+    launch = Launch(runtime, model, draft, job.note, "bench")
     series = load_by_location("series_smoke", job.folders["smoke"] / "bench.py")
-    sweep: Sweep = series.prepare(launch, request)
+    sweep: Sweep = series.prepare(launch, asked)
     points: list[Json] = []
     failures: dict[str, str] = {}
     references: list[Json] = []
@@ -37,14 +46,12 @@ def main(job: Any) -> Json:
     for arm in sweep.arms:
         try:
             with ExitStack() as stack:
-                server, most = _start(job, stack, sweep.model, arm)
+                server, most = _start(job, stack, sweep.model, arm, asked.concurrency)
                 if most < max(request.concurrency):
                     caveats.append(f"{arm.name} had no memory for more than {most} at once.")
-                fitting = replace(
-                    request, concurrency=[n for n in request.concurrency if n <= most]
-                )
+                fitting = replace(asked, concurrency=[n for n in request.concurrency if n <= most])
                 references = references or [sweep.reference(server, p) for p in sweep.prompts]
-                for point in _measure(server, sweep, arm, fitting, references, asked["repeats"]):
+                for point in _measure(server, sweep, arm, fitting, references, request.repeats):
                     job.note(f"{arm.name}: measured concurrency {point['concurrency']}")
                     points.append(point)
         except CheckFailed as error:
@@ -56,6 +63,9 @@ def main(job: Any) -> Json:
         load: {p["arm"]: p["tokens_per_second"] for p in points if p["concurrency"] == load}
         for load in request.concurrency
     }
+    # A load that a baseline had no memory for shows no gain, so nothing is recommended for it.
+    baselines = {arm.name for arm in sweep.arms if arm.budget is None}
+    speeds = {load: each for load, each in speeds.items() if each and baselines <= each.keys()}
     sound = not failures and not any(point["problems"] for point in points)
     return {
         "device": runtime.device,
@@ -69,19 +79,19 @@ def main(job: Any) -> Json:
     }
 
 
-def _start(job: Any, stack: ExitStack, model: str, arm: Arm) -> tuple[Server, int]:
+def _start(
+    job: Job[None], stack: ExitStack, model: str, arm: Arm, concurrency: Sequence[int]
+) -> tuple[Server, int]:
     """The arm's server, and the highest concurrency that it has the memory for."""
-    loads = sorted(job.request["concurrency"])
+    loads = sorted(concurrency)
     while True:
         most = loads.pop()
         job.note(f"{arm.name}: starting the server for {most} at once")
         sizes = arm.sized_for(most) if arm.sized_for else ()
-        flags = [*sizes, *arm.flags, *job.request["flags"]]
         try:
-            return stack.enter_context(job.runtime.server(model, flags, timeout=PATIENCE)), most
+            return stack.enter_context(job.runtime.server(model, [*sizes, *arm.flags])), most
         except LaunchFailed as error:
-            may_shrink = loads and arm.sized_for and arm.budget is not None
-            if not (may_shrink and _NO_ROOM.search(error.log)):
+            if not (loads and arm.sized_for and _NO_ROOM.search(error.log)):
                 raise
 
 

@@ -13,14 +13,15 @@ from typing import Any
 
 from patchkit.errors import BadInput
 from patchkit.launch.runtime import Runtime, offline_for
-from patchkit.launch.server import LaunchFailed
 from patchkit.remote.jobs.check_args import hardware
 from patchkit.remote.jobs.check_args.card_models import CARD_MODELS
 from patchkit.remote.jobs.check_args.fixes import apply_fix, fix_for
+from patchkit.remote.jobs.check_args.probe import examine_in
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.jobs.stock_model import CONFIG
 from patchkit.remote.launch_command.command import MODEL_FLAGS, Command, flag_values
 from patchkit.remote.launch_command.unit import read_unit
+from patchkit.remote.probe import probing
 from patchkit.remote.redact import MASK, is_secret, redact, secrets_in
 
 # A service's values for these would put the probe in another Python, or off this machine.
@@ -31,8 +32,8 @@ _ONLY_THERE = re.compile(r"HOME|LD_.*|CUDA_.*|.*_(HOME|CACHE|DIR)")
 _NO_VERDICT = re.compile(r"^(ImportError|ModuleNotFoundError):|stand-in")
 
 
-def main(job: Job) -> dict[str, Any]:
-    request, runtime, card = job.request, job.runtime, job.request["card"]
+def main(job: Job[None], request: dict[str, Any]) -> dict[str, Any]:
+    runtime, card = job.runtime, request["card"]
     if card:
         runtime = dataclasses.replace(runtime, device="cuda")
         os.environ.pop("SGLANG_MAMBA_CONV_DTYPE", None)  # Set for a CPU; it would double a state.
@@ -120,11 +121,8 @@ def _probe(runtime: Runtime, command: Command, card: str | None) -> dict[str, An
     env = {**(offline_for(paths) if named else {}), **command.env}
     if card:  # No real card may be touched, and Triton must not look for a driver.
         env |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    question = json.dumps({"flags": flags, "folder": command.folder, "card": card})
-    result = runtime.run(["-m", "patchkit.remote.jobs.check_args.probe"], env=env, input=question)
-    if result.returncode or not result.stdout:
-        raise LaunchFailed("SGLang's argument handling could not be run", result.stderr)
-    return json.loads(result.stdout)
+    with probing(runtime.python, runtime.tree, runtime.environ(env), runtime.timeout) as probe:
+        return probe.call(examine_in, command.folder, flags, card)
 
 
 def _status(failure: Mapping[str, Any] | None, model_unread: bool) -> str:

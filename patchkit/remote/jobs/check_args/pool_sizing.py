@@ -17,8 +17,8 @@ from unittest import mock
 
 import torch
 
-from patchkit.remote import inside
 from patchkit.remote.jobs.check_args.simulated_card import GIB, SimulatedCard
+from patchkit.remote.probe import server_args
 
 _PRECISION = GIB // 16
 _MOST_LACKING = 1024 * GIB
@@ -86,7 +86,7 @@ def _start_scheduler(card: SimulatedCard, flags: Sequence[str], weights: Weights
     from sglang.srt.managers import scheduler
     from sglang.srt.server_args import PortArgs
 
-    arguments = inside.server_args([*flags, "--skip-tokenizer-init", "--load-format", "dummy"])
+    arguments = server_args([*flags, "--skip-tokenizer-init", "--load-format", "dummy"])
     _run_alone(scheduler)
     _stop_at_sizing(card, _load_nothing(card, scheduler, weights))
     given = {"server_args": arguments, "dp_rank": None, "pipe_writer": None}

@@ -1,4 +1,4 @@
-"""The process that imports SGLang. Flags come as JSON on stdin, and the outcome goes to stdout."""
+"""What check-args runs in the probe's process: the argument handling, and why it failed."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ import json
 import logging
 import os
 import re
-import sys
 from contextlib import redirect_stderr
+from pathlib import Path
 from typing import Any, NoReturn
 
-from patchkit.remote import inside
 from patchkit.remote.jobs.check_args import hardware
 from patchkit.remote.jobs.check_args.blame import blame
 from patchkit.remote.jobs.check_args.card_models import CARD_MODELS
 from patchkit.remote.jobs.check_args.simulated_card import SimulatedCard, simulate
+from patchkit.remote.probe import require_tree, server_args
+from patchkit.remote.session import Session
 
 
 class UsageError(Exception):
@@ -35,7 +36,7 @@ def examine(flags: list[str]) -> dict[str, Any]:
     failure, arguments = None, None
     with hardware.questions_asked(package) as asked, redirect_stderr(io.StringIO()):
         try:
-            arguments = inside.server_args(flags)
+            arguments = server_args(flags)
         except (Exception, SystemExit) as error:
             failure = error
     logging.getLogger("sglang").removeHandler(warnings)
@@ -91,18 +92,9 @@ class _Warnings(logging.Handler):
             self.messages.append(record.getMessage())
 
 
-def main() -> None:
-    answer = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # What SGLang prints must not be taken for the answer.
-    question = json.load(sys.stdin)
-    inside.require_tree()
-    if os.path.isdir(question["folder"]):
-        os.chdir(question["folder"])
-    flags, card = question["flags"], question["card"]
+def examine_in(session: Session, folder: str, flags: list[str], card: str | None) -> dict[str, Any]:
+    require_tree(Path(os.environ["PATCHKIT_SHIM_TREE"]))
+    if os.path.isdir(folder):
+        os.chdir(folder)
     outcome = examine_on(simulate(CARD_MODELS[card]), flags) if card else examine(flags)
-    print(json.dumps(outcome, default=str), file=answer, flush=True)
-    os._exit(0)  # Unloading torch takes a second, and nothing is left to save.
-
-
-if __name__ == "__main__":
-    main()
+    return json.loads(json.dumps(outcome, default=str))

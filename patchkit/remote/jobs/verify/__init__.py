@@ -1,1 +1,1 @@
-"""The rungs that need SGLang's own Python: import, arguments, start and smoke."""
+"""The checks of `verify --launch`, which need SGLang's own Python."""

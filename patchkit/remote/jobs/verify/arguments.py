@@ -3,42 +3,41 @@
 from __future__ import annotations
 
 import shlex
+from dataclasses import replace
 
 from patchkit.launch.runtime import Runtime
 from patchkit.launch.smoke import Case, Setup
+from patchkit.remote import probe
 from patchkit.remote.jobs.rungs import Rung
-from patchkit.remote.jobs.verify.prober import Prober
+from patchkit.remote.redact import redact
+from patchkit.remote.worker import Worker
 
 
-def check(rung: Rung, probe: Prober, runtime: Runtime, setup: Setup) -> None:
-    good, bad = [Case(setup.flags), *setup.accepts], list(setup.refuses)
-    questions = [
-        {
-            "flags": runtime.flags(
-                case.model or setup.model, case.flags, tokenizer=setup.tokenizer
-            ),
-            "env": dict(setup.env),
-        }
-        for case in good + bad
+def check(rung: Rung, prober: Worker, runtime: Runtime, setup: Setup) -> None:
+    served = Case([*setup.flags, *runtime.user_flags])
+    good, bad = [served, *setup.accepts], list(setup.refuses)
+    # The user's flags could override the very flag that a case is about.
+    bare = replace(runtime, user_flags=())
+    flags = [runtime.flags(setup.model, setup.flags, tokenizer=setup.tokenizer)]
+    flags += [
+        bare.flags(case.model or setup.model, case.flags, tokenizer=setup.tokenizer)
+        for case in good[1:] + bad
     ]
-    probe.ask("flags", questions)
-    answers = probe.answer()
-    for case, failure in zip(good, answers[: len(good)], strict=True):
-        if failure:
-            where = failure["where"] and f" ({failure['where']})"
-            rung.problems.append(f"refused {_shown(case)}\n  {failure['error']}{where}")
-    for case, failure in zip(bad, answers[len(good) :], strict=True):
-        if not failure:
+    answers = prober.call(probe.try_arguments, [(words, dict(setup.env)) for words in flags])
+    for case, raised in zip(good, answers[: len(good)], strict=True):
+        if raised:
+            rung.problems.append(f"refused {_shown(case)}\n  {raised}")
+    for case, raised in zip(bad, answers[len(good) :], strict=True):
+        if not raised:
             rung.problems.append(f"accepted {_shown(case)}\n  it should have been refused")
-        elif not failure["refusal"]:
-            crash = f"{failure['error']} ({failure['where']})"
-            rung.problems.append(f"crashed on {_shown(case)}\n  {crash}")
-        elif case.says not in failure["error"]:
-            said = f"without naming {case.says!r}\n  {failure['error']}"
+        elif not raised.is_refusal:
+            rung.problems.append(f"crashed on {_shown(case)}\n  {raised}")
+        elif case.says not in raised.error:
+            said = f"without naming {case.says!r}\n  {raised.error}"
             rung.problems.append(f"refused {_shown(case)} {said}")
     if not rung.problems:
         rung.detail = f"{len(good)} accepted, {len(bad)} refused"
 
 
 def _shown(case: Case) -> str:
-    return shlex.join(map(str, case.flags)) or "the default flags"
+    return redact(shlex.join(map(str, case.flags))) or "the default flags"

@@ -1,4 +1,4 @@
-"""Judges the import rung: which failures are the series', and which this environment's."""
+"""The import rung: tell the failures that the series caused from this environment's own."""
 
 from __future__ import annotations
 
@@ -11,28 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchkit.launch.runtime import Runtime
+from patchkit.remote import probe
 from patchkit.remote.jobs.rungs import Rung, count
-from patchkit.remote.jobs.verify.prober import Failure, prober
-
-
-def importable(paths: Collection[str]) -> list[str]:
-    """The files that Python can import by name; importing `__main__` would run a program."""
-    return [
-        path
-        for path in sorted(paths)
-        if path.endswith(".py")
-        and not path.endswith("__main__.py")
-        and all(map(str.isidentifier, path.removesuffix(".py").split("/")))
-    ]
+from patchkit.remote.probe import Raised
 
 
 def judge(
     rung: Rung,
-    outcomes: dict[str, Failure | None],
+    outcomes: dict[str, Raised | None],
     runtime: Runtime,
     changed: Sequence[str],
     originals: Path,
-    timeout: float,
 ) -> None:
     failures = {path: failure for path, failure in outcomes.items() if failure}
     imported = len(outcomes) - len(failures)
@@ -42,7 +31,7 @@ def judge(
         with tempfile.TemporaryDirectory(prefix="patchkit-") as scratch:
             pristine = replace(runtime, tree=Path(scratch))
             _restore(runtime.tree / "sglang", changed, originals, pristine.tree / "sglang")
-            before = _errors_before(pristine, failures.values(), timeout)
+            before = _errors_before(pristine, failures.values())
             for path, failure in failures.items():
                 _judge_one(rung, path, failure, before, pristine)
     if not imported:
@@ -50,14 +39,14 @@ def judge(
 
 
 def _judge_one(
-    rung: Rung, path: str, failure: Failure, before: dict[str, str], pristine: Runtime
+    rung: Rung, path: str, failure: Raised, before: dict[str, str], pristine: Runtime
 ) -> None:
-    error, missing = failure["error"], failure["missing"]
-    if before.get(failure["importing"]) == error:
+    error, missing = failure.error, failure.missing
+    if before.get(failure.importing or "") == error:
         rung.notes.append(f"{path} not shown: stock SGLang fails here too ({error})")
     elif missing and pristine.device == "cpu" and _is_used(missing, pristine.tree):
         rung.notes.append(f"{path} not shown: this CPU environment has no {missing}")
-    elif (problem := f"{failure['where'] or path}: {error}") not in rung.problems:
+    elif (problem := f"{failure.where or path}: {error}") not in rung.problems:
         rung.problems.append(problem)
 
 
@@ -73,22 +62,20 @@ def _restore(package: Path, changed: Sequence[str], originals: Path, to: Path) -
         shutil.copytree(originals, to, copy_function=os.symlink, dirs_exist_ok=True)
 
 
-def _errors_before(
-    pristine: Runtime, failures: Collection[Failure], timeout: float
-) -> dict[str, str]:
-    culprits = {failure["importing"] for failure in failures if failure["importing"]}
+def _errors_before(pristine: Runtime, failures: Collection[Raised]) -> dict[str, str]:
+    culprits = {failure.importing for failure in failures if failure.importing}
     paths = sorted(path for path in culprits if (pristine.tree / "sglang" / path).is_file())
     if not paths:
         return {}
-    with prober(pristine, timeout) as probe:
-        probe.ask("import", paths)
-        answers = zip(paths, probe.answer(), strict=True)
-    return {path: failure["error"] for path, failure in answers if failure}
+    modules = probe.modules_of(paths)
+    with probe.probing(
+        pristine.python, pristine.tree, pristine.environ(), pristine.timeout
+    ) as stock:
+        answers = zip(modules, stock.call(probe.try_imports, [*modules.values()]), strict=True)
+    return {path: failure.error for path, failure in answers if failure}
 
 
 def _is_used(module: str, tree: Path) -> bool:
     """Whether stock SGLang imports this absent package too, so that a GPU host may have it."""
-    if "." in module or module == "sglang":
-        return False
     statement = re.compile(rb"(?m)^\s*(?:from|import) %s\b" % re.escape(module).encode())
     return any(statement.search(file.read_bytes()) for file in tree.rglob("*.py"))

@@ -4,25 +4,47 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from types import ModuleType
+from typing import NamedTuple
 
 from patchkit.errors import BadInput, CheckFailed, PatchkitError
 from patchkit.launch.server import LaunchFailed
 from patchkit.launch.smoke import Launch, Setup
+from patchkit.remote import probe
 from patchkit.remote.jobs import stock_model
 from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.jobs.rungs import Rung, climbing
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.jobs.verify import arguments, imports
-from patchkit.remote.jobs.verify.prober import Prober, prober
 from patchkit.remote.loading import load_by_location
 from patchkit.remote.logs import telling_lines
+from patchkit.remote.worker import Worker
 
 
-class _Fell(Exception):
-    """A rung failed, and has been reported."""
+class VerifyRequest(NamedTuple):
+    changed: list[str]
+    present: list[str]  # The changed files that were not deleted.
+    smoke: list[str]  # The series that have a smoke test.
+    model: str | None
+    draft: str | None
+
+
+class Hardware(NamedTuple):
+    device: str
+    device_name: str
+
+
+class ServerLog(NamedTuple):
+    text: str
+
+
+VerifyJob = Job[Rung | Hardware | ServerLog]
+
+
+class _RungFailed(Exception):
+    """It has been reported already."""
 
 
 @dataclass(frozen=True)
@@ -32,60 +54,66 @@ class _Test:
     setup: Setup
 
 
-def main(job: Job) -> str:
-    runtime, request = job.runtime, job.request
-    model, draft = (locate_model(f"--{key}", request[key]) for key in ("model", "draft"))
+def run_checks(job: VerifyJob, request: VerifyRequest) -> None:
+    runtime = job.runtime
+    model, draft = locate_model("--model", request.model), locate_model("--draft", request.draft)
     launch = Launch(runtime, model, draft, job.note)
-    job.emit({"device": runtime.device, "device_name": runtime.device_name})
-    modules = imports.importable(request["present"])
-    try:
-        with prober(runtime, request["timeout"]) as probe:
-            with _rung(job, "import") as rung:
-                job.note("importing the tree ...")
-                probe.ask("import", modules)
-                tests = [_prepare(job, launch, series) for series in request["smoke"] or [None]]
-                outcomes = dict(zip(modules, probe.answer(), strict=True))
-                changed, originals = request["changed"], job.folders["originals"]
-                imports.judge(rung, outcomes, runtime, changed, originals, request["timeout"])
-            for test in tests:
-                _launch(job, launch, probe, test)
-    except _Fell:
-        return "failed"
-    return "passed"
+    job.emit(Hardware(runtime.device, runtime.device_name))
+    modules = probe.modules_of(sorted(request.present))
+    names: list[str | None] = [*request.smoke] or [None]
+    # One process serves two rungs, so that SGLang is imported once.
+    with (
+        suppress(_RungFailed),
+        probe.probing(runtime.python, runtime.tree, runtime.environ(), runtime.timeout) as prober,
+    ):
+        with _rung(job, "import") as rung:
+            job.note("importing the tree ...")
+            imported = prober.start(probe.try_imports, list(modules.values()))
+            tests = [_prepare(job, launch, *each) for each in enumerate(names)]
+            outcomes = dict(zip(modules, imported(), strict=True))
+            imports.judge(rung, outcomes, runtime, request.changed, job.folders["originals"])
+        for test in tests:
+            _launch(job, launch, prober, test)
 
 
-def _prepare(job: Job, launch: Launch, series: str | None) -> _Test | Rung:
-    """Runs while the tree is imported, so a failure waits for its turn on the ladder."""
+def _prepare(job: VerifyJob, launch: Launch, number: int, series: str | None) -> _Test | Rung:
+    """Runs while the tree is imported. A failure is reported after the import rung."""
     with _catching("smoke", series) as rung:
         module: ModuleType = stock_model
         if series:
-            file = job.folders[f"smoke/{series}"] / "smoke.py"
-            module = load_by_location(f"smoke_{job.request['smoke'].index(series)}", file)
+            module = load_by_location(
+                f"smoke_{number}", job.folders[f"smoke/{series}"] / "smoke.py"
+            )
         return _Test(series, module, module.prepare(launch))
     rung.detail = "could not be prepared"
     return rung
 
 
-def _launch(job: Job, launch: Launch, probe: Prober, test: _Test | Rung) -> None:
+def _launch(job: VerifyJob, launch: Launch, prober: Worker, test: _Test | Rung) -> None:
     if isinstance(test, Rung):
-        job.emit({"rung": test.to_json()})
-        raise _Fell
-    setup, timeout = test.setup, job.request["timeout"]
+        job.emit(test)
+        raise _RungFailed
+    setup = test.setup
     with ExitStack() as stack:
         with _rung(job, "arguments", test.series) as rung:
             server = stack.enter_context(
                 job.runtime.starting_server(
-                    setup.model, setup.flags, setup.env, timeout=timeout, tokenizer=setup.tokenizer
+                    setup.model,
+                    setup.flags,
+                    setup.env,
+                    tokenizer=setup.tokenizer,
+                    warmup=setup.warmup,
                 )
             )
-            arguments.check(rung, probe, job.runtime, setup)
-        stack.callback(lambda: job.emit({"log": server.log()[-200_000:]}))
+            arguments.check(rung, prober, job.runtime, setup)
+        stack.callback(lambda: job.emit(ServerLog(server.log()[-200_000:])))
         with _rung(job, "start", test.series) as rung:
             job.note("starting the server ...")
             server.wait_until_ready()
             if not test.series:
                 stock_model.ask_for_tokens(server)
-            rung.detail = f"on {job.runtime.device_name}"
+            ranks = f", with {launch.ranks} ranks" if launch.ranks > 1 else ""
+            rung.detail = f"on {job.runtime.device_name}{ranks}"
         with _rung(job, "smoke", test.series) as rung:
             if not test.series:
                 rung.skip("no series has a smoke test")
@@ -100,12 +128,12 @@ def _launch(job: Job, launch: Launch, probe: Prober, test: _Test | Rung) -> None
 
 
 @contextmanager
-def _rung(job: Job, name: str, series: str | None = None) -> Iterator[Rung]:
+def _rung(job: VerifyJob, name: str, series: str | None = None) -> Iterator[Rung]:
     with _catching(name, series) as rung:
         yield rung
-    job.emit({"rung": rung.to_json()})
+    job.emit(rung)
     if rung.failed:
-        raise _Fell
+        raise _RungFailed
 
 
 @contextmanager
