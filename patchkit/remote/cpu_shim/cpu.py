@@ -78,6 +78,7 @@ def adapt(package: Path) -> None:
     after_import("torch", _no_streams_or_devices)
     after_import("triton.runtime.autotuner", interpreter.take_first_config)
     after_import("triton.runtime.interpreter", interpreter.type_comparisons_as_bool)
+    after_import("triton.runtime.interpreter", interpreter.index_with_any_numpy)
     after_import("triton.runtime.interpreter", take_shortcuts)
     if asks_platform_about_triton(package):
         after_import(SRT + "platforms", _register_platform)

@@ -27,3 +27,14 @@ def type_comparisons_as_bool(interpreter: Any) -> None:
         return result
 
     interpreter.InterpreterBuilder.binary_op = typed
+
+
+def index_with_any_numpy(interpreter: Any) -> None:
+    """Triton 3.6 reads a scalar with `int(array)`, which NumPy refuses from 2.4 on."""
+    patch = interpreter._patch_lang_tensor
+
+    def patched(tensor: Any, *args: object) -> None:
+        patch(tensor, *args)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patched
