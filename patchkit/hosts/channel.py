@@ -1,14 +1,14 @@
-"""The pipes to a transport's process. No read or write waits longer than the host's timeout."""
+"""The pipes to a transport's process. Once logged in, nothing waits past the host's timeout."""
 
 from __future__ import annotations
 
 import os
 import select
-import subprocess
 import time
 from contextlib import suppress
 
 from patchkit.errors import Unreachable
+from patchkit.hosts import login
 from patchkit.hosts.host import Host
 from patchkit.remote.redact import printable
 
@@ -22,18 +22,10 @@ class Channel:
         self._received = bytearray()
         self._errors = b""
         self._answered = False
-        command = host.shell_command()
         try:
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                bufsize=0,
-                # Ctrl-C must not reach a local agent. ssh needs the terminal for its questions.
-                start_new_session=host.is_local,
-            )
+            self._process, self._may_be_asking = login.start(host)
         except OSError as error:
+            command = host.shell_command()
             raise Unreachable(
                 f"cannot reach {host.name}: {command[0]}: {error.strerror}",
                 f"install {command[0]}, or correct the host in patchkit.toml.",
@@ -95,9 +87,11 @@ class Channel:
         if not data:
             raise self._lost()
         self._received += data
+        self._may_be_asking = False
 
     def _wait(self, descriptor: int, event: int) -> None:
-        deadline = time.monotonic() + self._host.timeout
+        seconds = max(self._host.timeout, login.PATIENCE * self._may_be_asking)
+        deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             poll = select.poll()
             poll.register(descriptor, event)
@@ -108,7 +102,7 @@ class Channel:
                 self._read_errors()
             if descriptor in ready:
                 return
-        raise self._unreachable(f"it was silent for {self._host.timeout} seconds")
+        raise self._unreachable(f"it was silent for {seconds} seconds")
 
     def _read_errors(self) -> None:
         data = os.read(self._stderr, 1 << 16)

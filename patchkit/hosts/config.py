@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ class Config:
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
     inventory_file: Path | None = None
     timeout: int = DEFAULT_TIMEOUT
+    root: Path = Path()
 
     @classmethod
     def load(cls, workspace: Workspace) -> Config:
@@ -45,25 +46,39 @@ class Config:
             {name: lists.strings(name) for name in lists.values},
             workspace.root / os.path.expanduser(inventory) if inventory else None,
             timeout,
+            workspace.root,
         )
 
     @cached_property
     def inventory(self) -> Inventory:
-        return Inventory.load(self.inventory_file) if self.inventory_file else Inventory()
+        return (
+            Inventory.load(self.inventory_file, self.root) if self.inventory_file else Inventory()
+        )
 
-    def expand(self, spec: str, within: tuple[str, ...] = ()) -> list[Host]:
-        """The hosts that `spec` stands for: itself, or the members of its group."""
-        if spec in within:
-            raise BadInput(f"the group {spec} contains itself", "correct [groups].")
-        members = self.groups.get(spec)
-        if members is None and spec not in self.hosts:
-            members = self.inventory.groups.get(spec)
-        if members is None:
-            return [self._host(spec)]
-        hosts = [host for member in members for host in self.expand(member, (*within, spec))]
-        if not hosts and not within:
+    def expand(self, spec: str) -> list[Host]:
+        """The hosts that `spec` stands for: itself, or the members of its group at any depth."""
+        hosts, done = [], set()
+        # The groups that are being walked, outermost first, each with the members it has left.
+        open_groups: dict[str | None, Iterator[str]] = {None: iter([spec])}
+        while open_groups:
+            if (name := next(next(reversed(open_groups.values())), None)) is None:
+                open_groups.popitem()
+            elif name in open_groups:
+                raise BadInput(f"the group {name} contains itself", "correct [groups].")
+            elif name not in done:
+                done.add(name)
+                if (members := self._members(name)) is None:
+                    hosts.append(self._host(name))
+                else:
+                    open_groups[name] = iter(members)
+        if not hosts:
             raise BadInput(f"the group {spec} has no hosts", "add some, or name a host.")
         return hosts
+
+    def _members(self, name: str) -> tuple[str, ...] | None:
+        if name in self.groups or name in self.hosts:
+            return self.groups.get(name)
+        return self.inventory.groups.get(name)
 
     def _host(self, spec: str) -> Host:
         if named := self._named(spec):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from patchkit.errors import BadInput
@@ -13,8 +14,15 @@ from patchkit.tomlfile import Table
 DEFAULT_TIMEOUT = 30
 DEFAULT_HEALTH_TIMEOUT = 15 * 60  # Large models load slowly.
 _URL = r"(?a)https?://([\w.-]+|\[[\da-fA-F:]+\])(:[1-9]\d{0,3}|:[1-6]\d{4})?([/?][!-~]*)?"
+# As scp does, override what ~/.ssh/config sets up for interactive logins. A RemoteCommand would
+# take the shell's place, and a forwarded port is taken while the user is logged in.
+_AS_SCP = (
+    *("-x", "-oRemoteCommand=none", "-oRequestTTY=no"),
+    *("-oClearAllForwardings=yes", "-oPermitLocalCommand=no"),
+)
 KEYS = (
     *("ssh", "ssh_options", "exec", "sudo", "python", "timeout", "require_gpu_receipt", "env"),
+    "sudo_user",
     *("service", "restart", "health", "health_timeout", "log"),
 )
 
@@ -30,7 +38,10 @@ class Host:
     exec: tuple[str, ...] = field(default=(), repr=False)
     restart: tuple[str, ...] = field(default=(), repr=False)
     env: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    start_in: Path | None = None
+    """The folder that the transport is run in, if not the current one."""
     sudo: bool = False
+    sudo_user: str | None = None
     python: str | None = None
     timeout: int = DEFAULT_TIMEOUT
     require_gpu_receipt: bool = False
@@ -43,17 +54,24 @@ class Host:
     def is_local(self) -> bool:
         return not self.ssh and not self.exec
 
-    def shell_command(self) -> list[str]:
-        """Start `sh` on the host.
+    @property
+    def uses_ssh(self) -> bool:
+        return bool(self.ssh) or any(os.path.basename(word) == "ssh" for word in self.exec[:1])
+
+    def shell_command(self, *ssh_first: str) -> list[str]:
+        """Start `sh` on the host. `ssh_first` are options for ssh that win over all others.
 
         Everything else travels on its standard input, so it does not matter how many shells
         a transport passes its arguments through.
         """
-        shell = ["sudo", "-n", "-H", "sh"] if self.sudo else ["sh"]
+        user = ["-u", self.sudo_user] if self.sudo_user else []
+        shell = ["sudo", "-n", "-H", *user, "sh"] if self.sudo else ["sh"]
+        options = [*ssh_first, *_AS_SCP] if self.uses_ssh else []
         if not self.ssh:
-            return [*self.exec, *shell]
+            return [*self.exec[:1], *options, *self.exec[1:], *shell]
         # A fleet's connections lie idle while its canary restarts.
-        arguments = [*self.ssh_options, "-oServerAliveInterval=30", "-T", "--", self.ssh, *shell]
+        options += [*self.ssh_options, "-oServerAliveInterval=30"]
+        arguments = [*options, "-T", "--", self.ssh, *shell]
         if replacement := os.environ.get("PATCHKIT_SSH"):
             # A plain command takes the shell's place, so that a time-out can end it.
             prefix = "" if re.search(r"[;&|(\n]", replacement) else "exec env "
@@ -97,6 +115,11 @@ def read_host_table(name: str, table: Table, timeout: int) -> Host:
     for key in ("timeout", "health_timeout"):
         if (seconds := table.optional(key, int)) is not None and seconds <= 0:
             raise table.error(key, "must be positive", "give it in seconds.")
+    if user := table.optional("sudo_user", str):
+        if not re.fullmatch(r"(?a)\w[\w.@-]*", user):  # It passes through the host's shell.
+            raise table.error("sudo_user", "is not a user name", "use letters, digits and _.@-")
+        if not table.optional("sudo", bool):
+            raise table.error("sudo_user", "needs `sudo = true`", "add that.")
     health = table.optional("health", str)
     if health is not None and not re.fullmatch(_URL, health):
         raise table.error("health", "must be a URL with no password", "start it with http://.")
@@ -110,6 +133,7 @@ def read_host_table(name: str, table: Table, timeout: int) -> Host:
         restart=table.strings("restart"),
         env=_variables(table.table("env")),
         sudo=bool(table.optional("sudo", bool)),
+        sudo_user=user,
         python=table.optional("python", str),
         timeout=table.optional("timeout", int) or timeout,
         require_gpu_receipt=bool(table.optional("require_gpu_receipt", bool)),

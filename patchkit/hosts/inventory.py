@@ -1,20 +1,36 @@
-"""Hosts and groups from an Ansible inventory, as `ansible-inventory` reads it."""
+"""Hosts and groups from an Ansible inventory, reached as Ansible would reach them."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from patchkit.errors import BadInput
 from patchkit.hosts.host import KEYS, Host, read_host_table
 from patchkit.tomlfile import Table
+
+# The role's own variables. With KEYS, these are all the names that may follow `patchkit_`.
+ROLE_KEYS = ("force", "result")
+_BOOLEANS = dict.fromkeys(("y", "yes", "on", "1", "true", "t"), True)
+_BOOLEANS |= dict.fromkeys(("n", "no", "off", "0", "false", "f"), False)
+# The variables that set each of Ansible's options, without `ansible_`. As in its plugins, the last
+# that is set wins, and any of them wins over the environment and ansible.cfg.
+_VARIABLES = {
+    "host": ("host", "ssh_host"),
+    "remote_user": ("user", "ssh_user"),
+    "port": ("port", "ssh_port"),
+    "private_key_file": ("private_key_file", "ssh_private_key_file"),
+    "host_key_checking": ("host_key_checking", "ssh_host_key_checking"),
+    "become_user": ("become_user", "sudo_user"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,10 +38,24 @@ class Inventory:
     path: Path = Path()
     variables: dict[str, dict[str, Any]] = field(default_factory=dict)
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    """What ansible.cfg and the environment set."""
+    folder: Path | None = None
+    """Where Ansible would run, if not here. Relative paths in ssh's options start there."""
 
     @classmethod
-    def load(cls, path: Path) -> Inventory:
-        listing = _list(path)
+    def load(cls, path: Path, root: Path) -> Inventory:
+        """An ansible.cfg in `root` counts from any folder that has none of its own."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        if not path.exists():
+            raise BadInput(f"the inventory {path} does not exist", "correct `inventory`.")
+        is_chosen = "ANSIBLE_CONFIG" in os.environ or os.path.exists("ansible.cfg")
+        folder = root if not is_chosen and (root / "ansible.cfg").exists() else None
+        with ThreadPoolExecutor() as pool:  # Each takes a second to start.
+            options = pool.submit(_options, folder)
+            command = ["ansible-inventory", "-i", os.path.abspath(path), "--list"]
+            listing = _ask(command, folder, f"the inventory {path}")
         known = listing.pop("_meta", {}).get("hostvars", {})
         variables = {
             name: known.get(name, {})
@@ -38,80 +68,124 @@ class Inventory:
             for name, group in listing.items()
             if name not in variables
         }
-        return cls(path, variables, groups)
+        return cls(path, variables, groups, options.result(), folder)
 
     def host(self, name: str, timeout: int) -> Host | None:
         if name not in self.variables:
             return None
-        settings = self._transport(name)
-        for key in KEYS:
-            if (value := self._get(name, f"patchkit_{key}")) is not None:
+        own = self._own_settings(name)
+        settings = self._become(name) | ({} if "exec" in own else self._transport(name)) | own
+        if not settings["sudo"]:
+            settings.pop("sudo_user", None)
+        host = read_host_table(name, Table(self.path, name, settings), timeout)
+        return replace(host, start_in=self.folder)
+
+    def _own_settings(self, name: str) -> dict[str, Any]:
+        """The `patchkit_` variables. A misspelt name or value must not switch a guard off."""
+        given = {
+            k: v for k, v in self.variables[name].items() if re.match(r"(?i)patchkit(\b|_)", k)
+        }
+        Table(self.path, name, given).allow(*(f"patchkit_{key}" for key in (*KEYS, *ROLE_KEYS)))
+        settings: dict[str, Any] = {}
+        kinds = get_type_hints(Host)
+        for key in (key for key in KEYS if f"patchkit_{key}" in given):
+            value = self._variable(name, f"patchkit_{key}")
+            if kinds.get(key) is bool:
+                settings[key] = self._boolean(name, f"patchkit_{key}", value)
+            elif kinds.get(key) is int and re.fullmatch("[0-9]{1,9}", str(value)):
+                settings[key] = int(value)  # [group:vars] sections hold only strings.
+            elif value is not None:
                 settings[key] = value
-        if "exec" in settings:
-            settings.pop("ssh", None)
-        for key in ("sudo", "require_gpu_receipt"):
-            settings[key] = str(settings.get(key)).lower() in ("true", "yes", "on", "1")
-        for key in ("timeout", "health_timeout"):
-            if str(settings.get(key)).isdigit():  # [group:vars] sections hold only strings.
-                settings[key] = int(settings[key])
-        return read_host_table(name, Table(self.path, name, settings), timeout)
+        return settings
+
+    def _become(self, name: str) -> dict[str, Any]:
+        become = self._boolean(name, "ansible_become", self._option(name, "become") or False)
+        user = str(self._option(name, "become_user") or "root")
+        is_needed = become and user != self._option(name, "remote_user")
+        return {"sudo": is_needed} | ({} if user == "root" else {"sudo_user": user})
 
     def _transport(self, name: str) -> dict[str, Any]:
-        def get(*keys: str) -> Any:
-            values = (self._get(name, f"ansible_{key}") for key in keys)
-            return next((value for value in values if value is not None), None)
-
-        settings = {"sudo": get("become")}
-        connection = str(get("connection") or "ssh").rpartition(".")[2]
+        connection = str(self._option(name, "connection") or "ssh").rpartition(".")[2]
         if connection == "local":
-            return {**settings, "exec": ["env"]}
-        if connection not in ("ssh", "smart") and "patchkit_exec" not in self.variables[name]:
+            return {"exec": ["env"]}
+        if connection not in ("ssh", "smart"):
             raise BadInput(
                 f"{self.path}: {name} uses the connection {connection}",
                 "set patchkit_exec for it to a command that enters it.",
             )
+        # ssh takes the first value that it is given, so this order is Ansible's.
+        options = self._words(name, "ssh_args")
+        checking = self._option(name, "host_key_checking")
+        if checking is not None and not self._boolean(name, "host_key_checking", checking):
+            options.append("-oStrictHostKeyChecking=no")
+        for flag, key in (("-l", "remote_user"), ("-p", "port"), ("-i", "private_key_file")):
+            options += [flag, str(value)] if (value := self._option(name, key)) else []
+        options += self._words(name, "ssh_common_args") + self._words(name, "ssh_extra_args")
+        return {"ssh": str(self._option(name, "host") or name), "ssh_options": options}
+
+    def _words(self, name: str, option: str) -> list[str]:
         try:
-            options = shlex.split(f"{get('ssh_common_args') or ''} {get('ssh_extra_args') or ''}")
+            return shlex.split(str(self._option(name, option) or ""))
         except ValueError as error:
             problem = f"{self.path}: the ssh arguments of {name} do not parse: {error}"
             raise BadInput(problem, "correct their quotes.") from error
-        for flag, value in (
-            ("-l", get("user", "ssh_user")),
-            ("-p", get("port", "ssh_port")),
-            ("-i", get("ssh_private_key_file", "private_key_file")),
-        ):
-            options += [] if value is None else [flag, str(value)]
-        return {**settings, "ssh": str(get("host", "ssh_host") or name), "ssh_options": options}
 
-    def _get(self, name: str, key: str) -> Any:
+    def _option(self, name: str, option: str) -> Any:
+        for key in reversed(_VARIABLES.get(option, (option,))):
+            if (value := self._variable(name, f"ansible_{key}")) is not None:
+                return value
+        return self.options.get(option)
+
+    def _variable(self, name: str, key: str) -> Any:
         value = self.variables[name].get(key)
-        if "{{" in str(value) or "__ansible_vault" in str(value):
+        if re.search(r"\{[{%]|__ansible_vault", str(value)):
             raise BadInput(
                 f"{self.path}: {key} of {name} is a template or is encrypted",
                 f"write the value out, or describe {name} in patchkit.toml.",
             )
         return value
 
+    def _boolean(self, name: str, key: str, value: Any) -> bool:
+        if (word := str(value).strip().lower()) not in _BOOLEANS:
+            problem = f"{self.path}: {key} of {name} is {value!r}"
+            raise BadInput(problem, "write true or false, with any comment on a line of its own.")
+        return _BOOLEANS[word]
 
-def _list(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        raise BadInput(f"the inventory {path} does not exist", "correct `inventory`.")
-    beside = os.path.dirname(sys.executable)
-    program = shutil.which("ansible-inventory") or shutil.which("ansible-inventory", path=beside)
-    if program is None:
-        raise BadInput(f"reading {path} needs ansible-inventory", "install ansible-core.")
+
+def _options(folder: Path | None) -> dict[str, Any]:
+    """The options of Ansible's ssh and sudo plugins that differ from their defaults."""
+    command = ["ansible-config", "dump", "--only-changed", "--type=all", "--format=json"]
+    dump = _ask(command, folder, "its configuration")
+    general = {entry.get("name"): entry.get("value") for entry in dump}
+    options = {"become": general.get("DEFAULT_BECOME")}
+    options["connection"] = general.get("DEFAULT_TRANSPORT")
+    for kind, plugin in (("CONNECTION_PLUGINS", "ssh"), ("BECOME_PLUGINS", "sudo")):
+        for plugins in (found for entry in dump for found in entry.get(kind, ())):
+            options |= {entry["name"]: entry["value"] for entry in plugins.get(plugin, ())}
+    # Only the general setting has made a relative path start at ansible.cfg, as Ansible uses it.
+    return options | {"private_key_file": general.get("DEFAULT_PRIVATE_KEY_FILE")}
+
+
+def _ask(command: list[str], folder: Path | None, subject: str) -> Any:
+    name, beside = command[0], os.path.dirname(sys.executable)
+    if (program := shutil.which(name) or shutil.which(name, path=beside)) is None:
+        raise BadInput(f"reading {subject} needs {name}", "install ansible-core.")
+    # Otherwise a file that does not parse is only a warning, and its hosts and guards are lost.
+    strict = ("ANSIBLE_INVENTORY_UNPARSED_FAILED", "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED")
+    environment = os.environ | dict.fromkeys(strict, "1") | {"ANSIBLE_VERBOSITY": "0"}
+    if sys.flags.utf8_mode:  # Ansible refuses to run in a locale that is not UTF-8.
+        environment["LC_ALL"] = "C.UTF-8"
     done = subprocess.run(
-        [program, "--inventory", str(path), "--list"],
+        [program, *command[1:]],
+        cwd=folder,
+        env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
-        # Otherwise an inventory that does not parse is only a warning, and reads as empty.
-        env={**os.environ, "ANSIBLE_INVENTORY_UNPARSED_FAILED": "1"},
-        check=False,
     )
-    if done.returncode:
+    try:
+        done.check_returncode()
+        return json.loads(done.stdout, object_hook=lambda it: it.get("__ansible_unsafe", it))
+    except (subprocess.CalledProcessError, ValueError):
         # Its own message quotes the faulty line, which may hold a password.
-        raise BadInput(
-            f"Ansible cannot read the inventory {path}",
-            f"`ansible-inventory -i {shlex.quote(str(path))} --list` shows why.",
-        )
-    return json.loads(done.stdout, object_hook=lambda value: value.get("__ansible_unsafe", value))
+        hint = f"`{shlex.join(command)}` shows why."
+        raise BadInput(f"Ansible cannot read {subject}", hint) from None
