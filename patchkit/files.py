@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Protocol
 
 from patchkit.errors import BadInput, DoesNotFit
+from patchkit.remote.limits import MAX_FILE_BYTES as MAX_FILE_BYTES
+from patchkit.remote.limits import check_size as check_size
 
 PACKAGE = "sglang"
 # The name of a file while it is being written. If the process is killed, the tilde makes what is
 # left count as an editor's backup.
 PARTIAL = ".patchkit-*~"
-MAX_FILE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,6 @@ def read_file(path: str | Path) -> File:
         status = os.fstat(stream.fileno())
         check_size(path, status.st_size)
         return File(stream.readall(), bool(status.st_mode & stat.S_IXUSR))
-
-
-def check_size(name: str | Path, size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise BadInput(
-            f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB for one file",
-            "keep models, logs and core dumps outside the package and the series.",
-        )
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import cast
 
 import libcst as cst
 
+from patchkit.codemods.source import deep_recursion
 from patchkit.errors import BadInput
 
 OLD = "__old__"
@@ -54,6 +55,7 @@ def render_block(statements: Sequence[cst.BaseStatement], indent: str, newline: 
     return text.replace("\n", newline)
 
 
+@deep_recursion()
 def render_statements(code: str, indent: str, newline: str, old: str | None = None) -> str:
     """`code` at `indent`; a line that says `__old__` becomes the statement `old`."""
     statements = parse_block(code)
@@ -62,6 +64,7 @@ def render_statements(code: str, indent: str, newline: str, old: str | None = No
     return render_block(statements, indent, newline)
 
 
+@deep_recursion()
 def transformed(code: str, transformer: cst.CSTTransformer, newline: str) -> str:
     """`code` after `transformer`. An indented definition is parsed inside a block."""
     if code[:1] not in (" ", "\t"):
@@ -73,6 +76,7 @@ def transformed(code: str, transformer: cst.CSTTransformer, newline: str) -> str
     return module.with_changes(body=[edited]).code.removeprefix(opening)
 
 
+@deep_recursion()
 def render_expression(code: str, old: str, indent: str, newline: str, *, operand: bool) -> str:
     """`code`, with `__old__` filled in, in parentheses if it is an `operand` that needs them."""
     text = textwrap.dedent(code).strip()

@@ -15,6 +15,7 @@ from patchkit.codemods.source import (
     FunctionNode,
     Source,
     assigned_names,
+    deep_recursion,
     first_line,
     last_line,
     parse,
@@ -194,6 +195,7 @@ class Scope:
             line -= 1
         return line
 
+    @deep_recursion()
     def _exactly(self, wanted: ast.AST, count: int) -> list[ast.stmt | ast.expr]:
         """The matches, last first, so that an edit moves none that is still to come."""
         nodes = patterns.find_all(self.node, wanted)

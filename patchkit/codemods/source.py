@@ -6,15 +6,28 @@ import ast
 import codecs
 import functools
 import itertools
+import sys
 import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from patchkit.errors import DoesNotFit
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 DefinitionNode = FunctionNode | ast.ClassDef
 Place = tuple[int, int]  # A line, from 1, and a column in bytes, from 0.
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Python compiles a chain of 3,000 `+` or `elif`. Walking it takes a few calls a link."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 12_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 class Source:
@@ -32,8 +45,11 @@ class Source:
         except (SyntaxError, ValueError) as error:
             line, cause = getattr(error, "lineno", 1), getattr(error, "msg", error)
             raise DoesNotFit(f"{path}:{line} is not valid Python: {cause}") from error
+        except (RecursionError, MemoryError) as error:
+            raise DoesNotFit(f"{path} is nested too deeply for Python to parse") from error
 
     @functools.cached_property
+    @deep_recursion()
     def symbols(self) -> list[tuple[str, ast.stmt]]:
         """Classes, functions and assigned names outside functions, by dotted name."""
         return list(_symbols(self.module, "", assignments=True))
@@ -90,7 +106,7 @@ def _filled(lines: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _dedented(lines: list[bytes]) -> str:
-    return textwrap.dedent(b"\n".join(lines).decode("latin-1"))
+    return textwrap.dedent(b"\n".join(lines).decode(errors="surrogateescape"))
 
 
 @functools.lru_cache(maxsize=4)  # The tree of one of SGLang's long files takes tens of megabytes.

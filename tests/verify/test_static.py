@@ -151,3 +151,11 @@ def test_a_check_fails_however_it_objects(structure, body, problem):
 @pytest.mark.parametrize("checks", ["def test_it(tree): pass\n", "def check_it(:\n"])
 def test_a_checks_file_that_can_check_nothing_fails(structure, checks):
     assert "checks.py" in structure(checks).problems[0]
+
+
+def test_a_very_long_expression_is_checked_like_any_other():
+    chain = "def f(a):\n    return " + " + ".join(["a"] * 2000)
+    branches = "a = 1\nif a:\n    pass\n" + "elif a:\n    pass\n" * 1200
+    assert climb({"srt/x.py": chain + "\n", "srt/y.py": branches})["names"].status == "passed"
+    assert "'b'" in climb({"srt/x.py": chain + " + b\n"})["names"].problems[0]
+    assert climb({"srt/x.py": chain + " + a" * 200_000})["compile"].failed

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from patchkit.errors import CheckFailed
 from patchkit.remote.deploy import recovery
 from patchkit.remote.deploy.package_state import PackageState
+from patchkit.remote.limits import MAX_FILE_BYTES
 from patchkit.remote.package import manifest
 from patchkit.remote.session import Session
 
@@ -34,6 +35,9 @@ def listing(session: Session) -> Listing:
     state = PackageState(session.install)
     package = session.install.package
     found = manifest.walk(package)
+    for path in [path for path, info in found.items() if info.st_size > MAX_FILE_BYTES]:
+        session.warn(f"{path} is left out: it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+        del found[path]
     files = {path: digest for path in found if (digest := manifest.file_hash(f"{package}/{path}"))}
     if state.original_record is None:
         pristine = manifest.overlaid(files, state.side("original"))

@@ -10,6 +10,9 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path
 
+from patchkit.errors import BadInput
+from patchkit.remote.limits import check_size
+
 Manifest = dict[str, str]
 """SHA-256 in hex, by path inside the package."""
 
@@ -71,13 +74,18 @@ def read(path: Path | str) -> bytes | None:
     """None where there is no file."""
     try:
         with open(path, "rb", buffering=0) as stream:
+            check_size(path, os.fstat(stream.fileno()).st_size)
             return stream.readall()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
 
 
 def file_hash(path: Path | str) -> str | None:
-    data = read(path)
+    """A file over the size limit, such as a core dump, is not read: it matches no content."""
+    try:
+        data = read(path)
+    except BadInput:
+        return "0" * 64
     return None if data is None else sha256(data)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from patchkit.remote.limits import check_size
+from patchkit.remote.package import manifest
 from patchkit.remote.session import Session
 
 MAX_MATCHES = 10_000
@@ -20,7 +22,7 @@ def grep(session: Session, pattern: str, globs: list[str]) -> list[tuple[str, in
 
 def read(session: Session, path: str) -> bytes | None:
     file = session.install.package / path
-    return file.read_bytes() if file.is_file() else None
+    return manifest.read(file) if file.is_file() else None
 
 
 def sources(session: Session, names: list[str]) -> Iterator[tuple[str, bytes]]:
@@ -55,4 +57,5 @@ def _text_files(package: Path, globs: list[str]) -> Iterator[tuple[str, bytes]]:
                 with file.open("rb") as stream:
                     start = stream.read(8192)
                     if b"\0" not in start:
+                        check_size(file, file.stat().st_size)
                         yield path, start + stream.read()

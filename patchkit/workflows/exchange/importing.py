@@ -10,10 +10,11 @@ from typing import TypeVar
 from patchkit import progress
 from patchkit.errors import DoesNotFit
 from patchkit.files import Overlay
-from patchkit.series import available, plan, resolve
+from patchkit.series import available, resolve
 from patchkit.series.edit import editing
 from patchkit.series.model import check_name
 from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
+from patchkit.workflows.apply import compute
 from patchkit.workflows.exchange.fitting import (
     Fitted,
     Fitter,
@@ -99,15 +100,14 @@ def locked(workspace: Workspace) -> Iterator[Snapshot]:
 
 
 def tree_of(snapshot: Snapshot, names: list[str]) -> Overlay:
-    stack = resolve(snapshot.workspace, names)
-    return plan(snapshot.base(), stack, version=snapshot.lock.version).tree
+    return compute(snapshot, resolve(snapshot.workspace, names)).tree
 
 
 def fit_somewhere(
     snapshot: Snapshot, name: str, fit_on: Callable[[list[str]], T]
 ) -> tuple[list[str], T]:
     """Try on top of the series that are applied below `name`, and then without them."""
-    applied = snapshot.applied()
+    applied = snapshot.wanted_series()
     below = applied[: applied.index(name)] if name in applied else applied
     try:
         return applied if name in applied else [*below, name], fit_on(below)

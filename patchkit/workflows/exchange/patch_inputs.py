@@ -15,6 +15,7 @@ from patchkit.diffs import limits
 from patchkit.errors import BadInput
 from patchkit.files import PACKAGE, File, FolderFiles, read_file
 from patchkit.remote.text import decode
+from patchkit.snapshot import is_backup
 
 _SUFFIXES = (".patch", ".diff", ".mbox", ".eml")
 
@@ -119,7 +120,7 @@ def _replacements(folder: Path, budget: _Budget) -> dict[str, File]:
     for name in FolderFiles(folder).paths():
         if name.lower().endswith(_SUFFIXES):
             raise BadInput(f"{folder} holds no patch itself, but {name} is one", "name its folder.")
-        if name.endswith((".pyc", "~", ".orig", ".bak")) or "/." in f"/{name}":
+        if is_backup(name) or name.endswith(".pyc") or "/." in f"/{name}":
             progress.warn(f"{folder / name} is left out: it is hidden, or a backup")
             continue
         budget.check(name, size := (folder / name).stat().st_size)

@@ -95,7 +95,7 @@ class Modules:
         """Only the last is kept: the tree of one of SGLang's long files takes tens of megabytes."""
         if self._last[0] != path:
             self._last, file = (path, None), self.files.get(path)
-            with suppress(SyntaxError, ValueError):
+            with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
                 self._last = (path, ast.parse(file.data) if file else None)
         return self._last[1]
 

@@ -1,6 +1,6 @@
 """The names rung: nothing undefined, and every import from the package resolves.
 
-A fault that the base has too is upstream's, and is passed over.
+A fault that unpatched SGLang has too is not reported.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from pyflakes import checker, messages
 
+from patchkit.codemods.source import deep_recursion
 from patchkit.files import File, Files, Overlay
 from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.workflows.verify.modules import Import, Modules, module_of
@@ -19,6 +20,7 @@ from patchkit.workflows.verify.modules import Import, Modules, module_of
 _UNDEFINED = (messages.UndefinedName, messages.UndefinedLocal, messages.UndefinedExport)
 
 
+@deep_recursion()
 def check(rung: Rung, base: Files, tree: Overlay, sources: dict[str, File]) -> None:
     before, after = Modules(base), Modules(tree)
     for path in sources:
@@ -106,7 +108,7 @@ def _undefined_names(modules: Modules, path: str) -> Iterator[tuple[int, tuple[s
 
 
 def _text_arguments(module: ast.Module) -> set[tuple[int, int]]:
-    """Their places. pyflakes takes the one in `x: A[int, NS("spec")]` for the name of a type."""
+    """Where literals are passed to calls. pyflakes reads "spec" in `x: A[NS("spec")]` as a type."""
     calls = (node for node in ast.walk(module) if isinstance(node, ast.Call))
     given = (arg for call in calls for arg in (*call.args, *(kw.value for kw in call.keywords)))
     return {(arg.lineno, arg.col_offset) for arg in given if isinstance(arg, ast.Constant)}
