@@ -9,6 +9,7 @@ import triton.language as tl
 NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 LOW_BITS = tl.constexpr(0x7FFFFFFF)
+LOWEST_KEY = tl.constexpr(1 - (1 << 63))
 
 
 @triton.jit

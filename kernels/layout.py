@@ -16,7 +16,15 @@ from .tree import Tree
 Prefix = Literal["fill", "skip", "none"]
 
 
-@triton.jit(do_not_specialize=["batch", "width", "capacity"])
+@triton.jit(
+    do_not_specialize=["batch", "width", "capacity"],
+    do_not_specialize_on_alignment=[
+        "prefix_lens",
+        "positions",
+        "next_token",
+        "next_sibling",
+    ],
+)
 def layout_kernel(  # type: ignore[no-untyped-def]
     parents, depths, prefix_lens, positions, next_token, next_sibling, mask, corners,
     batch, width, max_depth, capacity, window,

@@ -11,7 +11,10 @@ from . import tiling
 _WORDS = {4: tl.int32, 2: tl.int16, 1: tl.int8}
 
 
-@triton.jit(do_not_specialize=["width", "columns"])
+@triton.jit(
+    do_not_specialize=["width", "columns"],
+    do_not_specialize_on_alignment=["slots", "window_slots"],
+)
 def move_kv_kernel(  # type: ignore[no-untyped-def]
     table, path, slots, window_slots, buffers, width, columns,
     WORD: tl.constexpr, BUFFERS: tl.constexpr, BLOCK: tl.constexpr,

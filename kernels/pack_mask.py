@@ -14,7 +14,10 @@ _PROGRAMS_A_REQUEST = 64
 _BYTES_A_TILE = 256
 
 
-@triton.jit(do_not_specialize=["width", "cells", "capacity"])
+@triton.jit(
+    do_not_specialize=["width", "cells", "capacity"],
+    do_not_specialize_on_alignment=["key_starts", "byte_starts"],
+)
 def pack_mask_kernel(  # type: ignore[no-untyped-def]
     mask, key_starts, packed, byte_starts, width, cells, capacity, BYTES: tl.constexpr,
 ):  # fmt: skip

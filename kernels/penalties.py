@@ -23,7 +23,9 @@ class Penalties(NamedTuple):
     weights: torch.Tensor  # [E, 3] float32: frequency, presence, repetition
 
 
-@triton.jit(do_not_specialize=["rows", "width"])
+@triton.jit(
+    do_not_specialize=["rows", "width"], do_not_specialize_on_alignment=["entries"]
+)
 def penalize_kernel(  # type: ignore[no-untyped-def]
     logits, token_ids, parents, entries, counts, stops, missing, weights,
     rows, width, row_stride, vocab,
@@ -32,6 +34,8 @@ def penalize_kernel(  # type: ignore[no-untyped-def]
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     entry = tl.load(entries + row // width, mask=row < rows, other=-1).to(tl.int64)
+    if tl.max(entry) < 0:
+        return
     penalized = entry >= 0
     inside = penalized & (token < vocab)
     count = tl.load(counts + entry * vocab + token, mask=inside, other=0)
@@ -62,7 +66,9 @@ def penalize_kernel(  # type: ignore[no-untyped-def]
     tl.store(cell, values, mask=inside)
 
 
-@triton.jit(do_not_specialize=["batch", "columns"])
+@triton.jit(
+    do_not_specialize=["batch", "columns"], do_not_specialize_on_alignment=["entries"]
+)
 def record_path_kernel(  # type: ignore[no-untyped-def]
     inputs, lengths, entries, counts, missing, batch, columns, vocab,
     LONGEST: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,

@@ -1,8 +1,11 @@
 """Draw a token from each row of logits under temperature, top-k, top-p and min-p.
 
-All three limits keep a head of the tokens in order of likelihood. So the kernel draws from every
-token; if the draw lies outside the head, it draws again among the likelier ones. That is exact,
-and needs no sort and no copy of the logits.
+One pass over the logits, split across many blocks, leaves the peak and the mass of each small
+group of tokens. A draw picks a group by its mass and reads only that group.
+
+All three limits keep the likeliest tokens and drop the rest. So a draw that they exclude is
+repeated among the tokens likelier than it, which lie in the few groups whose peak is as high.
+That is exact, and needs no sort and no copy of the logits.
 """
 
 import math
@@ -14,81 +17,128 @@ import triton.language as tl
 from . import tiling
 from .keys import FLOAT_MAX, NEGATIVE_INFINITY, comparable, pack, unpack
 
+_MOST_GROUPS = 1024
+
 
 @triton.jit
-def _read(line, token, live, VOCAB: tl.constexpr):  # type: ignore[no-untyped-def]
-    """A tile of logits, and the keys that rank them."""
-    values = comparable(
-        tl.load(line + token, mask=live & (token < VOCAB), other=NEGATIVE_INFINITY)
-    )
-    return values, pack(values, token)
+def _read(cells, inside):  # type: ignore[no-untyped-def]
+    return comparable(tl.load(cells, mask=inside, other=NEGATIVE_INFINITY))
 
 
-@triton.jit(do_not_specialize=["rows", "width"])
-def sample_kernel(  # type: ignore[no-untyped-def]
-    logits, temperatures, top_ks, top_ps, min_ps, seed, picks, rows, width, row_stride,
-    VOCAB: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit
+def _temperature(temperatures, top_ks, request, live):  # type: ignore[no-untyped-def]
+    """A greedy request's temperature may be 0, and does not matter."""
+    sampled = tl.load(top_ks + request, mask=live, other=1) > 1
+    return tl.load(temperatures + request, mask=sampled, other=1.0).to(tl.float32)
+
+
+@triton.jit
+def _choose(weights, uniform, COUNT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A column of each row, by its weight."""
+    column = tl.arange(0, COUNT)[None, :]
+    target = uniform * tl.sum(weights, axis=1)[:, None]
+    reached = (tl.cumsum(weights, axis=1) > target) & (weights > 0.0)
+    # Rounding can leave the target just past the last weight. The heaviest column takes that.
+    _, heaviest = unpack(tl.max(pack(weights, column), axis=1))
+    first = tl.min(tl.where(reached, column, COUNT), axis=1)
+    return tl.where(first < COUNT, first, heaviest)[:, None]
+
+
+@triton.jit(
+    do_not_specialize=["rows", "width"],
+    do_not_specialize_on_alignment=["temperatures", "top_ks"],
+)
+def weigh_groups_kernel(  # type: ignore[no-untyped-def]
+    logits, temperatures, top_ks, peaks, masses, rows, width, row_stride, vocab,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = row < rows
+    group = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    token = group[:, :, None] * GROUP + tl.arange(0, GROUP)[None, None, :]
+    line = logits + row[:, :, None] * row_stride
+    values = _read(line + token, live[:, :, None] & (token < vocab))
+    peak = tl.max(values, axis=2)
+    temperature = _temperature(temperatures, top_ks, row.to(tl.int32) // width, live)
+    below = values - tl.maximum(peak, -FLOAT_MAX)[:, :, None]
+    mass = tl.sum(tl.exp(below / temperature[:, :, None]), axis=2)
+    tl.store(peaks + row * GROUPS + group, peak, mask=live)
+    tl.store(masses + row * GROUPS + group, mass, mask=live)
+
+
+@triton.jit(
+    do_not_specialize=["rows", "width"],
+    do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"],
+)
+def sample_kernel(  # type: ignore[no-untyped-def]
+    logits, temperatures, top_ks, top_ps, min_ps, seed, peaks, masses, queue, picks,
+    rows, width, row_stride, vocab, groups,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, TILE: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    live, request = row < rows, row.to(tl.int32) // width
     line = logits + row * row_stride
-    lane = tl.arange(0, BLOCK)[None, :]
-    temperature = tl.load(temperatures + row // width, mask=live, other=1.0).to(
-        tl.float32
-    )
-    top_k = tl.load(top_ks + row // width, mask=live, other=1)
-    top_p = tl.load(top_ps + row // width, mask=live, other=1.0).to(tl.float32)
-    min_p = tl.load(min_ps + row // width, mask=live, other=0.0).to(tl.float32)
-    temperature = tl.where(top_k > 1, temperature, 1.0)
-    limited = tl.where(top_p < 1.0, 0, tl.where(min_p > 0.0, 0, top_k)) < VOCAB
+    temperature = _temperature(temperatures, top_ks, request, live)
+    top_k = tl.load(top_ks + request, mask=live, other=1)
+    top_p = tl.load(top_ps + request, mask=live, other=1.0).to(tl.float32)
+    min_p = tl.load(min_ps + request, mask=live, other=0.0).to(tl.float32)
+    limited = tl.where(top_p < 1.0, 0, tl.where(min_p > 0.0, 0, top_k)) < vocab
 
-    lowest = pack(tl.full((ROWS, 1), NEGATIVE_INFINITY, tl.float32), row * 0 + VOCAB)
-    best = lowest
-    peak = tl.full((ROWS, 1), -FLOAT_MAX, tl.float32)
-    total = tl.full((ROWS, 1), 0.0, tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        values, keys = _read(line, start + lane, live, VOCAB)
-        best = tl.maximum(best, tl.max(keys, axis=1)[:, None])
-        higher = tl.maximum(peak, unpack(best)[0])
-        total *= tl.exp((peak - higher) / temperature)
-        total += tl.sum(tl.exp((values - higher) / temperature), axis=1)[:, None]
-        peak = higher
+    group, lane = tl.arange(0, GROUPS)[None, :], tl.arange(0, GROUP)[None, :]
+    is_group = live & (group < groups)
+    masses += row * GROUPS
+    queue += row * GROUPS
+    group_peak = _read(peaks + row * GROUPS + group, is_group)
+    peak, best = unpack(tl.max(pack(group_peak, group), axis=1)[:, None])
+    peak = tl.maximum(peak, -FLOAT_MAX)
+    mass = tl.load(masses + group, mask=is_group, other=0.0)
+    mass *= tl.exp((group_peak - peak) / temperature)
+    total = tl.sum(mass, axis=1)[:, None]
+    token = best * GROUP + lane
+    chosen = pack(_read(line + token, live & (token < vocab)), token)
+    chosen = tl.max(chosen, axis=1)[:, None]
 
-    # Draws come from the keys above `floor`, whose weights sum to `mass`.
-    floor, mass, chosen = lowest, total, best
+    # Draws come from the keys above `floor`, and `mass` is what each group has of them.
+    floor = pack(tl.full((ROWS, 1), NEGATIVE_INFINITY, tl.float32), row * 0)
     pending = tl.where(total > 0.0, top_k, 0) > 1
     stream = tl.load(seed)
     while tl.max(pending.to(tl.int32)) > 0:
-        target = tl.rand(stream, row.to(tl.int32)) * mass
+        outer, inner, _, _ = tl.rand4x(stream, row.to(tl.int32))
         stream += 1
-        drawn = tl.full((ROWS, 1), VOCAB, tl.int32)
-        for start in range(0, VOCAB, BLOCK):
-            values, keys = _read(line, start + lane, pending, VOCAB)
-            weights = tl.where(keys > floor, tl.exp((values - peak) / temperature), 0.0)
-            reached = tl.where(tl.cumsum(weights, axis=1) > target, weights, 0.0)
-            hit = tl.min(tl.where(reached > 0.0, start + lane, VOCAB), axis=1)[:, None]
-            drawn = tl.minimum(drawn, hit)
-            target -= tl.sum(weights, axis=1)[:, None]
-        # Rounding can leave the target just past the last weight: the best token takes that.
-        value, floor = _read(
-            line, tl.where(drawn < VOCAB, drawn, unpack(best)[1]), pending, VOCAB
-        )
+        first = _choose(mass, outer, GROUPS) * GROUP
+        values = _read(line + first + lane, pending & (first + lane < vocab))
+        above = pack(values, first + lane) > floor
+        weights = tl.where(above, tl.exp((values - peak) / temperature), 0.0)
+        drawn = first + _choose(weights, inner, GROUP)
+        value = _read(line + drawn, pending)
+        floor = pack(value, drawn)
         chosen = tl.where(pending, floor, chosen)
 
         pending = pending & limited
-        ahead = tl.full((ROWS, 1), 0, tl.int32)
-        mass = tl.full((ROWS, 1), 0.0, tl.float32)
         if tl.max(pending.to(tl.int32)) > 0:
-            for start in range(0, VOCAB, BLOCK):
-                values, keys = _read(line, start + lane, pending, VOCAB)
-                weights = tl.where(
-                    keys > floor, tl.exp((values - peak) / temperature), 0.0
-                )
-                ahead += tl.sum((keys > floor).to(tl.int32), axis=1)[:, None]
-                mass += tl.sum(weights, axis=1)[:, None]
-        limit = tl.where(tl.where(top_p < 1.0, mass, 0.0) > top_p * total, 0, top_k)
-        limit = tl.where(tl.exp((value - peak) / temperature) < min_p, 0, limit)
-        pending = pending & (ahead >= limit) & (ahead > 0)
+            # Count and weigh the tokens ahead of the draw, TILE groups at a time.
+            high = pending & is_group & (group_peak >= value)
+            count = tl.sum(high.to(tl.int32), axis=1)[:, None]
+            tl.store(queue + tl.cumsum(high.to(tl.int32), axis=1) - 1, group, mask=high)
+            tl.debug_barrier()
+            ahead = tl.full((ROWS, 1), 0, tl.int32)
+            done, most = 0, tl.max(count)
+            while done < most:
+                place = done + tl.arange(0, TILE)[None, :]
+                queued = tl.load(queue + place, mask=place < count, other=groups)
+                tokens = queued[:, :, None] * GROUP + lane[:, None, :]
+                tile = _read(line[:, :, None] + tokens, tokens < vocab)
+                better = pack(tile, tokens) > floor[:, :, None]
+                scaled = tl.exp((tile - peak[:, :, None]) / temperature[:, :, None])
+                kept = tl.sum(tl.where(better, scaled, 0.0), axis=2)
+                tl.store(masses + queued, kept, mask=place < count)
+                ahead += tl.sum(tl.sum(better.to(tl.int32), axis=2), axis=1)[:, None]
+                done += TILE
+            tl.debug_barrier()
+            mass = tl.load(masses + group, mask=high, other=0.0)
+            too_deep = (top_p < 1.0) & (tl.sum(mass, axis=1)[:, None] > top_p * total)
+            too_rare = tl.exp((value - peak) / temperature) < min_p
+            pending = pending & (too_deep | too_rare | (ahead >= top_k)) & (ahead > 0)
 
     tl.store(picks + row, unpack(chosen)[1], mask=live)
 
@@ -108,14 +158,30 @@ def sample(
     rows, vocab = logits.shape
     if logits.stride(1) != 1:
         logits = logits.contiguous()
-    picks = logits.new_empty(rows, dtype=torch.int64)
+    settings = [x.contiguous() for x in (temperatures, top_ks, top_ps, min_ps)]
+    padded = triton.next_power_of_2(vocab)
+    size = max(
+        padded // _MOST_GROUPS, triton.next_power_of_2(math.isqrt(padded)) // 2, 1
+    )
+    groups, lanes = triton.cdiv(vocab, size), padded // size
+    tile = tiling.columns_per_tile(vocab, 4096) // size
+    step = tiling.rows_per_program(rows, tile * size)
+    programs = triton.cdiv(rows, step)
+    sizes = rows, rows // max(len(top_ks), 1), logits.stride(0), vocab
+
+    peaks, masses = (
+        logits.new_empty((rows, lanes), dtype=torch.float32) for _ in range(2)
+    )
+    weigh_groups_kernel[programs, triton.cdiv(groups, tile)](
+        logits, *settings[:2], peaks, masses, *sizes,
+        ROWS=step, GROUPS=lanes, TILE=tile, GROUP=size, num_warps=8,
+    )  # fmt: skip
     seed = torch.randint(1 << 62, (1,), device=logits.device)
-    block = tiling.columns_per_tile(vocab, 2048)
-    step = tiling.rows_per_program(rows, block)
-    sample_kernel[(triton.cdiv(rows, step),)](
-        logits, *(x.contiguous() for x in (temperatures, top_ks, top_ps, min_ps)), seed, picks,
-        rows, rows // max(len(top_ks), 1), logits.stride(0),
-        VOCAB=vocab, ROWS=step, BLOCK=block, num_warps=16, **tiling.AMPLE_REGISTERS,
+    queue = logits.new_empty((rows, lanes), dtype=torch.int32)
+    picks = logits.new_empty(rows, dtype=torch.int64)
+    sample_kernel[(programs,)](
+        logits, *settings, seed, peaks, masses, queue, picks, *sizes, groups,
+        ROWS=step, GROUPS=lanes, TILE=tile, GROUP=size, num_warps=16, **tiling.AMPLE_REGISTERS,
     )  # fmt: skip
     return picks
 

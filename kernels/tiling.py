@@ -12,14 +12,18 @@ WIDE_TILES: bool = triton.knobs.runtime.interpret
 # Given no limit, ptxas spills a few values to fit more warps on a multiprocessor. AMD's compiler
 # has no such option.
 AMPLE_REGISTERS: dict[str, int] = {} if torch.version.hip else {"maxnreg": 128}
+ALL_REGISTERS: dict[str, int] = {} if torch.version.hip else {"maxnreg": 255}
 
 _WIDE_ELEMENTS = 1 << 18
 
 
 def rows_per_program(rows: int, columns: int, on_gpu: int = 1) -> int:
     """How many of `rows` one program takes, a power of two if `columns` and `on_gpu` are."""
-    limit = _WIDE_ELEMENTS // columns if WIDE_TILES else on_gpu
-    return max(1, min(triton.next_power_of_2(rows), limit))
+    if not WIDE_TILES:
+        return max(
+            1, on_gpu
+        )  # The same for any batch, so that none needs a new compilation.
+    return max(1, min(triton.next_power_of_2(rows), _WIDE_ELEMENTS // columns))
 
 
 def columns_per_tile(columns: int, on_gpu: int) -> int:

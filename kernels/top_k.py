@@ -2,6 +2,10 @@
 
 One pass over the logits leaves the maximum of each small group of tokens and a logsumexp for
 each tile. The k best tokens lie in the k best groups, so only those are read again.
+
+Up to k = 64, one kernel does the whole selection: it keeps the k best groups, splits each in
+eight, and repeats until the groups are single tokens. It ranks by counting, whose cost grows as
+k squared, so a larger k goes through `torch.topk`.
 """
 
 import math
@@ -12,7 +16,10 @@ import triton
 import triton.language as tl
 
 from . import tiling
-from .keys import FLOAT_MAX, NEGATIVE_INFINITY, comparable, pack, unpack
+from .keys import FLOAT_MAX, LOWEST_KEY, NEGATIVE_INFINITY, comparable, pack, unpack
+
+_LARGEST_FUSED_K = 64
+_SPLIT = tl.constexpr(8)
 
 
 class Shortlist(NamedTuple):
@@ -55,6 +62,70 @@ def scan_logits_kernel(  # type: ignore[no-untyped-def]
         peak + tl.log(tl.maximum(mass, 1.0)),
         mask=row < rows,
     )
+
+
+@triton.jit
+def _keep_best(  # type: ignore[no-untyped-def]
+    keys, best, live, count, k, COUNT: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Store the `k` highest of `count` distinct `keys` in `best`, in order."""
+    tl.debug_barrier()
+    place = tl.arange(0, COUNT)[None, :]
+    mine = tl.load(keys + place, mask=live & (place < count), other=LOWEST_KEY)
+    rank = tl.full(mine.shape, 0, tl.int32)
+    for start in range(0, COUNT, BLOCK):
+        other = start + tl.arange(0, BLOCK)[None, :]
+        theirs = tl.load(keys + other, mask=live & (other < count), other=LOWEST_KEY)
+        rank += tl.sum((theirs[:, :, None] > mine[:, None, :]).to(tl.int32), axis=1)
+    tl.store(best + rank, mine, mask=live & (place < count) & (rank < k))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _split_best(  # type: ignore[no-untyped-def]
+    line, best, candidates, live, count, valid, first_token,
+    COUNT: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Store a key for each part of the `best` groups. A part has SIZE tokens."""
+    for start in range(0, COUNT, BLOCK):
+        place = start + tl.arange(0, BLOCK)[None, :]
+        inside = live & (place < count)
+        _, group = unpack(tl.load(best + place // _SPLIT, mask=inside, other=-1))
+        part = group * _SPLIT + place % _SPLIT
+        token = part[:, :, None] * SIZE + tl.arange(0, SIZE)[None, None, :]
+        is_token = inside[:, :, None] & (token < valid)
+        values = tl.load(line + token, mask=is_token, other=NEGATIVE_INFINITY)
+        if SIZE == 1:
+            part += first_token
+        tl.store(
+            candidates + place,
+            pack(tl.max(comparable(values), axis=2), part),
+            mask=inside,
+        )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def select_kernel(  # type: ignore[no-untyped-def]
+    logits, group_keys, candidates, best, rows, row_stride, valid, first_token, groups, k,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, LEVELS: tl.constexpr, K: tl.constexpr,
+    TILE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    live = row < rows
+    line = logits + row[:, :, None] * row_stride
+    candidates += row * (K * _SPLIT)
+    best += row * k
+    _keep_best(
+        group_keys + row * groups, best, live, groups, k, GROUPS, min(BLOCK, GROUPS)
+    )
+    count = groups
+    for level in tl.static_range(LEVELS - 1, -1, -1):
+        count = tl.minimum(count, k) * _SPLIT
+        _split_best(
+            line, best, candidates, live, count, valid, first_token,
+            K * _SPLIT, _SPLIT**level, min(K * _SPLIT, TILE // _SPLIT**level),
+        )  # fmt: skip
+        _keep_best(candidates, best, live, count, k, K * _SPLIT, min(BLOCK, K * _SPLIT))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -116,11 +187,34 @@ def shortlist(
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     k = min(k, columns)
-    # Balances the two selections: one among columns / size groups, one among k * size tokens.
-    size = min(128, triton.next_power_of_2(math.isqrt(columns // k)))
-    groups = triton.cdiv(columns, size)
+    if k > _LARGEST_FUSED_K:
+        return _shortlist_by_torch(logits, k, first_token, valid)
 
-    tile = tiling.columns_per_tile(columns, 4096)
+    levels = 1
+    while columns > _SPLIT.value**levels * _SPLIT.value * _LARGEST_FUSED_K:
+        levels += 1
+    size = _SPLIT.value**levels
+    group_keys, normalizers = _scan(logits, size, valid)
+    groups, lanes = group_keys.shape[1], triton.next_power_of_2(k)
+    candidates = group_keys.new_empty((rows, lanes * _SPLIT.value))
+    best = group_keys.new_empty((rows, k))
+    tile, block = max(size, 8192), 32 if tiling.WIDE_TILES else 16
+    step = tiling.rows_per_program(rows, tile)
+    select_kernel[(triton.cdiv(rows, step),)](
+        logits, group_keys, candidates, best, rows, logits.stride(0), valid, first_token, groups, k,
+        ROWS=step, GROUPS=triton.next_power_of_2(groups), LEVELS=levels, K=lanes,
+        TILE=tile, BLOCK=block, num_warps=8, **tiling.ALL_REGISTERS,
+    )  # fmt: skip
+    return Shortlist(best, normalizers)
+
+
+def _scan(
+    logits: torch.Tensor, size: int, valid: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A key for each group of `size` tokens, and each tile's logsumexp."""
+    rows, columns = logits.shape
+    groups = triton.cdiv(columns, size)
+    tile = max(size, tiling.columns_per_tile(columns, 4096))
     tiles = triton.cdiv(columns, tile)
     step = tiling.rows_per_program(rows, tile)
     group_keys = logits.new_empty((rows, groups), dtype=torch.int64)
@@ -129,8 +223,17 @@ def shortlist(
         logits, group_keys, normalizers, rows, logits.stride(0), valid, groups,
         ROWS=step, GROUPS=tile // size, GROUP=size, num_warps=8,
     )  # fmt: skip
+    return group_keys, normalizers
 
-    count = min(k, groups)
+
+def _shortlist_by_torch(
+    logits: torch.Tensor, k: int, first_token: int, valid: int
+) -> Shortlist:
+    rows, columns = logits.shape
+    # Balances the two selections: one among columns / size groups, one among k * size tokens.
+    size = min(128, triton.next_power_of_2(math.isqrt(columns // k)))
+    group_keys, normalizers = _scan(logits, size, valid)
+    count = min(k, group_keys.shape[1])
     best_groups = group_keys.topk(count, sorted=False).values
     candidates = group_keys.new_empty((rows, count * size))
     block = tiling.columns_per_tile(count * size, 1024)

@@ -34,7 +34,7 @@ class Tree:
     token_ids: torch.Tensor  # [B, W] int64, contiguous
     parents: torch.Tensor  # [B, W] int64, contiguous; -1 for the root
     depths: torch.Tensor  # [B, W] int64, contiguous
-    max_depth: int  # A bound that the host knows without asking the device.
+    max_depth: int  # An upper bound, known without a host-device synchronization.
 
     @property
     def batch(self) -> int:
@@ -45,7 +45,10 @@ class Tree:
         return self.parents.shape[1]
 
 
-@triton.jit(do_not_specialize=["batch", "budget", "root_stride"])
+@triton.jit(
+    do_not_specialize=["batch", "budget", "root_stride"],
+    do_not_specialize_on_alignment=["log_probs", "top_tokens", "roots"],
+)
 def build_tree_kernel(  # type: ignore[no-untyped-def]
     log_probs, top_tokens, roots, token_ids, parents, depths,
     batch, budget, positions, k, root_stride,

@@ -15,16 +15,12 @@ class Accepted(NamedTuple):
 
     lengths: torch.Tensor  # [B] int32: nodes on the path
     path: torch.Tensor  # [B, L] those nodes, then -1
-    rows: (
-        torch.Tensor
-    )  # [B, L] b * W + node, then the root's row, so that a gather is safe
+    rows: torch.Tensor  # [B, L] b * W + node, then the root's row: safe to gather by
     inputs: torch.Tensor  # [B, L] the nodes' own tokens, then 0
     tokens: torch.Tensor  # [B, L] the target's picks at them, then 0
     bonus: torch.Tensor  # [B] the last pick, which no child carried
-    last_node: torch.Tensor  # [B]
-    counts: (
-        torch.Tensor
-    )  # [B, 3] nodes under the root, accepted depth, 1 if off the chain
+    chain_lengths: torch.Tensor  # [B] nodes on the path before it left the chain
+    counts: torch.Tensor  # [B, 3] nodes under the root, accepted depth, `off_chain`
 
     @property
     def off_chain(self) -> torch.Tensor:
@@ -34,7 +30,7 @@ class Accepted(NamedTuple):
 
 @triton.jit(do_not_specialize=["batch", "width", "columns"])
 def walk_kernel(  # type: ignore[no-untyped-def]
-    token_ids, parents, picks, lengths, path, rows, inputs, tokens, bonus, last_node, counts,
+    token_ids, parents, picks, lengths, path, rows, inputs, tokens, bonus, chain_lengths, counts,
     batch, width, columns,
     ROWS: tl.constexpr, NODES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -55,6 +51,7 @@ def walk_kernel(  # type: ignore[no-untyped-def]
     current = tl.full((ROWS, 1), 0, tl.int32)
     depth = tl.full((ROWS, 1), 0, tl.int32)
     off_chain = tl.full((ROWS, 1), 0, tl.int32)
+    on_chain = tl.full((ROWS, 1), 1, tl.int32)
     moving = 1
     while moving > 0:
         is_child = parent == current
@@ -64,6 +61,7 @@ def walk_kernel(  # type: ignore[no-untyped-def]
         depth += moved.to(tl.int32)
         current = tl.where(moved, child, current)
         off_chain = tl.where(moved & (child != eldest), 1, off_chain)
+        on_chain = tl.where(off_chain == 0, depth + 1, on_chain)
         trail = tl.where(column == depth, current, trail)
         moving = tl.max(moved.to(tl.int32))
 
@@ -79,7 +77,7 @@ def walk_kernel(  # type: ignore[no-untyped-def]
     tl.store(tokens + cell, tl.load(picks + row, mask=on_path, other=0), mask=inside)
     tl.store(lengths + request, depth + 1, mask=live)
     tl.store(bonus + request, tl.load(picks + first + current, mask=live), mask=live)
-    tl.store(last_node + request, current, mask=live)
+    tl.store(chain_lengths + request, on_chain, mask=live)
     tl.store(
         counts + 3 * request, tl.sum(filled.to(tl.int32), axis=1)[:, None], mask=live
     )
@@ -108,7 +106,7 @@ def walk(tree: Tree, picks: torch.Tensor, columns: int | None = None) -> Accepte
         inputs=empty((batch, columns)),
         tokens=empty((batch, columns)),
         bonus=empty(batch),
-        last_node=empty(batch),
+        chain_lengths=empty(batch),
         counts=empty((batch, 3)),
     )
     lanes, column_lanes = (
@@ -134,10 +132,11 @@ def walk_reference(
             tree.parents[request].tolist(),
             tree.token_ids[request].tolist(),
         )
-        path, off_chain = [0], False
+        path, off_chain, on_chain = [0], False, 1
         for node, parent in enumerate(parents):
             if parent == path[-1] and tokens[node] == wanted[parent]:
                 off_chain |= node != parents.index(parent)
+                on_chain += not off_chain
                 path.append(node)
         rest = columns - len(path)
         results.append(
@@ -148,7 +147,7 @@ def walk_reference(
                 [tokens[node] for node in path] + [0] * rest,
                 [wanted[node] for node in path] + [0] * rest,
                 wanted[path[-1]],
-                path[-1],
+                on_chain,
                 [sum(parent >= 0 for parent in parents), len(path) - 1, int(off_chain)],
             )
         )

@@ -14,9 +14,17 @@ def _not_checked(cause: str, hint: str) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    argparse.ArgumentParser(
-        "python -m kernels.gpu_check", description=__doc__
-    ).parse_args(arguments)
+    parser = argparse.ArgumentParser("python -m kernels.gpu_check", description=__doc__)
+    parser.add_argument(
+        "--long", action="store_true", help="check and time many more sizes"
+    )
+    parser.add_argument(
+        "--device",
+        choices=["cuda", "cpu"],
+        default="cuda",
+        help="cpu rehearses at toy sizes, and needs TRITON_INTERPRET=1",
+    )
+    options = parser.parse_args(arguments)
     try:
         import torch
         import triton
@@ -24,6 +32,15 @@ def main(arguments: list[str] | None = None) -> int:
         return _not_checked(
             f"{sys.executable} has no {error.name}", "use the Python of SGLang."
         )
+    from .replay import capture_cuda_graph
+    from .report import CPU_PLAN, LONG_PLAN, Plan, run
+
+    if options.device == "cpu":
+        if not triton.knobs.runtime.interpret:
+            return _not_checked(
+                "Triton cannot compile for a CPU", "set TRITON_INTERPRET=1."
+            )
+        return 0 if run("cpu", lambda step: step, CPU_PLAN) else 1
     if not torch.cuda.is_available():
         return _not_checked(
             f"torch {torch.__version__} sees no GPU",
@@ -34,13 +51,14 @@ def main(arguments: list[str] | None = None) -> int:
             "Triton would interpret the kernels", "unset TRITON_INTERPRET."
         )
 
-    from .replay import capture_cuda_graph
-    from .report import Plan, run
-
     major, minor = torch.cuda.get_device_capability()
     versions = f"torch {torch.__version__}, Triton {triton.__version__}"
     print(f"{torch.cuda.get_device_name()} (sm_{major}{minor}), {versions}\n")
-    return 0 if run("cuda", capture_cuda_graph, Plan()) else 1
+    return (
+        0
+        if run("cuda", capture_cuda_graph, LONG_PLAN if options.long else Plan())
+        else 1
+    )
 
 
 if __name__ == "__main__":

@@ -7,8 +7,20 @@ from typing import NamedTuple
 import torch
 from torch.testing import assert_close
 
-from .. import layout, move_kv, pack_mask, penalties, sample, top_k, tree, walk
+from .. import (
+    layout,
+    move_kv,
+    pack_mask,
+    pair_tree,
+    penalties,
+    sample,
+    top_k,
+    tree,
+    walk,
+)
+from ..gdn.ancestors import MAX_WIDTH
 from .inputs import Inputs
+from .recurrent import QWEN_27B, Heads, Layers
 
 
 class Size(NamedTuple):
@@ -42,6 +54,51 @@ def check_tree(inputs: Inputs, size: Size) -> None:
             vars(tree.build_tree(*arguments)),
             vars(tree.build_tree_reference(*arguments)),
         )
+
+
+def check_pair_tree(inputs: Inputs, size: Size) -> None:
+    """By the prefixes' scores, since two that differ only by rounding may swap."""
+    batch, depth, k = size.batch, size.depth, 16
+    scores, log_mass = (
+        inputs.logits(batch, depth, k, k),
+        -inputs.logits(batch, depth).abs() / 9,
+    )
+    ids = torch.arange(k, device=inputs.device).expand(batch, depth, k)
+    arguments = scores, ids, size.budget, ids[:, 0, 0], log_mass
+    tables = (scores.double().log_softmax(3) + log_mass[:, :, None, None]).tolist()
+
+    def prefix_scores(trees: tree.Tree) -> list[float]:
+        totals: list[float] = []
+        for table, *nodes in zip(
+            tables, trees.parents, trees.depths, trees.token_ids, strict=True
+        ):
+            parents, depths, tokens = (column.tolist() for column in nodes)
+            root = len(totals)
+            for parent, level, token in zip(parents, depths, tokens, strict=True):
+                totals.append(
+                    0.0
+                    if parent < 0
+                    else totals[root + parent] + table[level - 1][tokens[parent]][token]
+                )
+        return totals
+
+    expected = prefix_scores(pair_tree.build_pair_tree_reference(*arguments))
+    assert_close(
+        prefix_scores(pair_tree.build_pair_tree(*arguments)),
+        expected,
+        rtol=0,
+        atol=1e-4,
+    )
+
+
+def check_gated_delta_net(inputs: Inputs, size: Size) -> None:
+    """With a real model's heads and dtypes, except under the interpreter."""
+    trees = inputs.tree(min(size.batch, 3), size.depth, min(size.budget, MAX_WIDTH - 1))
+    if inputs.device == "cpu":
+        Layers(inputs, trees, Heads(1, 16, 2, 16), layers=1).check()
+        return
+    for state_dtype in (torch.float32, torch.bfloat16):
+        Layers(inputs, trees, QWEN_27B, torch.bfloat16, state_dtype).check()
 
 
 def check_layout(inputs: Inputs, size: Size) -> None:
@@ -167,6 +224,7 @@ def check_sample(inputs: Inputs, size: Size, draws: int = 2000) -> None:
 CHECKS: dict[str, Callable[[Inputs, Size], None]] = {
     "top-k": check_top_k,
     "tree": check_tree,
+    "pair tree": check_pair_tree,
     "layout": check_layout,
     "mask buffer": check_mask_buffer,
     "packed mask": check_pack_mask,
@@ -174,4 +232,5 @@ CHECKS: dict[str, Callable[[Inputs, Size], None]] = {
     "move KV": check_move_kv,
     "penalties": check_penalties,
     "sampling": check_sample,
+    "gated delta net": check_gated_delta_net,
 }

@@ -4,29 +4,57 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import timing
+from . import timing, versus
 from .agreement import CHECKS, Size
 from .inputs import Inputs
-from .replay import Capture, check_replay
+from .recurrent import QWEN_27B, Heads
+from .replay import Capture, Step, check_replay
+
+_MODEL_27B = versus.Model(Size(1, 15, 63, 248_320), QWEN_27B, 24, 1 << 29)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The default is short. Each new budget or vocabulary costs compilations."""
+
     checked: Sequence[Size] = (
+        Size(batch=7, depth=15, budget=15, vocab=4_099),
+        Size(batch=1, depth=15, budget=63, vocab=248_320),
+    )
+    timed: Sequence[Size] = tuple(Size(batch, 15, 63, 248_320) for batch in (1, 16))
+    compared: versus.Model = _MODEL_27B
+    rounds: int = 9
+    calls: int = 20
+    judges_speed: bool = True
+
+
+LONG_PLAN = Plan(
+    checked=(
         Size(batch=1, depth=1, budget=1, vocab=17),
         Size(batch=7, depth=7, budget=33, vocab=49_153),
-        Size(batch=1, depth=15, budget=64, vocab=248_320),
-        Size(batch=64, depth=15, budget=16, vocab=4_099),
+        Size(batch=1, depth=15, budget=63, vocab=248_320),
+        Size(batch=64, depth=15, budget=15, vocab=4_099),
         Size(batch=2, depth=15, budget=257, vocab=151_936),
         Size(batch=2, depth=15, budget=1024, vocab=4_099),
-    )
-    timed: Sequence[Size] = tuple(
+    ),
+    timed=tuple(
         Size(batch, 15, budget, 151_936)
-        for budget in (16, 64, 256)
+        for budget in (15, 63, 255)
         for batch in (1, 4, 16, 64)
-    )
-    rounds: int = 9
-    calls: int = 50
+    ),
+    calls=50,
+)
+
+_TOY = Size(batch=2, depth=2, budget=3, vocab=19)
+# Under Triton's interpreter. It shows that the checks run, and nothing about a GPU.
+CPU_PLAN = Plan(
+    checked=(_TOY,),
+    timed=(_TOY,),
+    compared=versus.Model(_TOY, Heads(1, 16, 2, 16), 1, 1 << 20),
+    rounds=1,
+    calls=1,
+    judges_speed=False,
+)
 
 
 def _run_checks(device: str, capture: Capture, plan: Plan) -> list[str]:
@@ -58,6 +86,22 @@ def run(device: str, capture: Capture, plan: Plan) -> bool:
         result = timing.measure(Inputs(device), size, capture, plan.rounds, plan.calls)
         misses += result.misses()
         print(result, flush=True)
+
+    def timed(step: Step) -> float:
+        return timing.microseconds(capture(step), device, plan.rounds, plan.calls)
+
+    size = plan.compared.size
+    print(
+        f"\nA tree of {size.budget + 1} nodes against a block of {size.depth + 1}:\n{versus.HEADER}"
+    )
+    for row in versus.compare(Inputs(device), plan.compared, timed):
+        misses += row.misses()
+        print(row, flush=True)
+        if row.case.must_win and row.theirs is None:
+            print("  not judged: this Python cannot import SGLang's kernel")
+    if not plan.judges_speed:
+        print("\npassed under the interpreter. Speed and CUDA graphs were not checked.")
+        return True
     if misses:
         print(
             "\nThe kernels are right, but miss their speed target at",

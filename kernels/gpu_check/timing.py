@@ -12,7 +12,7 @@ from .inputs import Inputs
 from .replay import Capture, Step
 
 TARGET_SHARE = 0.1
-TARGET_BUDGET, TARGET_MICROSECONDS = 64, 100.0
+TARGET_BUDGET, TARGET_MICROSECONDS = 63, 100.0
 
 HEADER = "batch  budget  device us  launched us  host heap us  share  top-k us"
 
@@ -42,7 +42,7 @@ class Timing(NamedTuple):
         )
 
 
-def _microseconds(step: Step, device: str, rounds: int, calls: int) -> float:
+def microseconds(step: Step, device: str, rounds: int, calls: int) -> float:
     synchronize = torch.get_device_module(device).synchronize
     samples = []
     for _ in range(rounds):
@@ -77,7 +77,7 @@ def measure(
         walk.walk(trees, picks)
 
     def timed(work: Step, calls: int = calls) -> float:
-        return _microseconds(work, inputs.device, rounds, calls)
+        return microseconds(work, inputs.device, rounds, calls)
 
     step()  # The first step has no mask to erase, so it leaves one kernel uncompiled.
     return Timing(

@@ -1,6 +1,6 @@
 """Compile every kernel for GPUs that are not here, and report what each one needs.
 
-    python -m tests.kernels.compile_ahead [--json] [BUDGET...]
+    python -m tests.kernels.compile_ahead [--json] [--bfloat16-state] [BUDGET...]
 
 The kernels' own wrappers run at production sizes on tensors without memory, and each launch
 becomes a compilation. So the tiles, warps and specializations are those of a real launch.
@@ -17,10 +17,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernels import layout, move_kv, pack_mask, penalties, sample, top_k, tree, walk
+from kernels import layout, move_kv, pack_mask, pair_tree, penalties, sample, top_k, tree, walk
+from kernels.gdn import ancestors, commit, conv, factors, verify
 
 ARCHITECTURES = (86, 90, 120)
 BATCH, DEPTH, VOCAB = 8, 15, 248_320
+STATE_DTYPE = torch.bfloat16 if "--bfloat16-state" in sys.argv else torch.float32
 
 
 class AbsentGPU:
@@ -43,8 +45,29 @@ def empty(*shape, dtype=torch.int64):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def launch_gated_delta_net(width, state_dtype):
+    """With the shapes of Qwen3.6-27B."""
+    rows, channels, heads, half = BATCH * width, 10_240, 48, torch.bfloat16
+    conv_states = empty(48, 9, channels, 3, dtype=half)
+    states = empty(48, 9, heads, 128, 128, dtype=state_dtype)
+    kept = factors.Factors.allocate(conv_states, states, rows)
+    table, slots = ancestors.chain_ancestors(BATCH, width, DEPTH, "meta"), empty(BATCH).int()
+    ancestors.write_ancestors(empty(BATCH, width), table)
+    inputs, weights = empty(rows, channels, dtype=half), empty(channels, 4, dtype=half)
+    qkv = conv.convolve(inputs, weights, None, conv_states[0], slots, table, kept.inputs[0])
+    gate, parameter = empty(rows, heads, dtype=half), empty(heads, dtype=torch.float32)
+    gates = verify.Gates(gate, gate, parameter, parameter)
+    verify.verify(qkv, gates, states[0], slots, table, kept.of_layer(0))
+    commit.commit(conv_states, states, kept, table, slots, *[empty(BATCH)] * 3)
+
+
 def launch_everything(budget):
     width = budget + 1
+    launch_gated_delta_net(min(width, ancestors.MAX_WIDTH), STATE_DTYPE)
+    scores = empty(BATCH, DEPTH, 16, 16, dtype=torch.float32)
+    pair_tree.build_pair_tree(
+        scores, empty(BATCH, DEPTH, 16), budget, empty(BATCH), scores[:, :, 0, 0]
+    )
     candidates = top_k.top_log_probs(empty(BATCH * DEPTH, VOCAB, dtype=torch.bfloat16), budget)
     trees = tree.build_tree(*(x.view(BATCH, DEPTH, -1) for x in candidates), budget, empty(BATCH))
 
@@ -86,6 +109,7 @@ def describe(kernel):
         "kernel": kernel.name,
         "registers": figures["REG"],
         "spilled_bytes": figures["STACK"] + figures["LOCAL"],
+        "shared_bytes": kernel.metadata.shared,
         "atomics": len(re.findall(r"\btt\.atomic_", kernel.asm["ttir"])),
     }
 
@@ -124,7 +148,7 @@ def print_table(report, budgets):
 
 
 if __name__ == "__main__":
-    budgets = [int(word) for word in sys.argv[1:] if word != "--json"] or [16, 64, 256, 1024]
+    budgets = [int(word) for word in sys.argv[1:] if word.isdigit()] or [15, 63, 255, 1024]
     report = compile_all(budgets)
     if "--json" in sys.argv:
         print(json.dumps(report))

@@ -14,7 +14,7 @@ KERNELS = {name for path in SOURCES for name in re.findall(r"def (\w+_kernel)\("
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "budgets", [[256], pytest.param([1, 7, 16, 32, 64, 128, 1024], marks=pytest.mark.releases)]
+    "budgets", [[15], pytest.param([1, 31, 63, 64, 256, 1024], marks=pytest.mark.releases)]
 )
 def test_every_kernel_compiles_for_each_gpu_without_spills_or_atomics(budgets, tmp_path):
     result = subprocess.run(
@@ -27,9 +27,15 @@ def test_every_kernel_compiles_for_each_gpu_without_spills_or_atomics(budgets, t
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert {(x["kernel"], x["architecture"], x["budget"]) for x in report} == {
-        (kernel, sm, budget) for kernel in KERNELS for sm in (86, 90, 120) for budget in budgets
+        (kernel, sm, budget)
+        for kernel in KERNELS
+        for sm in (86, 90, 120)
+        for budget in budgets
+        # Each of these two selects the top k for its own range of k.
+        if kernel != ("gather_groups_kernel" if budget <= 64 else "select_kernel")
     }
     assert [x for x in report if x["spilled_bytes"] or x["atomics"] or not x["registers"]] == []
+    assert max(x["shared_bytes"] for x in report) <= 99 << 10  # The limit of sm_86 and sm_120.
 
 
 def test_the_kernels_import_only_torch_triton_and_the_standard_library():

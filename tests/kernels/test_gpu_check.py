@@ -1,12 +1,13 @@
 """The logic of `make gpu-check`, on the CPU and with a stand-in for the CUDA graph."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from kernels import sample, tree, walk
-from kernels.gpu_check import agreement, report, timing
+from kernels.gpu_check import agreement, report, timing, versus
 from kernels.gpu_check.__main__ import main
 from kernels.gpu_check.agreement import Size
 from kernels.gpu_check.inputs import Inputs
@@ -14,7 +15,7 @@ from kernels.gpu_check.replay import check_replay
 from tests.support import graphs
 
 SIZE = Size(batch=2, depth=2, budget=3, vocab=19)
-PLAN = report.Plan(checked=[SIZE], timed=[SIZE], rounds=1, calls=1)
+PLAN = replace(report.CPU_PLAN, judges_speed=True)
 
 
 def capture(step):
@@ -50,13 +51,29 @@ def test_right_but_slow_kernels_do_not_pass(monkeypatch, capsys):
     output = capsys.readouterr().out
     assert output.count("\nok ") == len(agreement.CHECKS)
     assert "miss their speed target at\n  batch 2, budget 3" in output
+    assert "KV move: not under 150 us" in output
+    assert "not judged: this Python cannot import SGLang's kernel" in output
     assert "passed" not in output
+
+
+@pytest.mark.slow
+def test_a_rehearsal_on_the_cpu_claims_no_speed(monkeypatch, capsys):
+    monkeypatch.setattr(report, "CHECKS", {})
+    assert main(["--device", "cpu"]) == 0
+    assert "Speed and CUDA graphs were not checked" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("theirs", "misses"), [(10.0, 0), (9.0, 1), (None, 0)])
+def test_a_kernel_that_must_match_dflashs_is_judged_against_it(theirs, misses):
+    case = versus.Case("verify", print, print, 0, must_win=True)
+    assert len(versus.Row(case, 10.0, theirs, 1.0).misses()) == misses
 
 
 @pytest.mark.slow
 def test_right_and_fast_kernels_pass(monkeypatch, capsys):
     monkeypatch.setattr(report, "CHECKS", {})
     monkeypatch.setattr(timing, "measure", lambda *_: timing.Timing(SIZE, 9, 50, 100, 20))
+    monkeypatch.setattr(versus, "compare", lambda *_: [])
     assert report.run("cpu", capture, PLAN)
     assert "passed" in capsys.readouterr().out
 
@@ -93,7 +110,7 @@ def test_the_replay_check_fails_for_a_tree_that_is_fixed_at_capture(monkeypatch)
 
 @pytest.mark.parametrize(
     ("budget", "device", "host_heap", "misses"),
-    [(64, 99, 990, 0), (64, 100, 5000, 1), (64, 50, 499, 1), (256, 400, 4000, 0), (64, 200, 9, 2)],
+    [(63, 99, 990, 0), (63, 100, 5000, 1), (63, 50, 499, 1), (255, 400, 4000, 0), (63, 200, 9, 2)],
 )
 def test_speed_is_judged_by_both_targets(budget, device, host_heap, misses):
     result = timing.Timing(Size(1, 15, budget, 100), device, 0, host_heap, 0)

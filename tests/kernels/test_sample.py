@@ -54,6 +54,16 @@ def test_draws_are_right_across_tiles():
     assert_drawn_from(draws(logits, 256, top_k=3), expected)
 
 
+@pytest.mark.slow
+def test_a_limit_counts_likelier_tokens_in_every_group():
+    """The 150 likeliest tokens lie in 150 groups, which take several tiles to read again."""
+    logits = torch.full((1, 9600), -math.inf)
+    logits[0, ::32] = torch.tensor([0.0, -0.1]).repeat(150) + torch.linspace(0, 0.01, 300)
+    for limit in ({"top_k": 150}, {"top_p": 0.5}):
+        expected = sample_probabilities_reference(logits, *settings(**limit))[0]
+        assert_drawn_from(draws(logits, 128, **limit), expected)
+
+
 def test_a_tie_at_the_edge_of_top_k_keeps_the_lower_token(tiles):
     assert set(draws(torch.tensor([[0.0, 0.0, 0.0, 0.0]]), 6, top_k=2).tolist()) == {0, 1}
 

@@ -29,7 +29,7 @@ def test_the_walk_takes_a_side_branch_and_ends_with_the_targets_own_token():
     assert accepted.inputs.tolist() == [[2, 0, 0, 0], [2, 1, 1, 0]]
     assert accepted.tokens.tolist() == [[2, 0, 0, 0], [1, 1, 8, 0]]
     assert accepted.bonus.tolist() == [2, 8]
-    assert accepted.last_node.tolist() == [0, 5]
+    assert accepted.chain_lengths.tolist() == [1, 1]
     assert accepted.off_chain.tolist() == [0, 1]
 
 

@@ -21,20 +21,20 @@ VOCAB = 151_936
 DRAFT = [
     "mm",
     "scan_logits_kernel",
-    "topk",
-    "gather_groups_kernel",
-    "topk",
+    "select_kernel",
     "normalize_kernel",
     "build_tree_kernel",
     "erase_trees_kernel",
     "layout_kernel",
 ]
+WIDE_SELECTION = ["topk", "gather_groups_kernel", "topk"]
 COMMIT = ["move_kv_kernel", "sum", "add"]
 GREEDY = ["argmax", "walk_kernel"]
 SAMPLED = [
     "index",
     "penalize_kernel",
     "add_",
+    "weigh_groups_kernel",
     "randint",
     "sample_kernel",
     "walk_kernel",
@@ -96,7 +96,8 @@ def test_a_step_never_waits_and_its_launches_are_fixed(launches, batch, budget, 
             accepted = step.accept_tree(tree, logits, sampling, ledger.rows(numbers), bias)
             mover.move(accepted.path, slots)
             counter.record(tree, accepted)
-    assert launches.names == DRAFT + (SAMPLED if sampled else GREEDY) + COMMIT
+    draft = DRAFT if budget <= 64 else [*DRAFT[:2], *WIDE_SELECTION, *DRAFT[3:]]
+    assert launches.names == draft + (SAMPLED if sampled else GREEDY) + COMMIT
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,189 @@
+"""Advance every layer's recurrent and convolution state to a node of the verified tree.
+
+The state of node n is exp(c_n) S + the sum of R[n, j] u_j k_j^T over its path: one product of
+the path's factors. `verify.py` has the notation. The references there and in `conv.py` give every
+node's state, so they are this kernel's too.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from .. import tiling
+from .factors import Factors
+
+
+@triton.jit
+def _advance(  # type: ignore[no-untyped-def]
+    state, keys, updates, log_decays, line, first, column, lane,
+    H: tl.constexpr, K: tl.constexpr, HV: tl.constexpr, DV: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    """`state` [BLOCK_V, BLOCK_K] at the node whose ancestors start at `line`."""
+    step = tl.arange(0, STEPS)
+    node = tl.load(line + step)
+    row, on_path = first + node, node >= 0
+    g = tl.load(log_decays + row * HV, mask=on_path, other=0.0)
+    since = tl.sum(tl.where(step[None, :] < step[:, None], g[None, :], 0.0), axis=1)
+    u = tl.load(
+        updates + row[None, :] * (HV * DV) + column[:, None],
+        mask=on_path[None, :] & (column[:, None] < DV),
+        other=0.0,
+    )
+    k = tl.load(
+        keys + row[:, None] * (H * K) + lane[None, :],
+        mask=on_path[:, None] & (lane[None, :] < K),
+        other=0.0,
+    )
+    added = tl.dot(u * tl.exp(since)[None, :], k, input_precision="tf32x3")
+    return state * tl.exp(tl.sum(g)) + added
+
+
+@triton.jit
+def _shift(  # type: ignore[no-untyped-def]
+    window, inputs, line, first, tap, inside, channels, tap_stride, TAPS: tl.constexpr,
+):  # fmt: skip
+    """The convolution's window at the node whose ancestors start at `line`."""
+    node = tl.load(line + (TAPS - 2 - tap), mask=tap < TAPS - 1, other=0)
+    fresh = tl.load(inputs + (first + node) * channels, mask=inside & (node >= 0))
+    past = tl.load(window + (TAPS - 1 + node) * tap_stride, mask=inside & (node < 0))
+    return tl.where(node >= 0, fresh, past)
+
+
+@triton.jit(
+    do_not_specialize=["width"],
+    do_not_specialize_on_alignment=[
+        "slots",
+        "nodes",
+        "checkpoint_slots",
+        "checkpoint_nodes",
+    ],
+)
+def commit_kernel(  # type: ignore[no-untyped-def]
+    conv_states, states, inputs, keys, updates, log_decays, ancestors,
+    slots, nodes, checkpoint_slots, checkpoint_nodes, width, rows, channels,
+    conv_layer_stride, conv_slot_stride, channel_stride, tap_stride, layer_stride, slot_stride,
+    H: tl.constexpr, K: tl.constexpr, HV: tl.constexpr, DV: tl.constexpr,
+    TAPS: tl.constexpr, STEPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_T: tl.constexpr,
+):  # fmt: skip
+    tile, layer = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    request = tl.program_id(2).to(tl.int64)
+    slot, node = tl.load(slots + request).to(tl.int64), tl.load(nodes + request)
+    if (slot < 0) | (node < 0):
+        return
+    tree = ancestors + request * width * STEPS
+    first = layer * rows + request * width
+
+    head = tile % HV
+    column = tile // HV * BLOCK_V + tl.arange(0, BLOCK_V)
+    lane = tl.arange(0, BLOCK_K)
+    cells = (
+        states
+        + layer * layer_stride
+        + (head * DV + column[:, None]) * K
+        + lane[None, :]
+    )
+    is_cell = (column[:, None] < DV) & (lane[None, :] < K)
+    before = tl.load(cells + slot * slot_stride, mask=is_cell, other=0.0).to(tl.float32)
+    keys += head // (HV // H) * K
+    updates += head * DV
+    log_decays += head
+
+    # Each program also takes a share of the convolution's channels.
+    channel = tile * BLOCK_C + tl.arange(0, BLOCK_C)[:, None]
+    tap = tl.arange(0, BLOCK_T)[None, :]
+    is_tap = (channel < channels) & (tap < TAPS - 1)
+    windows = conv_states + layer * conv_layer_stride + channel * channel_stride
+    window = windows + slot * conv_slot_stride
+    inputs += channel
+
+    if checkpoint_slots is not None:
+        target = tl.load(checkpoint_slots + request).to(tl.int64)
+        marked = tl.load(checkpoint_nodes + request)
+        if (target >= 0) & (marked >= 0):
+            path = tree + marked * STEPS
+            saved = _advance(
+                before,
+                keys,
+                updates,
+                log_decays,
+                path,
+                first,
+                column,
+                lane,
+                H,
+                K,
+                HV,
+                DV,
+                STEPS,
+            )
+            tl.store(cells + target * slot_stride, saved, mask=is_cell)
+            taps = _shift(
+                window, inputs, path, first, tap, is_tap, channels, tap_stride, TAPS
+            )
+            tl.store(
+                windows + target * conv_slot_stride + tap * tap_stride,
+                taps,
+                mask=is_tap,
+            )
+
+    line = tree + node * STEPS
+    after = _advance(
+        before,
+        keys,
+        updates,
+        log_decays,
+        line,
+        first,
+        column,
+        lane,
+        H,
+        K,
+        HV,
+        DV,
+        STEPS,
+    )
+    shifted = _shift(
+        window, inputs, line, first, tap, is_tap, channels, tap_stride, TAPS
+    )
+    tl.debug_barrier()  # A short path moves old taps, which other threads must have read by now.
+    tl.store(cells + slot * slot_stride, after, mask=is_cell)
+    tl.store(window + tap * tap_stride, shifted, mask=is_tap)
+
+
+def commit(
+    conv_states: torch.Tensor,
+    states: torch.Tensor,
+    factors: Factors,
+    ancestors: torch.Tensor,
+    slots: torch.Tensor,
+    nodes: torch.Tensor,
+    checkpoint_slots: torch.Tensor | None = None,
+    checkpoint_nodes: torch.Tensor | None = None,
+) -> None:
+    """Advance the states in `slots` [B] to `nodes` [B], for all layers in one launch.
+
+    Args:
+        conv_states: [layers, slots, C, T - 1].
+        states: [layers, slots, HV, DV, K], with contiguous slots.
+        checkpoint_slots, checkpoint_nodes: [B]; where the radix cache wants the state of another
+            node, or -1 in either.
+    """
+    if (checkpoint_slots is None) != (checkpoint_nodes is None):
+        raise ValueError("checkpoint slots and nodes go together: give both or neither")
+    layers, _, heads, value_size, key_size = states.shape
+    _, _, channels, window = conv_states.shape
+    block_v = max(16, tiling.columns_per_tile(value_size, 32))
+    tiles = heads * triton.cdiv(value_size, block_v)
+    indices = (slots, nodes, checkpoint_slots, checkpoint_nodes)
+    commit_kernel[tiles, layers, len(nodes)](
+        conv_states, states, *factors, ancestors,
+        *(None if x is None else x.contiguous() for x in indices),
+        ancestors.shape[1], factors.inputs.shape[1], channels,
+        *conv_states.stride(), *states.stride()[:2],
+        H=factors.keys.shape[2], K=key_size, HV=heads, DV=value_size,
+        TAPS=window + 1, STEPS=ancestors.shape[2],
+        BLOCK_K=max(16, triton.next_power_of_2(key_size)), BLOCK_V=block_v,
+        BLOCK_C=triton.next_power_of_2(triton.cdiv(channels, tiles)),
+        BLOCK_T=triton.next_power_of_2(window), **tiling.ALL_REGISTERS,
+    )  # fmt: skip
