@@ -32,7 +32,7 @@ def on_card(version, card, flags, series=()):
 
 @pytest.mark.parametrize(
     ("card", "backend", "requests"),
-    [("h100", "fa3", 2), long("rtx-pro-6000", "flashinfer", 10), long("b200", "triton", 48)],
+    [("h100", "fa3", 2), long("rtx-pro-6000", "flashinfer", 10), long("b200", "trtllm_mha", 48)],
 )
 def test_dflash_on_1_0_1_gets_the_cards_backend_and_as_many_requests_as_fit(
     models, card, backend, requests
