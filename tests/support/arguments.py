@@ -79,14 +79,14 @@ def examine_all(runtime, cases, fields=(), card=None):
 
 
 def _main():
-    from patchkit.remote.jobs.check_args import probe
+    from patchkit.remote.jobs.check_args import argument_handling as handling
 
     question, environ, found = json.load(sys.stdin), dict(os.environ), {}
-    card = question["card"] and probe.simulate(probe.CARD_MODELS[question["card"]])
+    card = question["card"] and handling.simulate(handling.CARD_MODELS[question["card"]])
     for name, (flags, env) in question["cases"].items():
         os.environ.clear()
         os.environ.update(environ | env)
-        outcome = probe.examine_on(card, flags) if card else probe.examine(flags)
+        outcome = handling.examine_on(card, flags) if card else handling.examine(flags)
         resolved = outcome["resolved"]
         settings = {field: resolved[field] for field in question["fields"] if field in resolved}
         found[name] = json.loads(json.dumps(outcome | {"settings": settings}, default=str))

@@ -44,15 +44,15 @@ def check_args(
     if bad := [entry for entry in env if not assignments_in([entry])]:
         raise BadInput(f"--env {bad[0]} is not an assignment", "write it as NAME=VALUE.")
     command = command_in(flags) or Command(tuple(flags))
-    request = {
-        "flags": command.flags,
-        "env": dict(command.env) | assignments_in(env),
-        "unit": unit and _unit(unit, on),
-        "folder": None if on else os.getcwd(),
-        "on": on,
-        "card": card,
-        "fixes": known_fixes(),
-    }
+    request = job.Question(
+        command.flags,
+        dict(command.env) | assignments_in(env),
+        _unit(unit, on) if unit else None,
+        None if on else os.getcwd(),
+        on,
+        card,
+        known_fixes(),
+    )
     needs = Needs(room=False)
     if on:
         return run_job(OnHost(find_host(workspace, on), needs), job.main, request, timeout=_TIMEOUT)
@@ -69,14 +69,14 @@ def known_fixes() -> list[dict[str, Any]]:
     return [fix.allow(*keys).values for fix in table.tables("fix")]
 
 
-def _unit(path: Path, on: str | None) -> dict[str, str | None]:
+def _unit(path: Path, on: str | None) -> job.UnitFile:
     if str(path) == "-":
         path = Path("standard input")
         text = as_text(sys.stdin.buffer.read(MAX_BYTES + 1), path)
     elif on and not path.exists():
-        return {"path": str(path), "text": None}
+        return job.UnitFile(str(path), None)
     else:
         text = unit_text(path)
     if not on:
         read_unit(path, text)  # A mistake in it should not wait for an environment to be built.
-    return {"path": str(path), "text": text}
+    return job.UnitFile(str(path), text)

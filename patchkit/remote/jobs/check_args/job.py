@@ -9,14 +9,14 @@ import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from patchkit.errors import BadInput
 from patchkit.launch.runtime import Runtime, offline_for
 from patchkit.remote.jobs.check_args import hardware
+from patchkit.remote.jobs.check_args.argument_handling import examine_in
 from patchkit.remote.jobs.check_args.card_models import CARD_MODELS
 from patchkit.remote.jobs.check_args.fixes import apply_fix, fix_for
-from patchkit.remote.jobs.check_args.probe import examine_in
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.jobs.stock_model import CONFIG
 from patchkit.remote.launch_command.command import MODEL_FLAGS, Command, flag_values
@@ -32,8 +32,23 @@ _ONLY_THERE = re.compile(r"HOME|LD_.*|CUDA_.*|.*_(HOME|CACHE|DIR)")
 _NO_VERDICT = re.compile(r"^(ImportError|ModuleNotFoundError):|stand-in")
 
 
-def main(job: Job[None], request: dict[str, Any]) -> dict[str, Any]:
-    runtime, card = job.runtime, request["card"]
+class UnitFile(NamedTuple):
+    path: str
+    text: str | None  # None if the file is to be read on the host.
+
+
+class Question(NamedTuple):
+    flags: tuple[str, ...]
+    env: dict[str, str]
+    unit: UnitFile | None
+    folder: str | None  # Where relative paths start; None for the host's home.
+    on: str | None
+    card: str | None
+    fixes: list[dict[str, Any]]
+
+
+def main(job: Job[None], request: Question) -> dict[str, Any]:
+    runtime, card = job.runtime, request.card
     if card:
         runtime = dataclasses.replace(runtime, device="cuda")
         os.environ.pop("SGLANG_MAMBA_CONV_DTYPE", None)  # Set for a CPU; it would double a state.
@@ -47,7 +62,7 @@ def main(job: Job[None], request: dict[str, Any]) -> dict[str, Any]:
         job.note("running SGLang's argument handling")
         outcome = _probe(runtime, command, card)
         failure = outcome["failure"]
-        fix = failure and fix_for(failure, request["fixes"])
+        fix = failure and fix_for(failure, request.fixes)
         if fix:
             job.note("trying the known fix")
             then = _probe(runtime, apply_fix(fix, command), card)["failure"]
@@ -74,15 +89,13 @@ def main(job: Job[None], request: dict[str, Any]) -> dict[str, Any]:
     return _hidden(report, secrets)
 
 
-def _command(request: Mapping[str, Any]) -> Command:
-    folder = request["folder"] or str(Path.home())
+def _command(request: Question) -> Command:
+    folder = request.folder or str(Path.home())
     command = Command((), {}, folder)
-    if unit := request["unit"]:
+    if unit := request.unit:
         # A job starts in a temporary folder, whereas a path on a host counts from its home.
-        path = (
-            Path(unit["path"]) if unit["text"] else Path(folder, os.path.expanduser(unit["path"]))
-        )
-        command = read_unit(path, unit["text"])
+        path = Path(unit.path) if unit.text else Path(folder, os.path.expanduser(unit.path))
+        command = read_unit(path, unit.text)
         # A service starts with none of the caller's variables.
         for name in [n for n in os.environ if n.startswith(("SGLANG_", "SGL_"))]:
             del os.environ[name]
@@ -90,27 +103,27 @@ def _command(request: Mapping[str, Any]) -> Command:
             command = command._replace(folder=folder)
     env = {
         name: value
-        for name, value in (dict(command.env) | request["env"]).items()
-        if not _NOT_PASSED.fullmatch(name) and (request["on"] or not _ONLY_THERE.fullmatch(name))
+        for name, value in (dict(command.env) | request.env).items()
+        if not _NOT_PASSED.fullmatch(name) and (request.on or not _ONLY_THERE.fullmatch(name))
     }
-    command = command._replace(flags=(*command.flags, *request["flags"]), env=env)
-    if specifier := re.search(r"%[a-zA-Z]\b", " ".join(command.flags) if unit else ""):
+    command = command._replace(flags=(*command.flags, *request.flags), env=env)
+    if unit and (specifier := re.search(r"%[a-zA-Z]\b", " ".join(command.flags))):
         raise BadInput(
-            f"only systemd can say what {specifier[0]} in {unit['path']} stands for",
+            f"only systemd can say what {specifier[0]} in {unit.path} stands for",
             "write the value out, or name the file for its instance, as in sglang@0.service.",
         )
     return command
 
 
-def _needs_stand_in(command: Command, request: Mapping[str, Any]) -> bool:
+def _needs_stand_in(command: Command, request: Question) -> bool:
     """Whether to check with a small Llama config, because there is no model to read."""
     model = command.value_of(*MODEL_FLAGS)
     if model is None:
-        return not request["unit"] and command.value_of("--config") is None
+        return not request.unit and command.value_of("--config") is None
     # For these two names SGLang skips nearly all of its argument handling.
     if model.lower() in ("none", "dummy"):
         return True
-    return not request["on"] and os.path.isabs(model) and not os.path.exists(model)
+    return not request.on and os.path.isabs(model) and not os.path.exists(model)
 
 
 def _probe(runtime: Runtime, command: Command, card: str | None) -> dict[str, Any]:

@@ -17,8 +17,13 @@ _MOST_RANKS = 8
 _HIGHEST_FRACTION = 0.92
 _FEWER_REQUESTS = (32, 24, 16, 12, 8, 6, 4, 2, 1)
 # Settings whose memory a single rank with a plain pool does not show -> their usual value.
-_NOT_SIZED = {"nnodes": 1, "pp_size": 1, "enable_dp_attention": False, "cpu_offload_gb": 0}
-_NOT_SIZED |= {"disaggregation_mode": "null"}
+_NOT_SIZED = {
+    "nnodes": 1,
+    "pp_size": 1,
+    "enable_dp_attention": False,
+    "cpu_offload_gb": 0,
+    "disaggregation_mode": "null",
+}
 
 
 class NoEstimate(Exception):
