@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ def jobs(folder: Path, host: Any) -> Iterator[Job]:
         return Job(f"{10 * size:,} {unit}", f"{size:,} {unit}", 10, side(10 * size), side(size), 3)
 
     yield tenfold("steps", 64, lambda steps: _apply(folder / f"steps-{steps}", steps, 1))
+    yield tenfold("steps upgraded", 20, lambda steps: _upgrade(folder / f"merge-{steps}", steps))
     yield tenfold("hunks", 5000, lambda hunks: _apply(folder / f"hunks-{hunks}", 1, hunks))
     yield tenfold("hosts", 3, lambda hosts: _push(folder / f"hosts-{hosts}", host, hosts))
 
@@ -29,16 +31,41 @@ def _workspace(folder: Path, steps: int, hunks: int) -> Path:
     )
     names = [f"f{n}" for n in range(steps)]
     small.source(folder / "source", {f"{name}.py": text for name in names})
-    manifest = "".join(f'[[step]]\nname = "{n}"\nwhy = "Size."\ndiff = "{n}.diff"\n' for n in names)
-    diffs = {f"{n}.diff": f"--- a/sglang/{n}.py\n+++ b/sglang/{n}.py\n{body}" for n in names}
-    small.series(folder, "many", manifest, diffs)
+    _series(folder, dict.fromkeys(names, body))
     run(patchkit(folder, "pull", "--from", folder / "source"))
     return folder
+
+
+def _series(folder: Path, hunks: dict[str, str]) -> None:
+    """A step for each module, with these hunks."""
+    manifest = "".join(f'[[step]]\nname = "{n}"\nwhy = "Size."\ndiff = "{n}.diff"\n' for n in hunks)
+    diffs = {f"{n}.diff": f"--- a/sglang/{n}.py\n+++ b/sglang/{n}.py\n{hunks[n]}" for n in hunks}
+    small.series(folder, "many", manifest, diffs)
 
 
 def _apply(folder: Path, steps: int, hunks: int) -> Side:
     workspace = _workspace(folder, steps, hunks)
     return Side(patchkit(workspace, "apply", "many"), lambda: run(patchkit(workspace, "unapply")))
+
+
+def _upgrade(folder: Path, steps: int) -> Side:
+    """Upstream changes a line of every step's context, so each is merged and gets a variant."""
+    workspace, kept, names = folder / "workspace", folder / "kept", range(steps)
+    old, new = (
+        small.source(folder / first, {f"f{n}.py": f"{first}\na = 0\nb = 0\nc = 0\n" for n in names})
+        for first in ("old", "new")
+    )
+    body = "@@ -1,4 +1,4 @@\n old\n a = 0\n-b = 0\n+b = 1\n c = 0\n"
+    _series(workspace, {f"f{n}": body for n in names})
+    run(patchkit(workspace, "pull", "--from", old))
+    run(patchkit(workspace, "apply", "many"))
+    shutil.copytree(workspace, kept)
+
+    def put_back() -> None:
+        shutil.rmtree(workspace)
+        shutil.copytree(kept, workspace)
+
+    return Side(patchkit(workspace, "upgrade", "--to", new), put_back)
 
 
 def _push(folder: Path, host: Any, count: int) -> Side:

@@ -14,15 +14,34 @@ if TYPE_CHECKING:
     from patchkit.workspace import Workspace
 
 
-@click.command(epilog=example("patchkit upgrade --to pypi:1.0.1", "patchkit upgrade --continue"))
+@click.command(
+    epilog=example(
+        "patchkit upgrade --to pypi:1.0.1",
+        "patchkit upgrade --continue",
+        "patchkit upgrade --continue --with vendor/0007-rebased.patch",
+    )
+)
 @click.option("--to", "source", metavar="SOURCE", help="A host, pypi:VERSION, a wheel or a folder.")
 @click.option("--as-is", is_flag=True, help="Take a host's files as they are, as `pull` can.")
 @click.option("--continue", "resume", is_flag=True, help="Go on, once the conflicts are resolved.")
+@click.option(
+    "--with",
+    "patch",
+    metavar="PATCH",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    help="With --continue: take this rebased patch for the step that has the conflict.",
+)
 @click.option("--abort", is_flag=True, help="Put the snapshot and the series back as they were.")
 @json_option
 @pass_workspace
 def upgrade(
-    workspace: Workspace, source: str | None, as_is: bool, resume: bool, abort: bool, as_json: bool
+    workspace: Workspace,
+    source: str | None,
+    as_is: bool,
+    resume: bool,
+    patch: str | None,
+    abort: bool,
+    as_json: bool,
 ) -> None:
     """Carry the applied series to another release.
 
@@ -33,13 +52,15 @@ def upgrade(
 
     if (source is not None) + resume + abort != 1 or (as_is and source is None):
         raise click.UsageError("give one of --to SOURCE [--as-is], --continue and --abort.")
+    if patch is not None and not (resume and patch):
+        raise click.UsageError("--with takes a patch file, and goes with --continue.")
     if abort:
         version = workflow.abort(workspace)
         return (
             emit_json({"version": version}) if as_json else click.echo(f"back at sglang {version}")
         )
     if source is None:
-        result = workflow.resume(workspace)
+        result = workflow.resume(workspace, patch)
     else:
         result = workflow.start(workspace, source, as_is=as_is)
     if as_json:
@@ -53,7 +74,8 @@ def upgrade(
             f'step "{step.step}" of {step.series} has {count(len(result.conflicts), "conflict")} '
             f"with sglang {result.version}{places}",
             "resolve the conflict markers in snapshot/tree/sglang, then run "
-            "`patchkit upgrade --continue`. `--abort` puts everything back.",
+            "`patchkit upgrade --continue`; or add `--with PATCH` if you have the step rebased. "
+            "`--abort` puts everything back.",
         )
     return None
 

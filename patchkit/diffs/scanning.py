@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from patchkit.diffs import binary, chat_format, context_format, hunks
+from patchkit.diffs import begin_patch, binary, context_format, hunks
 from patchkit.diffs.model import EmptyHeader, Flaw, Part, excerpt, has_id
 from patchkit.diffs.names import git_names, header_name, unquote
 from patchkit.errors import BadInput
@@ -62,8 +62,8 @@ class _Scanner:
                 self.lines, self.at
             ):
                 self.read(self.plain_part)
-            elif text.rstrip() == chat_format.BEGIN:
-                parts, self.at = chat_format.read_parts(self.lines, self.at)
+            elif text.rstrip() == begin_patch.BEGIN:
+                parts, self.at = begin_patch.read_parts(self.lines, self.at)
                 self.parts += parts
             else:
                 self.prose(text)

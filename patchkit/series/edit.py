@@ -66,22 +66,6 @@ class Editor:
         self.write(path, diff)
         self.add_step(name, why, diff=path)
 
-    def add_variant(self, step: str, name: str, diff: bytes, *, former: str) -> None:
-        """Give `step` a diff to try last. A plain step's action becomes the variant `former`."""
-        path = self.free_path("diffs", f"{step}-{check_name(name, 'variant')}", ".diff")
-        self.write(path, diff)
-        with self.document() as document:
-            table = next(entry for entry in document["step"] if entry["name"] == step)
-            if "variant" not in table:
-                kinds = [kind for kind in ("codemod", "diff", "files") if kind in table]
-                first = {"name": former, **{kind: table.pop(kind).unwrap() for kind in kinds}}
-                table["variant"] = tomlkit.item([first])
-            taken = {variant["name"] for variant in table["variant"]}
-            while name in taken:
-                name += "+"
-            table["variant"].append({"name": name, "diff": path})
-            table["variant"][-1].add(tomlkit.nl())
-
     def remove_step(self, name: str) -> None:
         with self.document() as document:
             del document["step"][[entry["name"] for entry in document["step"]].index(name)]

@@ -16,12 +16,12 @@ from patchkit.snapshot.snapshot import (
     describe_base,
     is_upgrading,
     require_no_upgrade,
-    upgrade_folder,
+    upgrade_journal,
 )
 from patchkit.snapshot.transaction import link_or_copy, transaction
 from patchkit.workspace import Workspace
 
-__all__ = ["is_upgrading", "park", "require_no_upgrade", "restore", "upgrade_folder"]
+__all__ = ["is_upgrading", "park", "require_no_upgrade", "restore", "upgrade_journal"]
 
 
 def park(workspace: Workspace, aside: Workspace) -> None:
@@ -40,8 +40,7 @@ def restore(workspace: Workspace, aside: Workspace, *, over: Changes | None = No
     parked = Snapshot.open(aside)
     with transaction(workspace) as current:
         snapshot = _working_snapshot(workspace, parked)
-        if not snapshot.git.has(parked.base().commit):
-            _take_repository(snapshot.git.folder, parked.git.folder)
+        take_repository(snapshot, parked)
         with snapshot.moving_tags(over):
             snapshot.git.set_tags(parked.tag_ids())
             describe_base(current, snapshot.root, parked.lock, parked.metadata)
@@ -66,8 +65,11 @@ def _working_snapshot(workspace: Workspace, parked: Snapshot) -> Snapshot:
     return snapshot
 
 
-def _take_repository(current: Path, parked: Path) -> None:
+def take_repository(snapshot: Snapshot, old: Snapshot) -> None:
     """The first release's `upgrade` gave the tree a new repository, with nothing of the old."""
+    if snapshot.git.has(old.base().commit):
+        return
+    current, parked = snapshot.git.folder, old.git.folder
     for name in ("refs", "logs", "objects"):
         _link_folder(parked / name, current / name)
     if (parked / "packed-refs").exists():

@@ -289,13 +289,14 @@ def unsaved(edits: Changes) -> Refused:
     )
 
 
-def upgrade_folder(workspace: Workspace) -> Path:
+def upgrade_journal(workspace: Workspace) -> Path:
     """Exists exactly while an upgrade is unfinished."""
-    return workspace.root / ".patchkit" / "upgrade"
+    return workspace.root / ".patchkit" / "upgrade" / "state.json"
 
 
 def is_upgrading(workspace: Workspace) -> bool:
-    return upgrade_folder(workspace).exists()
+    recover(workspace)  # A killed upgrade may have written or deleted it without committing.
+    return upgrade_journal(workspace).exists()
 
 
 def require_no_upgrade(workspace: Workspace) -> None:

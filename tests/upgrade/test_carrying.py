@@ -108,6 +108,17 @@ def test_a_new_method_stays_with_its_class_when_its_neighbour_leaves():
     assert list(carried(old, mine, new)[0]) == ["args.py"]
 
 
+def test_swapped_branches_with_the_same_body_conflict():
+    eager, graph = (
+        f"    if {mode}:\n        prepare()\n        run()\n" for mode in ("eager", "graph")
+    )
+    mine = eager.replace("        run", "        mine()\n        run")
+    old, ours, new = (
+        f"def f():\n{a}{b}" for a, b in ((eager, graph), (mine, graph), (graph, eager))
+    )
+    assert carried({"f.py": old}, {"f.py": ours}, {"f.py": new})[1] == ["f.py"]
+
+
 def test_an_edit_that_upstream_made_too_is_absorbed():
     new = {"args.py": in_class(STUB, OTHER), "hooks.py": edited(CHECK).replace("> 0", ">= 1")}
     assert carried(OLD, MINE, new) == ({}, [])

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -188,6 +189,43 @@ def test_abort_keeps_the_resolutions_of_earlier_steps(start, release):
     assert "8001" in (run.root / ".patchkit/upgrade-edits.diff").read_text()
 
 
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_vendors_rebased_patch_resolves_the_step(start, release, tmp_path, has_begun):
+    run = start(PORT, case("twins-exact-line"))
+    old = read_tree(run.package)
+    theirs = text(ARGS, "30000", "8000")
+    run("upgrade", "--to", new := release("2.0", {ARGS: theirs}), status=1)
+    if has_begun:
+        resolve(run.package / ARGS, "    port: int = 7777\n")
+    stopped = run.state()
+    error = run("upgrade", "--continue", "--with", "-", input=PORT, status=1).stderr
+    assert "does not match" in error and run.state() == stopped
+    rebased = {ARGS: theirs.replace("8000", "8001"), "srt/more.py": "MORE = 1\n"}
+    diff = make_diff(
+        MemoryFiles(as_files({ARGS: theirs})), as_files(rebased), prefix="python/sglang/"
+    )
+    (patch := tmp_path / "rebased.patch").write_bytes(diff.replace(b"\n", b"\r\n"))
+    result = run("upgrade", "--continue", "--with", patch, "--json")
+    assert outcomes(result) == ["resolved", "fits"]
+    assert {path: (run.package / path).read_text() for path in rebased} == rebased
+    kept = run.root / ".patchkit/upgrade-edits.diff"
+    assert "7777" in kept.read_text() if has_begun else not kept.exists()
+    assert_serves(run, {new: read_tree(run.package), tmp_path / "1.0": old})
+
+
+def test_the_lock_follows_an_upgrade_so_that_a_clone_gets_the_same_tree(start, release, tmp_path):
+    run = start(PORT)
+    run("upgrade", "--to", release("2.0", {ARGS: text(ARGS, "30000", "8000")}), status=1)
+    resolve(run.package / ARGS, "    port: int = 8001\n")
+    run("upgrade", "--continue")
+    run("status", "--check")
+    ignored = shutil.ignore_patterns("tree", ".patchkit")
+    clone = InProcess(shutil.copytree(run.root, tmp_path / "clone", ignore=ignored))
+    clone("pull")
+    clone("apply")
+    assert clone.state() == run.state()
+
+
 def test_a_conflict_names_the_import_that_moved_code_left_behind(tmp_path, release):
     function = "def run(batch):\n    prepare_everything(batch)\n    return finish_all(batch)\n"
     run = InProcess(tmp_path / "workspace")
@@ -209,18 +247,13 @@ def test_unsaved_edits_refuse_an_upgrade(start, release):
 KILLED = """
 import os, sys
 from patchkit.cli.main import main
-from patchkit.workflows.upgrade import journal, workflow
+from patchkit.workflows.upgrade import workflow
 owner, name = sys.argv.pop(1).rsplit(".", 1)
 real = getattr(eval(owner), name)
 setattr(eval(owner), name, lambda *a, **k: (real(*a, **k), os._exit(9)))
 main()
 """
-POINTS = [
-    "journal.Journal.begin",
-    "workflow.replace_snapshot",
-    "workflow.add_variant",
-    "workflow.store",
-]
+POINTS = ["workflow.replace_snapshot", "workflow.add_variants", "workflow.store"]
 
 
 @pytest.mark.slow
@@ -240,7 +273,8 @@ def test_a_killed_upgrade_can_be_finished_or_undone(start, release, point, way_o
             "30000", "31000"
         )
         assert sorted(run.state()[1]) == [
-            f"mine/{n}" for n in ("diffs/step0-2.0.diff", "diffs/step0.diff", "series.toml")
+            f"mine/{n}"
+            for n in ("diffs/step0-2.0.diff", "diffs/step0.diff", "imported.toml", "series.toml")
         ]
 
 

@@ -10,9 +10,9 @@ from patchkit.codemods.source import parse
 from patchkit.diffs.model import bytes_of, lines_of
 from patchkit.errors import DoesNotFit
 from patchkit.files import Changes, File, Files, Overlay
-from patchkit.workflows.upgrade.crowding import crowded
 from patchkit.workflows.upgrade.following import Follower
 from patchkit.workflows.upgrade.merging import Merged, merge
+from patchkit.workflows.upgrade.name_clashes import clashes
 from patchkit.workflows.upgrade.regions import Change, Region, owned_changes, regions_of
 
 
@@ -64,13 +64,13 @@ def carry(
             result.changes[to] = changes[path]
             result.conflicts.append(Conflict(to, 1, f"it was {path}, which is gone upstream"))
     result.changes = {path: file for path, file in result.changes.items() if file != new.get(path)}
-    return with_room(result, new, within.new)
+    return with_clashes_aside(result, new, within.new)
 
 
-def with_room(carried: Carried, new: Files, was: Files) -> Carried:
+def with_clashes_aside(carried: Carried, new: Files, was: Files) -> Carried:
     """Set aside, as conflicts, the files that have no room in `new`."""
     changes, conflicts = dict(carried.changes), carried.conflicts
-    for file in crowded(carried.changes, new, was):
+    for file in clashes(carried.changes, new, was):
         changes[file.aside] = changes.pop(file.path)
         conflicts = [replace(c, path=file.aside) if c.path == file.path else c for c in conflicts]
         conflicts.append(Conflict(file.aside, 1, file.cause))

@@ -17,8 +17,8 @@ _MAX_FILES = 6
 
 
 class Follower:
-    """Only what is new in the new release can be something that moved: a look-alike that both
-    releases have, such as another model's `forward`, never counts."""
+    """Finds moved code. Only code that is new in the new release can have moved there, so a
+    look-alike that both releases have, such as another model's `forward`, never counts."""
 
     def __init__(self, old: Files, new: Files) -> None:
         self.old, self.new = old, new
@@ -129,7 +129,7 @@ class Follower:
         paths = {holder for holder, _ in votes.most_common(_MAX_FILES)} | {path or ""}
         if len(definers := self._definers(self.new, name)) <= _MAX_FILES:
             paths |= definers
-        # Scoring is dear, so a candidate needs the name or one of the longest phrases.
+        # Scoring is slow, so a candidate needs the name or one of the longest phrases.
         return [
             other
             for holder in sorted(paths - {""})

@@ -1,32 +1,36 @@
-"""What an unfinished upgrade keeps on disk: the old snapshot, and how far it has come."""
+"""What an upgrade keeps on disk while it waits for the user, and while a command of it runs."""
 
 from __future__ import annotations
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from patchkit.errors import BadInput
-from patchkit.files import FolderFiles, write_atomically
+from patchkit.files import File, FolderFiles, write_atomically
 from patchkit.series.model import MANIFEST
-from patchkit.snapshot import parking
+from patchkit.snapshot import parking, transaction
 from patchkit.workspace import Workspace
 
 FORMAT = 1
-_NAME = "state.json"
 
 
 @dataclass
 class Journal:
+    """An upgrade that has stopped at a conflict. The old snapshot is parked beside it."""
+
     origin: str
     series: list[str]
     as_is: bool = False
-    phase: str = "parked"
-    """Then `switched`, once the snapshot has the new base; or `aborting`."""
     stopped_at: str | None = None
     resolutions: dict[str, str] = field(default_factory=dict)
-    """For each step that had a conflict, the diff that the user made of it."""
+    """For each step that had a conflict, the user's diff, one character for each byte."""
+    # The first release wrote in stages. Only a journal that it left when it was killed has
+    # another phase ("parked" or "aborting"), no `stopped_at`, or any of the last two.
+    phase: str = "switched"
     manifests: dict[str, str | None] = field(default_factory=dict)
     """The series.toml of each series before it got variants; None if it was a bundled one."""
     listings: dict[str, list[str]] = field(default_factory=dict)
@@ -35,66 +39,81 @@ class Journal:
     def read(cls, workspace: Workspace) -> Journal:
         if not parking.is_upgrading(workspace):
             raise BadInput("no upgrade is in progress", "start one with `patchkit upgrade --to`.")
-        path = parking.upgrade_folder(workspace) / _NAME
+        path = parking.upgrade_journal(workspace)
         try:
             fields = json.loads(path.read_bytes())
             if fields.pop("format") > FORMAT:
                 raise BadInput("a newer patchkit began this upgrade", "finish it with that one.")
             return cls(**fields)
-        except (ValueError, KeyError, TypeError, AttributeError, FileNotFoundError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BadInput(
                 f"{path} is damaged",
-                f"the old snapshot is in {path.parent / 'snapshot'}: move it back to "
-                f"{workspace.snapshot}, then delete {path.parent}.",
+                f"move {path.parent} away, restore snapshot/lock.toml from the copy in it, then "
+                "run `patchkit apply --discard-edits; patchkit pull && patchkit apply`.",
             ) from error
 
-    def begin(self, workspace: Workspace) -> None:
-        """Park the snapshot. The upgrade has begun only once that is complete."""
-        partial = _emptied_scratch(workspace)
-        parking.park(workspace, Workspace(partial))
-        self._write(partial)
-        partial.rename(parking.upgrade_folder(workspace))
-
     def save(self, workspace: Workspace) -> None:
-        self._write(parking.upgrade_folder(workspace))
+        with transaction(workspace) as current:
+            data = json.dumps({"format": FORMAT, **asdict(self)}).encode()
+            current.write(parking.upgrade_journal(workspace), File(data))
 
-    def _write(self, folder: Path) -> None:
-        write_atomically(folder / _NAME, json.dumps({"format": FORMAT, **asdict(self)}).encode())
-
-    def remember_series(self, workspace: Workspace, name: str) -> None:
-        folder = workspace.patches / name
-        if name not in self.manifests:
-            ours = (folder / MANIFEST).exists()
-            self.manifests[name] = (
-                (folder / MANIFEST).read_bytes().decode("latin-1") if ours else None
-            )
-            self.listings[name] = list(FolderFiles(folder).paths()) if folder.exists() else []
-            self.save(workspace)
+    @staticmethod
+    def delete(workspace: Workspace) -> None:
+        with transaction(workspace) as current:
+            if (path := parking.upgrade_journal(workspace)).exists():
+                current.write(path, None)
 
     def restore_series(self, workspace: Workspace) -> None:
-        """Take out the variants that an interrupted ending had written."""
-        for name, manifest in self.manifests.items():
-            folder = workspace.patches / name
-            if manifest is not None:
-                write_atomically(folder / MANIFEST, manifest.encode("latin-1"))
-            for path in FolderFiles(folder).paths() if folder.exists() else ():
-                ours = manifest is None or path.startswith("diffs/")
-                if ours and path not in self.listings[name]:
-                    (folder / path).unlink()
+        """Take out the variants that the first release had written when it was killed."""
+        with transaction(workspace) as current:
+            for name, manifest in self.manifests.items():
+                folder = workspace.patches / name
+                if manifest is not None:
+                    current.write(folder / MANIFEST, File(manifest.encode("latin-1")))
+                for path in FolderFiles(folder).paths() if folder.exists() else ():
+                    ours = manifest is None or path.startswith("diffs/")
+                    if ours and path not in self.listings[name]:
+                        current.write(folder / path, None)
         self.manifests, self.listings = {}, {}
 
 
+@dataclass(frozen=True)
+class Attempt:
+    """A running command. If it is killed, this lets `--continue` and `--abort` take over."""
+
+    origin: str | None
+    """None for `--abort`."""
+    as_is: bool
+    old_base: str
+
+    @classmethod
+    def killed(cls, workspace: Workspace) -> Attempt | None:
+        """The command that was killed last, unless an upgrade is waiting at a conflict."""
+        if parking.is_upgrading(workspace) or not _attempt_file(workspace).exists():
+            return None
+        return cls(**json.loads(_attempt_file(workspace).read_bytes()))
+
+    @contextmanager
+    def running(self, workspace: Workspace) -> Iterator[None]:
+        """The block is one transaction. Unless it leaves a journal, the parked snapshot goes."""
+        write_atomically(_attempt_file(workspace), json.dumps(asdict(self)).encode())
+        _drop_parked(workspace)
+        try:
+            with transaction(workspace):
+                yield
+        finally:
+            _drop_parked(workspace)
+            _attempt_file(workspace).unlink()
+
+
 def parked(workspace: Workspace) -> Workspace:
-    return Workspace(parking.upgrade_folder(workspace))
+    return Workspace(parking.upgrade_journal(workspace).parent)
 
 
-def end(workspace: Workspace) -> None:
-    parking.upgrade_folder(workspace).rename(_emptied_scratch(workspace))
-    _emptied_scratch(workspace)
+def _drop_parked(workspace: Workspace) -> None:
+    if not parking.is_upgrading(workspace) and parked(workspace).root.exists():
+        shutil.rmtree(parked(workspace).root)
 
 
-def _emptied_scratch(workspace: Workspace) -> Path:
-    scratch = workspace.state / "upgrade.partial"
-    if scratch.exists():
-        shutil.rmtree(scratch)
-    return scratch
+def _attempt_file(workspace: Workspace) -> Path:
+    return workspace.state / "upgrade-attempt.json"

@@ -1,4 +1,9 @@
-"""Merge changes to one region three ways. Where there is any doubt, the result is a conflict."""
+"""Merge changes to one region three ways. Where there is any doubt, the result is a conflict.
+
+`git merge-file` trusts one alignment of the lines. If upstream swaps two branches with the same
+body, it puts an edit into the wrong branch and reports a clean merge. Here an edit merges only
+if the unchanged lines around it occur once.
+"""
 
 from __future__ import annotations
 

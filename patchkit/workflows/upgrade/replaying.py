@@ -10,17 +10,15 @@ from patchkit.diffs import AlreadyApplied, apply_diff
 from patchkit.errors import BadInput, DoesNotFit
 from patchkit.files import Changes, Files, Overlay
 from patchkit.series import Outcome, Plan, StepResult, run_step
-from patchkit.workflows.upgrade.carrying import Carried, carry, with_room
+from patchkit.workflows.upgrade.carrying import Carried, carry, with_clashes_aside
 from patchkit.workflows.upgrade.following import Follower
 
 
 @dataclass(frozen=True)
 class Replayed:
-    """One step in both releases, with the tree before it in each."""
+    """What one step did in the old release, and what it becomes in the new one."""
 
     old: StepResult
-    old_tree: Overlay
-    new_tree: Overlay
     outcome: str
     carried: Carried = field(default_factory=Carried)
     variant: str | None = None
@@ -45,8 +43,8 @@ def replay(old: Plan, new: Files, version: str, resolutions: Mapping[str, str]) 
     """Every step, or those through the first whose conflicts have no resolution yet."""
     old_tree, new_tree, steps = Overlay(old.tree.base), Overlay(new), []
     for result in old.results:
-        trees = Overlay(old_tree.base, old_tree.changes), Overlay(new, new_tree.changes)
-        steps.append(_replay_step(result, *trees, version, resolutions.get(key_of(result))))
+        resolution = resolutions.get(key_of(result))
+        steps.append(_replay_step(result, old_tree, new_tree, version, resolution))
         if steps[-1].carried.conflicts:
             break
         old_tree.update(result.changes)
@@ -62,10 +60,10 @@ def _replay_step(
     def as_variant(outcome: str, carried: Carried) -> Replayed:
         stored = not direct.error and direct.changes == carried.changes
         variant = direct.variant if stored else None if carried.conflicts else variant_name(version)
-        return Replayed(old, old_tree, new_tree, outcome, carried, variant, not stored)
+        return Replayed(old, outcome, carried, variant, not stored)
 
     if resolution is not None and (resolved := _resolved(resolution, new_tree)) is not None:
-        resolved = _without_husks(resolved, old, direct, old_tree, new_tree)
+        resolved = _without_emptied_files(resolved, old, direct, old_tree, new_tree)
         return as_variant("resolved", Carried(resolved))
     if direct.error and (isinstance(direct.error, BadInput) or old.outcome is Outcome.NOT_NEEDED):
         raise type(direct.error)(
@@ -73,17 +71,18 @@ def _replay_step(
             direct.error.hint or "give the step a variant for that release, or an `unless`.",
         )
     outcome = "fits" if direct.outcome is Outcome.APPLIED else str(direct.outcome)
-    as_it_is = Replayed(old, old_tree, new_tree, outcome, Carried(direct.changes), direct.variant)
+    as_it_is = Replayed(old, outcome, Carried(direct.changes), direct.variant)
     labels = f"sglang {version}", key_of(old)
-    if old.outcome is Outcome.UPSTREAM and direct.changes and _may_stray(direct, version):
-        # Unless upstream has taken the change out again, this is not the place that had it.
+    if old.outcome is Outcome.UPSTREAM and direct.changes and _may_be_misplaced(direct, version):
+        # The old release had the change already. Either upstream has reverted it, or the diff
+        # now fits code that only looks the same: carrying it back to the old release tells which.
         back = carry(direct.changes, new_tree, old_tree, labels)
         if not back.conflicts:
             return as_variant(str(Outcome.UPSTREAM), Carried()) if back.changes else as_it_is
         doubt = "the step had nothing to do in the old release, and fits here: is it needed again?"
         carried = carry(direct.changes, new_tree, new_tree, labels, doubt=doubt)
-    elif not direct.error and not (old.changes and _may_stray(direct, version)):
-        carried = with_room(as_it_is.carried, new_tree, Overlay(old_tree, old.changes))
+    elif not direct.error and not (old.changes and _may_be_misplaced(direct, version)):
+        carried = with_clashes_aside(as_it_is.carried, new_tree, Overlay(old_tree, old.changes))
     else:
         carried = carry(old.changes, old_tree, new_tree, labels)
     if not direct.error and _agrees(direct.changes, carried):
@@ -94,10 +93,10 @@ def _replay_step(
     return replace(merged, is_assumed=not old.changes)
 
 
-def _without_husks(
+def _without_emptied_files(
     resolved: Changes, old: StepResult, direct: StepResult, old_tree: Files, new_tree: Files
 ) -> Changes:
-    """Whoever keeps the side of a conflict that has no file leaves an empty one."""
+    """If the user kept the side of a conflict that has no file, an empty one is left: drop it."""
     changes = dict(resolved)
     if not (empty := {path for path, file in resolved.items() if file and not file.data.strip()}):
         return changes
@@ -115,12 +114,12 @@ def _without_husks(
 
 
 def _agrees(fitted: Changes, carried: Carried) -> bool:
-    """A diff can fit where it was never meant to: on a twin of code that has changed or moved."""
+    """A diff can fit where it was never meant to: on a copy of code that has changed or moved."""
     return not carried.conflicts and fitted == carried.changes
 
 
-def _may_stray(result: StepResult, version: str) -> bool:
-    """Selectors name their place, and so does a variant that was made for this release."""
+def _may_be_misplaced(result: StepResult, version: str) -> bool:
+    """Only a diff can land in the wrong place, and not one that was made for this release."""
     action = next((a for a in result.step.actions if a.variant == result.variant), None)
     if result.outcome is Outcome.NOT_NEEDED or action is None or action.diff is None:
         return False

@@ -3,56 +3,88 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
 
 import tomlkit
 
 from patchkit.diffs import make_diff
 from patchkit.diffs.applying import NO_CHANGE
 from patchkit.errors import DoesNotFit
-from patchkit.files import Files
+from patchkit.files import Files, Overlay
 from patchkit.series import run_step
-from patchkit.series.edit import Editor
+from patchkit.series.edit import Editor, editing
+from patchkit.series.model import Action, Condition, check_name
 from patchkit.workflows.upgrade.replaying import Replayed, variant_name
+from patchkit.workspace import Workspace
 
 _VERSION_FILES = ("_version.py", "version.py")
 
 
-def add_variant(editor: Editor, step: Replayed, old_version: str, new_version: str) -> None:
-    name, changes = step.old.step.name, step.carried.changes
-    diff = make_diff(step.new_tree, changes) or NO_CHANGE + b"\n"
-    editor.add_variant(name, variant_name(new_version), diff, former=variant_name(old_version))
-    # Tried last, a diff needs no condition. "No change" would excuse every release without one.
-    if changes and _serves_both(editor, step):
-        return
-    key, condition = next(_differences(step), ("", {}))
-    if key:
-        with editor.document() as document:
-            variants = next(entry for entry in document["step"] if entry["name"] == name)["variant"]
-            added = variants.pop()
-            inline = tomlkit.inline_table()
-            inline.update(condition)
-            table = tomlkit.item({"name": str(added["name"]), "diff": str(added["diff"])})
-            table[key] = inline
-            table.add(tomlkit.nl())
-            variants.insert(0, table)
-    if not _serves_both(editor, step):
+def add_variants(
+    workspace: Workspace, steps: list[Replayed], old: tuple[Overlay, str], new: tuple[Overlay, str]
+) -> None:
+    """`old` and `new` are each release's tree and version. The steps are applied to the trees."""
+    (old_tree, old_version), (new_tree, new_version) = old, new
+    opened: dict[str, tuple[Editor, dict[str, Any]]] = {}
+    with ExitStack() as stack:  # Each series.toml is parsed and written once.
+        for step in steps:
+            if step.needs_variant:
+                if (series := step.old.series.name) not in opened:
+                    editor = stack.enter_context(editing(workspace, series))
+                    document = stack.enter_context(editor.document())
+                    opened[series] = editor, {str(t["name"]): t for t in document["step"]}
+                editor, tables = opened[series]
+                table = tables[step.old.step.name]
+                if "variant" not in table:
+                    _make_variant_of(table, variant_name(old_version))
+                _add(editor, table["variant"], step, old_tree, new_tree, variant_name(new_version))
+            old_tree.update(step.old.changes)
+            new_tree.update(step.carried.changes)
+
+
+def _make_variant_of(table: Any, name: str) -> None:
+    """Turn a plain step's action into its first variant."""
+    kinds = [kind for kind in ("codemod", "diff", "files") if kind in table]
+    first = {"name": name, **{kind: table.pop(kind).unwrap() for kind in kinds}}
+    table["variant"] = tomlkit.item([first])
+
+
+def _add(editor: Editor, variants: Any, step: Replayed, old: Files, new: Files, name: str) -> None:
+    path = editor.free_path("diffs", f"{step.old.step.name}-{check_name(name, 'variant')}", ".diff")
+    editor.write(path, make_diff(new, step.carried.changes) or NO_CHANGE + b"\n")
+    while any(variant["name"] == name for variant in variants):
+        name += "+"
+    action, others = Action(name, diff=editor.folder / path), step.old.step.actions
+
+    def serves_both(*actions: Action) -> bool:
+        edited = replace(step.old.step, actions=actions)
+        wanted = ((old, step.old.changes), (new, step.carried.changes))
+        results = ((run_step(step.old.series, edited, tree), changes) for tree, changes in wanted)
+        return all(not result.error and result.changes == changes for result, changes in results)
+
+    table = tomlkit.item({"name": name, "diff": path})
+    # A diff that is tried last needs no condition. "No change" always does: it fits any release.
+    fits_last = serves_both(*others, action)
+    found = None if fits_last and step.carried.changes else next(_differences(step, old, new), None)
+    if found:
+        key, test = found[0], Condition(**found[1])
+        action = replace(action, when=test) if key == "when" else replace(action, unless=test)
+        inline = tomlkit.inline_table()
+        inline.update(found[1])
+        table[key] = inline
+    if not (serves_both(action, *others) if found else fits_last):
         raise DoesNotFit(
             f"no condition was found that tells the two releases apart for {step.old}",
-            "give the step a variant in series.toml, then run `patchkit upgrade --continue`.",
+            "nothing was changed. Give the step a variant in series.toml, then try again.",
         )
+    table.add(tomlkit.nl())
+    variants.insert(0 if found else len(variants), table)
 
 
-def _serves_both(editor: Editor, step: Replayed) -> bool:
-    series = editor.read()
-    edited = next(other for other in series.steps if other.name == step.old.step.name)
-    wanted = ((step.old_tree, step.old.changes), (step.new_tree, step.carried.changes))
-    results = ((run_step(series, edited, tree), changes) for tree, changes in wanted)
-    return all(not result.error and result.changes == changes for result, changes in results)
-
-
-def _differences(step: Replayed) -> Iterator[tuple[str, dict[str, str]]]:
+def _differences(step: Replayed, old: Files, new: Files) -> Iterator[tuple[str, dict[str, str]]]:
     """Conditions that hold in the new release and not in the old, the most telling first."""
-    old, new = step.old_tree, step.new_tree
     patched = {path: file.data for path, file in step.old.changes.items() if file}
     paths = list(dict.fromkeys([*step.carried.changes, *step.old.changes, *_VERSION_FILES]))
     if step.carried.changes:
@@ -61,7 +93,7 @@ def _differences(step: Replayed) -> Iterator[tuple[str, dict[str, str]]]:
                 if text.encode() not in _data(new, path):
                     yield "unless", {"file": path, "text": text}
     else:
-        # Any line of code could outlast the reason for dropping the step, and hide its loss.
+        # Prefer the version: a later release may keep a line of code and yet need the step.
         paths = [*_VERSION_FILES, *paths]
     for key, having, lacking in (("when", new, old), ("unless", old, new)):
         for path in paths:

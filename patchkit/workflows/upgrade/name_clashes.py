@@ -1,4 +1,4 @@
-"""Files of a step whose name upstream has since given to a folder, or the reverse."""
+"""Find the files that a step adds and whose names clash with the new release's."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ ASIDE = ".patchkit-conflict"
 
 
 @dataclass(frozen=True)
-class Crowded:
+class Clash:
     path: str
     aside: str
     """Where the file can stand instead."""
     cause: str
 
 
-def crowded(changes: Changes, new: Files, was: Files) -> Iterator[Crowded]:
+def clashes(changes: Changes, new: Files, was: Files) -> Iterator[Clash]:
     """The files that `changes` add to `new` without room. `was` is the old, patched release."""
     if not (added := [path for path, file in changes.items() if file and not new.get(path)]):
         return
@@ -36,7 +36,7 @@ def crowded(changes: Changes, new: Files, was: Files) -> Iterator[Crowded]:
         else:
             continue
         advice = f"the step's is set aside: rename or delete {name}{ASIDE}"
-        yield Crowded(path, name + ASIDE + path.removeprefix(name), f"{cause}; {advice}")
+        yield Clash(path, name + ASIDE + path.removeprefix(name), f"{cause}; {advice}")
 
 
 def _folders_of(path: str) -> Iterator[str]:

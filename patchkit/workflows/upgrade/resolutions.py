@@ -1,0 +1,81 @@
+"""What the user makes of a conflict, and where it is kept if it has to be overwritten."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from contextlib import suppress
+
+from patchkit import progress
+from patchkit.codemods.source import parse
+from patchkit.diffs import make_diff
+from patchkit.errors import DoesNotFit, PatchkitError
+from patchkit.files import Changes, File, Files, Overlay, write_atomically
+from patchkit.snapshot import Snapshot
+from patchkit.workflows.exchange.fitting import Fitter, Incoming, require_changes
+from patchkit.workflows.upgrade.name_clashes import ASIDE
+from patchkit.workspace import Workspace
+
+_MARKER = re.compile(rb"^(?:[<>]{7} |[<=>]{7}\r?$)", re.MULTILINE)
+
+
+def from_edits(head: Files, edits: Changes) -> bytes:
+    """The user's edits as a diff, once no conflict is left in them."""
+    hint = "edit that file in snapshot/tree, then run `patchkit upgrade --continue` again."
+    for path, file in edits.items():
+        if file is None:
+            continue
+        if ASIDE in path:
+            raise DoesNotFit(
+                f"{path} is still set aside",
+                "rename or delete it, then run `patchkit upgrade --continue` again.",
+            )
+        before = (head.get(path) or File(b"")).data
+        marks = list(_MARKER.finditer(file.data))
+        if len(marks) > len(_MARKER.findall(before)):
+            line = file.data.count(b"\n", 0, marks[0].start()) + 1
+            raise DoesNotFit(f"{path}:{line} still has conflict markers", hint)
+        if path.endswith(".py") and (fault := _fault(path, file.data)) and not _fault(path, before):
+            raise DoesNotFit(fault, hint)
+    return make_diff(head, edits)
+
+
+def from_patch(head: Files, incoming: list[Incoming]) -> bytes:
+    """A rebased patch, read as `import` reads it, as a clean diff on the steps before it."""
+    fitter = Fitter(Overlay(head), incoming)
+    fitted = [fitter.fit(item) for item in incoming]
+    fitter.finish()
+    require_changes(fitted)
+    for item, fit in zip(incoming, fitted, strict=True):
+        for note in (*fit.notes, *(f"{path} is outside the package" for path in fit.left_out)):
+            progress.warn(f"{item}: {note}")
+    return make_diff(head, fitter.tree.changes)
+
+
+def _fault(path: str, data: bytes) -> str | None:
+    try:
+        parse(path, data)
+    except DoesNotFit as error:
+        return error.message
+    return None
+
+
+def keep_edits(workspace: Workspace, earlier: bytes = b"") -> Changes:
+    """Write the unsaved edits, and `earlier` ones, to a file. They may then be overwritten."""
+    diff, edits = earlier, Changes()
+    with suppress(PatchkitError):  # A damaged tree is one more reason to go back.
+        snapshot = Snapshot.open(workspace)
+        found = snapshot.edits()
+        diff, edits = diff + make_diff(snapshot.head(), found), found
+    keep(workspace, "upgrade-edits", diff, "the edits that were in snapshot/tree are kept")
+    return edits
+
+
+def keep(workspace: Workspace, stem: str, diff: bytes, message: str) -> None:
+    """Write `diff` to a file that holds nothing else, and tell the user."""
+    if diff:
+        names = (f"{stem}-{n}.diff" if n > 1 else f"{stem}.diff" for n in itertools.count(1))
+        paths = (workspace.state / name for name in names)
+        path = next(path for path in paths if not path.exists() or path.read_bytes() == diff)
+        write_atomically(path, diff)
+        progress.warn(f"{message} in {path}")
