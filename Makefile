@@ -38,10 +38,11 @@ test-fast: .venv/dev  ## The tests that need no server and no ssh.
 test-releases: .venv/dev  ## Launch every release, and run the long exactness tests.
 	$(BIN)/pytest -m releases $(ARGS)
 
-lint: .venv/dev  ## ruff, mypy and the import layers.
+lint: .venv/dev  ## ruff, mypy (the series inside SGLang too) and the import layers.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m scripts.typecheck_series
 	$(BIN)/lint-imports
 
 bench: .venv/dev  ## Time whole commands against rsync, git and Ansible.

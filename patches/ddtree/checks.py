@@ -9,7 +9,7 @@ from pathlib import Path
 from patchkit.audit import Audit
 from patchkit.codemods import Class, Function, Tree
 
-FLAGS = ("budget", "topk_cap", "schedule", "allow_hybrid_unsafe")
+FLAGS = ("budget", "topk_cap", "schedule", "attention_backend", "allow_hybrid_unsafe")
 SPECULATIVE = "srt/speculative/"
 
 
@@ -30,7 +30,7 @@ def check_ddtree_is_a_kind_of_dflash_with_its_own_worker(tree: Tree) -> Iterator
 
 
 def check_the_flags_exist(tree: Tree) -> Iterator[str]:
-    fields = tree.find_module("*.speculative_dflash_block_size")
+    fields = tree.find_module("*.speculative_dflash_block_size", file="srt/*arg*")
     for flag in FLAGS:
         if not tree.has(f"*.speculative_ddtree_{flag}", file=fields.path):
             yield f"{fields.path}:1: there is no field speculative_ddtree_{flag}"
@@ -55,13 +55,13 @@ def check_arguments_are_validated(tree: Tree) -> Iterator[str]:
 
 def check_requests_are_validated(tree: Tree) -> Iterator[str]:
     admit = tree.find_function(containing="error_msg = validate_dflash_request(...)")
-    yield from _holds(admit, "error_msg = validate_ddtree_request(req, error_msg)")
+    yield from _holds(admit, "validate_ddtree_request(req)")
 
 
 def check_the_tree_inputs_are_offered_by_dflash_info(tree: Tree) -> Iterator[str]:
     path = f"{SPECULATIVE}dflash_info.py"
     for name in ("DDTreeDraftInput", "DDTreeVerifyInput"):
-        if name not in tree.read(path) or not tree.has(name):
+        if not tree.has(name, file=path):
             yield f"{path}:1: {name} cannot be imported from here"
 
 

@@ -4,6 +4,7 @@ Import this before Triton, which chooses its interpreter as it is imported.
 """
 
 import importlib
+import importlib.util
 import os
 import pkgutil
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 os.environ["TRITON_INTERPRET"] = "1"
 
 ROOT = Path(__file__).parents[2]
+FILES = ROOT / "patches/ddtree/files"
 _PACKAGE = "speculative"
 
 
@@ -20,10 +22,21 @@ def common(name):
     """`ddtree_utils`, or a module of the ddtree package, with the kernels inside that package."""
     if _PACKAGE not in sys.modules:
         package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
-        package.__path__ = [str(ROOT / "patches/ddtree/files")]
+        package.__path__ = [str(FILES)]
+        importlib.import_module(f"{_PACKAGE}.ddtree").__path__.append(str(FILES / "own_sampling"))
         sys.modules[f"{_PACKAGE}.ddtree.kernels"] = importlib.import_module("kernels")
         for module in pkgutil.iter_modules([str(ROOT / "kernels")]):
             kernel = importlib.import_module(f"kernels.{module.name}")
             sys.modules[f"{_PACKAGE}.ddtree.kernels.{module.name}"] = kernel
+        sys.modules[f"{_PACKAGE}.ddtree.compat.requests"] = compat("requests", "kv_record")
     inside = name if name == "ddtree_utils" else f"ddtree.{name}"
     return importlib.import_module(f"{_PACKAGE}.{inside}")
+
+
+def compat(topic, variant):
+    """One variant of a module of ddtree/compat."""
+    name, file = f"{common('compat').__name__}.{topic}", FILES / "compat" / topic / f"{variant}.py"
+    spec = importlib.util.spec_from_file_location(name, file)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

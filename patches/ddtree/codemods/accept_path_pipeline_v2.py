@@ -4,12 +4,13 @@ from patchkit.codemods import Tree
 
 BIND = """
 if self.verifies_trees:
-    verify = verify_input.as_verify_step(verify)
+    verify = self.acceptor.bind(verify, verify_input)
 """
 ACCEPT = """
 if self.verifies_trees:
-    self._accept_ddtree_path(batch, verify_input, logits_output, draft_tokens)
-    target_predict = self.accepted_path.tokens
+    target_predict = self._accept_ddtree_path(
+        batch, verify_input, logits_output, draft_tokens
+    )
 """
 
 

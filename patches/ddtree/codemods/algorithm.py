@@ -20,7 +20,7 @@ def apply(tree: Tree) -> None:
     # Last, so that every other member keeps its number.
     algorithms.add_member("DDTREE = auto()", after="NONE")
     algorithms.add_method(IS_DDTREE, after="is_dflash")
-    tree.find_function("SpeculativeAlgorithm.is_dflash").replace(
-        "self == SpeculativeAlgorithm.DFLASH", "__old__ or self.is_ddtree()"
-    )
+    is_dflash = "self == SpeculativeAlgorithm.DFLASH"
+    predicate = tree.find_function("SpeculativeAlgorithm.is_dflash")
+    predicate.replace(is_dflash, f"{is_dflash} or self.is_ddtree()")
     tree.find_function("SpeculativeAlgorithm.create_worker").prepend(DISPATCH)

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative.ddtree.args import prepare_ddtree_args, resolve_ddtree_args"
+from .editing import PACKAGE, add_sorted_import
 
 
 def apply(tree: Tree) -> None:
@@ -14,5 +14,6 @@ def apply(tree: Tree) -> None:
     by_name = f'{args}.speculative_algorithm == "DFLASH"'
     if handler.count(by_name):
         handler.replace(by_name, f'{args}.speculative_algorithm in ("DFLASH", "DDTREE")')
-    handler.prepend(f"{IMPORT}\n\nprepare_ddtree_args({args})")
+    handler.prepend(f"prepare_ddtree_args({args})")
     handler.append(f"resolve_ddtree_args({args})")
+    add_sorted_import(tree, handler, f"{PACKAGE}.args", "prepare_ddtree_args, resolve_ddtree_args")

@@ -2,7 +2,9 @@
 
 from patchkit.codemods import Tree
 
+from .editing import add_item
+
 
 def apply(tree: Tree) -> None:
     handler = tree.find_function("handle_speculative_decoding")
-    handler.replace('(..., "EAGLE3", "DFLASH")', '__old__ + ("DDTREE",)')
+    add_item(tree, handler, after='"DFLASH"', item='"DDTREE"', at_end=True)

@@ -2,19 +2,26 @@
 
 from patchkit.codemods import Tree
 
-FIELDS = """
-speculative_ddtree_budget: A[int, ddtree_flags.BUDGET_HELP] = 64
-speculative_ddtree_topk_cap: A[Optional[int], ddtree_flags.TOPK_CAP_HELP] = None
-speculative_ddtree_schedule: A[str, ddtree_flags.SCHEDULE_HELP] = "auto"
-speculative_ddtree_allow_hybrid_unsafe: A[bool, ddtree_flags.UNSAFE_HELP] = False
-"""
+from .editing import PACKAGE, add_sorted_import
+
+FLAGS = (
+    ("budget", "int", "BUDGET_HELP", "64"),
+    ("topk_cap", "Optional[int]", "TOPK_CAP_HELP", "None"),
+    ("schedule", "str", "SCHEDULE_HELP", '"auto"'),
+    ("attention_backend", "Optional[str]", "BACKEND_HELP", "None"),
+    ("allow_hybrid_unsafe", "bool", "UNSAFE_HELP", "False"),
+)
 
 
 def apply(tree: Tree) -> None:
-    add_fields(tree, FIELDS)
+    add_fields(tree)
 
 
-def add_fields(tree: Tree, code: str) -> None:
-    fields = tree.find_module("*.speculative_dflash_block_size")
-    fields.add_import("from sglang.srt.speculative.ddtree import flags as ddtree_flags")
+def add_fields(tree: Tree, *metadata: str) -> None:
+    code = ""
+    for name, kind, help_text, default in FLAGS:
+        items = "".join(f"    {item},\n" for item in (kind, f"ddtree_flags.{help_text}", *metadata))
+        code += f"speculative_ddtree_{name}: A[\n{items}] = {default}\n"
+    fields = tree.find_module("*.speculative_dflash_block_size", file="srt/*arg*")
     fields.insert_after("speculative_dflash_block_size: A[...] = None", code)
+    add_sorted_import(tree, fields, PACKAGE, "flags as ddtree_flags")

@@ -2,8 +2,8 @@
 
 from patchkit.codemods import Tree
 
-from .flags_by_annotation import FIELDS, add_fields
+from .flags_by_annotation import add_fields
 
 
 def apply(tree: Tree) -> None:
-    add_fields(tree, FIELDS.replace("_HELP]", '_HELP, NS("spec")]'))
+    add_fields(tree, 'NS("spec")')

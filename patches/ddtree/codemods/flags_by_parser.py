@@ -2,10 +2,13 @@
 
 from patchkit.codemods import Tree
 
+from .editing import PACKAGE, add_sorted_import
+
 FIELDS = """
 speculative_ddtree_budget: int = 64
 speculative_ddtree_topk_cap: Optional[int] = None
 speculative_ddtree_schedule: str = "auto"
+speculative_ddtree_attention_backend: Optional[str] = None
 speculative_ddtree_allow_hybrid_unsafe: bool = False
 """
 
@@ -29,6 +32,12 @@ parser.add_argument(
     default=ServerArgs.speculative_ddtree_schedule,
 )
 parser.add_argument(
+    "--speculative-ddtree-attention-backend",
+    type=str,
+    help=ddtree_flags.BACKEND_HELP,
+    default=ServerArgs.speculative_ddtree_attention_backend,
+)
+parser.add_argument(
     "--speculative-ddtree-allow-hybrid-unsafe",
     action="store_true",
     help=ddtree_flags.UNSAFE_HELP,
@@ -40,7 +49,7 @@ def apply(tree: Tree) -> None:
     server_args = tree.find_class(
         "ServerArgs", containing="speculative_dflash_block_size: ... = ..."
     )
-    server_args.add_import("from sglang.srt.speculative.ddtree import flags as ddtree_flags")
+    add_sorted_import(tree, server_args, PACKAGE, "flags as ddtree_flags")
     server_args.add_member(FIELDS, after="speculative_dflash_block_size")
     server_args.insert_after(
         'parser.add_argument("--speculative-dflash-block-size", ...)', ARGUMENTS

@@ -1,10 +1,12 @@
-"""Count DDTREE among the algorithms whose load is noted before a step's result is settled."""
+"""Count DDTREE among the algorithms whose batch is recorded before a step changes it."""
 
 from patchkit.codemods import Tree
+
+from .editing import add_item
 
 
 def apply(tree: Tree) -> None:
     reporter = tree.find_module("_SPEC_DECODE_SNAPSHOT_ALGORITHMS")
-    reporter.replace(
-        "(..., SpeculativeAlgorithm.DFLASH, ...)", "__old__ + (SpeculativeAlgorithm.DDTREE,)"
+    add_item(
+        tree, reporter, after="SpeculativeAlgorithm.DFLASH", item="SpeculativeAlgorithm.DDTREE"
     )

@@ -2,7 +2,9 @@
 
 from patchkit.codemods import Tree
 
+from .editing import add_item
+
 
 def apply(tree: Tree) -> None:
     relay = tree.find_function("spec_need_hidden_states")
-    relay.replace('(..., "DFLASH", ...)', '__old__ + ("DDTREE",)')
+    add_item(tree, relay, after='"DFLASH"', item='"DDTREE"')

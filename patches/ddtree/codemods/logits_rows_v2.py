@@ -2,13 +2,15 @@
 
 from patchkit.codemods import Tree
 
+from .editing import PACKAGE, add_sorted_import
+
 ROWS = """
 if self.spec_algorithm.is_ddtree():
-    return ddtree_memory.logits_rows(self)
+    return logits_rows(self)
 """
 
 
 def apply(tree: Tree) -> None:
     rows = tree.find_function("ModelRunner.max_decode_logits_rows")
     rows.prepend(ROWS)
-    rows.add_import("from sglang.srt.speculative.ddtree import memory as ddtree_memory")
+    add_sorted_import(tree, rows, f"{PACKAGE}.memory", "logits_rows")

@@ -1,8 +1,8 @@
 """Serve `return_logprob` for a tree, through the function that EAGLE uses."""
 
-import ast
-
 from patchkit.codemods import Tree
+
+from .editing import add_sorted_import, batch_parameter
 
 LOGPROBS = """
 if {batch}.return_logprob:
@@ -14,9 +14,10 @@ if {batch}.return_logprob:
 
 def apply(tree: Tree) -> None:
     forward = tree.find_function("DFlashWorkerV2.forward_batch_generation")
-    assert isinstance(forward.node, ast.FunctionDef)
-    batch = forward.node.args.args[1].arg
+    batch = batch_parameter(forward)
     forward.replace("getattr(..., 'return_logprob', False)", "__old__ and not self.verifies_trees")
     forward.insert_before("if new_seq_lens is None: ...", LOGPROBS.format(batch=batch))
     module = tree.find_function("compute_spec_v2_logprobs").path.removesuffix(".py")
-    forward.add_import(f"from sglang.{module.replace('/', '.')} import compute_spec_v2_logprobs")
+    add_sorted_import(
+        tree, forward, f"sglang.{module.replace('/', '.')}", "compute_spec_v2_logprobs"
+    )

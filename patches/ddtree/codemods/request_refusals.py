@@ -1,16 +1,21 @@
-"""Let DDTree decide which requests it refuses. DFLASH keeps its own refusals."""
+"""Add DDTree's refusals of requests to DFlash's."""
 
 from patchkit.codemods import Tree
 
-DFLASH_CHECK = "error_msg = validate_dflash_request(...)"
+from .editing import PACKAGE, add_sorted_import
 
+DFLASH_CHECK = "error_msg = validate_dflash_request(...)"
 DDTREE_CHECK = """
 if self.spec_algorithm.is_ddtree():
-    error_msg = validate_ddtree_request(req, error_msg)
+    error_msg = validate_ddtree_request(req) or error_msg
 """
 
 
 def apply(tree: Tree) -> None:
+    add_check(tree, DDTREE_CHECK)
+
+
+def add_check(tree: Tree, code: str) -> None:
     admit = tree.find_function(containing=DFLASH_CHECK)
-    admit.add_import("from sglang.srt.speculative.ddtree.requests import validate_ddtree_request")
-    admit.insert_after(DFLASH_CHECK, DDTREE_CHECK)
+    admit.insert_after(DFLASH_CHECK, code)
+    add_sorted_import(tree, admit, f"{PACKAGE}.requests", "validate_ddtree_request")

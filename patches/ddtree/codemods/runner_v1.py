@@ -2,11 +2,16 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative.ddtree import {0} as ddtree_{0}"
+from .editing import PACKAGE, add_field, add_sorted_import, edit_call, with_values
 
-NODE_STATES = """
-total_rest_memory -= ddtree_memory.extra_node_state_gb(self)
+STAGES = """
+# DDTree only: the attention backend and CUDA graphs of each tier of its schedule.
+ddtree_stages: tuple[Stage, ...] = ()
 """
+
+NODE_STATES = "total_rest_memory -= extra_node_state_gb(self)"
+
+POOL_WIDTH = "pool_width = node_state_width(\n    self,\n    max_num_reqs,\n    {},\n)"
 
 DRAFT_BLOCK = """
 if self.spec_algorithm.is_ddtree():
@@ -22,25 +27,36 @@ if self.spec_algorithm.is_ddtree():
 """
 
 
-def decorate(tree: Tree, symbol: str, decorator: str) -> None:
-    function = tree.find_function(symbol)
-    function.add_decorator(f"ddtree_stages.{decorator}")
-    function.add_import(IMPORT.format("stages"))
-
-
 def apply(tree: Tree) -> None:
-    decorate(tree, "ModelRunner.init_attention_backend", "at_narrowest_width")
-    decorate(tree, "ModelRunner.kernel_warmup", "at_narrowest_width")
-    decorate(tree, "ModelRunner.init_device_graphs", "for_each_tier")
+    backend = tree.find_function("ModelRunner.init_attention_backend")
+    backend.add_decorator("at_narrowest_width")
+    tree.find_function("ModelRunner.kernel_warmup").add_decorator("at_narrowest_width")
+    tree.find_function("ModelRunner.init_device_graphs").add_decorator("for_each_tier")
+    add_field(tree.find_class("ModelRunner", file=backend.path), STAGES)
+    add_sorted_import(tree, backend, f"{PACKAGE}.stages", "at_narrowest_width, for_each_tier")
+    add_sorted_import(tree, backend, f"{PACKAGE}.tiers", "Stage")
 
-    mamba_memory = "ModelRunnerKVCacheMixin.handle_max_mamba_cache"
-    tree.find_function(mamba_memory).prepend(NODE_STATES)
-    decorate(tree, mamba_memory, "at_narrowest_width")
+    mamba_memory = tree.find_function("ModelRunnerKVCacheMixin.handle_max_mamba_cache")
+    mamba_memory.prepend(NODE_STATES)
+    mamba_memory.add_decorator("at_narrowest_width")
 
     pools = tree.find_function("ModelRunnerKVCacheMixin._init_pools")
-    pools.add_import(IMPORT.format("memory"))
     pools.insert_after("extra_max_context_len = ...", DRAFT_BLOCK)
-    pools.replace("HybridReqToTokenPool", "ddtree_memory.sized_by_schedule(self, __old__)")
+    width = "max_spec_draft_tokens"
+    if not pools.count(f"{width} = ..."):
+        width = "self.server_args.speculative_num_draft_tokens"
+    pools.insert_before(
+        "self.req_to_token_pool = HybridReqToTokenPool(...)", POOL_WIDTH.format(width)
+    )
+    edit_call(
+        tree,
+        pools,
+        "HybridReqToTokenPool",
+        lambda call: with_values(call, {width: "pool_width"}),
+        keyword="speculative_num_draft_tokens",
+    )
+    add_sorted_import(tree, pools, f"{PACKAGE}.memory", "extra_node_state_gb, node_state_width")
+    add_sorted_import(tree, pools, f"{PACKAGE}.stages", "at_narrowest_width")
 
     reserve = tree.find_function("ScheduleBatch.new_tokens_required_next_decode")
     reserve.insert_after("spec_tokens = server_args.speculative_num_draft_tokens", RESERVE)

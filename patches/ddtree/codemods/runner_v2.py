@@ -2,23 +2,32 @@
 
 from patchkit.codemods import Tree
 
+from .editing import PACKAGE, add_field, add_sorted_import, prepend_below_imports
+
+STAGES = """
+# DDTree only: the attention backend and CUDA graphs of each tier of its schedule.
+ddtree_stages: tuple[Stage, ...] = ()
+"""
 SKIP = """
-if self.spec_algorithm.is_ddtree() and not self.is_draft_worker:
+if is_tree_target(self):
     capture_decode_cuda_graph = False  # DDTreeWorker captures them by tier.
 """
 RECAPTURE = """
-if hasattr(self, "ddtree_stages") and not hasattr(self.attn_backend, "ddtree_needs_mask"):
+if self.ddtree_stages:
     from sglang.srt.speculative.ddtree.stages import build_stages
 
-    return build_stages(self)  # Which comes back here for each tier.
+    # It clears `ddtree_stages`, and calls this method for each tier.
+    return build_stages(self)
 """
 
 
 def apply(tree: Tree) -> None:
     graphs = tree.find_function("ModelRunner.init_cuda_graphs")
-    graphs.prepend(SKIP)
-    graphs.add_decorator("ddtree_memory.at_mean_width")
+    prepend_below_imports(graphs, SKIP)
+    graphs.add_decorator("at_mean_width")
     backends = tree.find_function("ModelRunner.init_attention_backends", file=graphs.path)
-    backends.add_decorator("ddtree_memory.at_mean_width")
+    backends.add_decorator("at_mean_width")
     tree.find_function("ModelRunner.init_decode_cuda_graph", file=graphs.path).prepend(RECAPTURE)
-    graphs.add_import("from sglang.srt.speculative.ddtree import memory as ddtree_memory")
+    add_field(tree.find_class("ModelRunner", file=graphs.path), STAGES)
+    add_sorted_import(tree, graphs, f"{PACKAGE}.memory", "at_mean_width")
+    add_sorted_import(tree, graphs, f"{PACKAGE}.tiers", "Stage, is_tree_target")

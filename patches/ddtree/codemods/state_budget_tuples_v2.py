@@ -2,13 +2,10 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative.ddtree.memory import priced_width"
-WIDTH = "max_speculative_num_draft_tokens()"
-PRICE = """
-from sglang.srt.speculative.ddtree.memory import extra_state_gb, priced_width
+from .editing import PACKAGE, add_sorted_import
 
-total_rest_memory -= extra_state_gb(self.mambaish_config)
-"""
+WIDTH = "max_speculative_num_draft_tokens()"
+PRICE = "total_rest_memory -= extra_state_gb(self.mambaish_config)"
 NO_TUPLES = """
 if self.spec_algorithm.is_ddtree():
     return False  # Tuples are replayed along a chain.
@@ -21,5 +18,5 @@ def apply(tree: Tree) -> None:
     budget.prepend(PRICE)
     budget.replace_statement(f"D = {WIDTH}", f"D = priced_width({WIDTH})")
     scratch = tree.find_function("*._spec_intermediate_bytes")
-    scratch.prepend(IMPORT)
     scratch.replace(WIDTH, "priced_width(__old__)", count=2)
+    add_sorted_import(tree, budget, f"{PACKAGE}.memory", "extra_state_gb, priced_width")

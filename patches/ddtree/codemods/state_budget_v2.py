@@ -2,12 +2,10 @@
 
 from patchkit.codemods import Tree
 
-WIDTH = "(...).speculative_num_draft_tokens"
-PRICE = """
-from sglang.srt.speculative.ddtree.memory import extra_state_gb, priced_width
+from .editing import PACKAGE, add_sorted_import
 
-total_rest_memory -= extra_state_gb(self.mambaish_config)
-"""
+WIDTH = "(...).speculative_num_draft_tokens"
+PRICE = "total_rest_memory -= extra_state_gb(self.mambaish_config)"
 
 
 def apply(tree: Tree) -> None:
@@ -15,3 +13,4 @@ def apply(tree: Tree) -> None:
     budget.prepend(PRICE)
     # One in each of the three ways to size the pool, and one in an assertion.
     budget.replace(WIDTH, "priced_width(__old__)", count=4)
+    add_sorted_import(tree, budget, f"{PACKAGE}.memory", "extra_state_gb, priced_width")

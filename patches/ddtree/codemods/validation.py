@@ -1,13 +1,16 @@
 """Refuse, in `check_server_args`, whatever DDTree cannot serve exactly."""
 
+import ast
+
 from patchkit.codemods import Tree
 
-CHECK = """
-from sglang.srt.speculative.ddtree.args import check_ddtree_args
-
-check_ddtree_args(self)
-"""
+from .editing import PACKAGE, add_sorted_import, prepend_below_imports
 
 
 def apply(tree: Tree) -> None:
-    tree.find_function("ServerArgs.check_server_args").prepend(CHECK)
+    check = tree.find_function("ServerArgs.check_server_args")
+    if isinstance(check.node.body[0], ast.ImportFrom):
+        prepend_below_imports(check, "check_ddtree_args(self)")
+    else:
+        check.prepend("check_ddtree_args(self)")
+    add_sorted_import(tree, check, f"{PACKAGE}.args", "check_ddtree_args")

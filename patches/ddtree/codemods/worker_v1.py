@@ -2,6 +2,8 @@
 
 from patchkit.codemods import Tree
 
+from .editing import add_field, add_sorted_import
+
 BUILD = '''
 def _build_ddtree_verify_input(
     self,
@@ -12,7 +14,11 @@ def _build_ddtree_verify_input(
 ) -> DDTreeVerifyInput:
     """Turn the drafted block into a tree, ready for the target's verify pass."""
     draft = self.draft_tree(batch, draft_hidden[:, 1:, :], lm_head, root_tokens)
-    return DDTreeVerifyInput.prepared(draft, batch, self.page_size)
+    verify_input = DDTreeVerifyInput.from_draft(draft)
+    # This allocates a KV slot for each node, and clears the mask.
+    verify_input.prepare_for_verify(batch, self.page_size, build_custom_mask=False)
+    verify_input.custom_mask = draft.custom_mask
+    return verify_input
 '''
 
 BRANCH = """
@@ -36,15 +42,15 @@ if self.verifies_trees:
     # The stock commit would take the recurrent state by count, not by node.
     need_mamba_verify_commit = False
     if logger.isEnabledFor(logging.DEBUG):
-        # Nodes, accepted depth, and steps that left the chain. Reading them waits for the GPU.
+        # Reading the counters synchronizes with the GPU.
         logger.debug("DDTREE totals: %s", self.ddtree_report.as_dict())
 """
 
 
 def apply(tree: Tree) -> None:
     worker = tree.find_class("DFlashWorker")
-    worker.add_import("from sglang.srt.speculative.dflash_info import DDTreeVerifyInput")
-    worker.add_member("verifies_trees = False  # DDTreeWorker sets it.", after="__init__")
+    add_sorted_import(tree, worker, "sglang.srt.speculative.dflash_info", "DDTreeVerifyInput")
+    add_field(worker, "verifies_trees = False  # True in DDTreeWorker.")
     worker.add_method(BUILD, after="_prepare_for_speculative_decoding")
 
     draft = tree.find_function("DFlashWorker._prepare_for_speculative_decoding")

@@ -30,7 +30,7 @@ def test_ddtree_becomes_a_kind_of_dflash_with_its_own_worker():
 
               def is_dflash(self):
         -         return self == SpeculativeAlgorithm.DFLASH
-        +         return (self == SpeculativeAlgorithm.DFLASH) or self.is_ddtree()
+        +         return self == SpeculativeAlgorithm.DFLASH or self.is_ddtree()
         +
         +     def is_ddtree(self) -> bool:
         +         return self == SpeculativeAlgorithm.DDTREE
@@ -80,20 +80,14 @@ def test_plain_fields_get_a_parser_entry_each():
         assert server_args.count(f'parser.add_argument("--speculative-ddtree-{flag}", ...)') == 1
 
 
-def test_annotated_fields_go_to_whichever_class_holds_the_block_size():
-    assert_change(
-        "flags_by_annotation",
-        """
-          import msgspec
-        + from sglang.srt.speculative.ddtree import flags as ddtree_flags
-          class Spec:
-              speculative_dflash_block_size: A[Optional[int], "help"] = None
-        +     speculative_ddtree_budget: A[int, ddtree_flags.BUDGET_HELP] = 64
-        +     speculative_ddtree_topk_cap: A[Optional[int], ddtree_flags.TOPK_CAP_HELP] = None
-        +     speculative_ddtree_schedule: A[str, ddtree_flags.SCHEDULE_HELP] = "auto"
-        +     speculative_ddtree_allow_hybrid_unsafe: A[bool, ddtree_flags.UNSAFE_HELP] = False
-        """,
-    )
+@pytest.mark.parametrize(("name", "more"), [("annotation", ""), ("namespace", ", NS('spec')")])
+def test_annotated_fields_go_to_whichever_class_holds_the_block_size(name, more):
+    holder = 'class Spec:\n    speculative_dflash_block_size: A[Optional[int], "help"] = None\n'
+    tree = sample_tree({"srt/arg_groups/spec.py": holder})
+    codemod(f"flags_by_{name}")(tree)
+    spec = tree.find_class("Spec")
+    assert spec.count(f"speculative_ddtree_budget: A[int, ddtree_flags.BUDGET_HELP{more}] = 64")
+    assert len(spec.node.body) == 6
 
 
 HOOKS = "from sglang.srt.speculative.ddtree.args import prepare_ddtree_args, resolve_ddtree_args"
@@ -103,10 +97,10 @@ def test_a_block_entered_by_name_is_entered_by_ddtree_too():
     assert_change(
         "dflash_arguments",
         f"""
+          import os
+        + {HOOKS}
           class ServerArgs:
               def _handle_speculative_decoding(self):
-        +         {HOOKS}
-        +
         +         prepare_ddtree_args(self)
         -         if self.speculative_algorithm == "DFLASH":
         +         if self.speculative_algorithm in ("DFLASH", "DDTREE"):
@@ -120,9 +114,10 @@ def test_a_handler_that_asks_the_algorithm_gets_only_the_hooks():
     assert_change(
         "dflash_arguments",
         f"""
+          from sglang.srt.platforms import platform
+        + {HOOKS}
+          from sglang.srt.utils import device
           def handle_speculative_decoding(server_args):
-        +     {HOOKS}
-        +
         +     prepare_ddtree_args(server_args)
               algorithm.handle_server_args(server_args)
         +     resolve_ddtree_args(server_args)
@@ -134,11 +129,13 @@ def test_validation_goes_into_the_method_and_not_its_namesakes():
     assert_change(
         "validation",
         """
+        - from sglang.srt.speculative.ddtree.args import prepare
+        + from sglang.srt.speculative.ddtree.args import check_ddtree_args, prepare
           def check_server_args(config): ...
           class ServerArgs:
               def check_server_args(self):
-        +         from sglang.srt.speculative.ddtree.args import check_ddtree_args
-        +
+                  from hooks import check
+
         +         check_ddtree_args(self)
                   check(self)
         """,
@@ -154,7 +151,7 @@ def test_ddtree_has_the_last_word_on_its_own_requests_only():
           def admit(self, req):
               error_msg = validate_dflash_request(req, overlap=True)
         +     if self.spec_algorithm.is_ddtree():
-        +         error_msg = validate_ddtree_request(req, error_msg)
+        +         error_msg = validate_ddtree_request(req) or error_msg
               return error_msg
         """,
     )
@@ -167,7 +164,7 @@ def test_only_the_list_for_the_draft_window_gains_ddtree():
           def handle_speculative_decoding(server_args):
               blocks = ("EAGLE3", "DFLASH", "DSPARK")
         -     windows = ("EAGLE", "EAGLE3", "DFLASH")
-        +     windows = ("EAGLE", "EAGLE3", "DFLASH") + ("DDTREE",)
+        +     windows = ("EAGLE", "EAGLE3", "DFLASH", "DDTREE")
         """,
     )
 
@@ -178,20 +175,29 @@ def test_ddtree_relays_no_hidden_states():
         """
           def spec_need_hidden_states():
         -     without = ("STANDALONE", "DFLASH")
-        +     without = ("STANDALONE", "DFLASH") + ("DDTREE",)
+        +     without = ("STANDALONE", "DFLASH", "DDTREE")
         """,
     )
 
 
 def test_forward_pass_metrics_count_ddtree_as_speculation():
-    name, chain = "_SPEC_DECODE_SNAPSHOT_ALGORITHMS", "(SpeculativeAlgorithm.DFLASH,)"
     assert_change(
         "forward_pass_metrics",
-        f"""
-        - {name} = {chain}
-        + {name} = {chain} + (SpeculativeAlgorithm.DDTREE,)
+        """
+          _SPEC_DECODE_SNAPSHOT_ALGORITHMS = (
+              SpeculativeAlgorithm.EAGLE,
+              SpeculativeAlgorithm.DFLASH,
+        +     SpeculativeAlgorithm.DDTREE,
+          )
         """,
     )
+
+
+def test_the_command_line_is_kept_before_it_is_parsed():
+    source = "def prepare_server_args(argv):\n    return parse(argv)\n"
+    tree = sample_tree({"srt/server_args.py": source})
+    codemod("command_line")(tree)
+    assert "remember_command_line(argv)\n    return parse" in tree.read("srt/server_args.py")
 
 
 def test_a_release_without_dflash_does_not_fit():
@@ -207,18 +213,5 @@ def test_seeds_are_still_ignored_under_every_other_algorithm():
         -     if get_spec().speculative_algorithm is not None:
         +     if get_spec().speculative_algorithm not in (None, "DDTREE"):
                   return False
-        """,
-    )
-
-
-def test_min_p_is_still_refused_under_every_other_algorithm():
-    assert_change(
-        "min_p",
-        """
-          class Scheduler:
-              def _handle_generate_request(self, req):
-        -         if req.sampling_params.min_p > 0:
-        +         if (req.sampling_params.min_p > 0 and not self.spec_algorithm.is_ddtree()):
-                      refuse(req)
         """,
     )

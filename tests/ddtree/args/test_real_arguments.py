@@ -23,6 +23,8 @@ ACCEPTED = {
     "dense --speculative-num-draft-tokens 65 --speculative-dflash-block-size 8": (65, 8, DENSE),
     "dense --page-size 16 --tp-size 2": (65, 8, DENSE),
     "dense --enable-mixed-chunk": (65, 8, DENSE),
+    "dense --attention-backend torch_native": (65, 8, DENSE),
+    "sliding --attention-backend flashinfer": (65, 8, DENSE),
     "sliding": (65, 8, DENSE),
     f"hybrid {NO_CACHE}": (17, 8, "4:16"),
     f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed": (65, 8, "*:64"),
@@ -39,8 +41,11 @@ REFUSED = {
     "dense --speculative-dflash-block-size 1": ("--speculative-dflash-block-size", "2 or more"),
     "dense --speculative-draft-model-path {}/dense": ("Qwen3ForCausalLM", "Pass the DFlash"),
     "dense --speculative-draft-model-path {}/selector": ("DFlash2", "Pass the DFlash"),
-    "dense --attention-backend torch_native": ("--attention-backend is torch_native", "triton"),
-    "dense --prefill-attention-backend torch_native": ("--prefill-attention-backend", "triton"),
+    "dense --speculative-ddtree-attention-backend fa4": ("-attention-backend is fa4", "triton"),
+    "dense --pp-size 2 --speculative-ddtree-budget 0 SGLANG_SIMULATE_ACC_LEN=3": (
+        "3 reasons",
+        "env -u SGLANG_SIM",
+    ),
     "dense --pp-size 2": ("pipeline parallelism", "Pass --pp-size 1"),
     "dense --disaggregation-mode prefill": ("disaggregation", "--disaggregation-mode null"),
     "dense --speculative-accept-threshold-acc 0.5": ("lossy", "threshold-acc 1.0"),
@@ -50,7 +55,10 @@ REFUSED = {
     "dense SGLANG_USE_HND_KVCACHE=1": ("SGLANG_USE_HND_KVCACHE", "Unset"),
     "latent": ("latent attention", "DFLASH"),
     "chunked": ("chunked local attention", "DFLASH"),
-    "sliding --attention-backend flashinfer": ("sliding-window", "--attention-backend triton"),
+    "sliding --speculative-ddtree-attention-backend flashinfer": (
+        "sliding-window",
+        "Drop the flag",
+    ),
     f"mamba2 {NO_CACHE}": ("falcon_h1", "--speculative-ddtree-allow-hybrid-unsafe"),
 }
 

@@ -1,4 +1,4 @@
-"""The refusals that a machine without a GPU cannot reach through SGLang's own checks."""
+"""The refusals, and the command that ends them, without SGLang."""
 
 import re
 from types import SimpleNamespace
@@ -8,31 +8,33 @@ import pytest
 from tests.support.launch import CHECKOUT, RELEASES, stock_tree
 from tests.support.tree_step import common
 
-refusals, requests, config = map(common, ("refusals", "requests", "config"))
-FLAGS = {feature.field: "--" + feature.field.replace("_", "-") for feature in refusals.FEATURES}
+refusals, requests, command_line = map(common, ("refusals", "requests", "command_line"))
+FLAGS = {each.field: command_line.flag_of(each.field) for each in common("features").FEATURES}
 
 
-def server(recurrence="NONE", window=False, **fields):
-    target = SimpleNamespace(attention_arch=SimpleNamespace(name="MHA"), attention_chunk_size=None)
+def startup(recurrence="NONE", window=False, latent=False, **fields):
+    arch = SimpleNamespace(name="MLA" if latent else "MHA")
+    target = SimpleNamespace(attention_arch=arch, attention_chunk_size=None)
     defaults = {
         "model_path": "model",
-        "page_size": 1,
         "enable_deterministic_inference": False,
         "speculative_attention_mode": "prefill",
         "speculative_dflash_block_size": 16,
+        "speculative_ddtree_attention_backend": None,
+        "speculative_ddtree_allow_hybrid_unsafe": False,
+        "device": "cpu",
         "attention_backend": "triton",
         "prefill_attention_backend": None,
         "decode_attention_backend": None,
-        "linear_attn_backend": "triton",
-        "linear_attn_decode_backend": None,
         "mamba_scheduler_strategy": "extra_buffer",
         "mamba_track_interval": 256,
     }
     return SimpleNamespace(
-        **defaults | fields,
+        args=SimpleNamespace(**defaults | fields),
+        value_of=(defaults | fields).get,
         target_config=lambda: target,
         target_has_window=lambda: window,
-        recurrence=lambda: config.Recurrence[recurrence],
+        recurrence=lambda: common("settings").Recurrence[recurrence],
     )
 
 
@@ -42,51 +44,78 @@ def request(**fields):
 
 @pytest.mark.parametrize("field", FLAGS)
 def test_each_feature_is_refused_by_its_flag(field):
-    with pytest.raises(ValueError, match=rf"does not serve .*\({FLAGS[field]} on\)"):
-        refusals.refuse_features(SimpleNamespace(**{field: "on"}))
+    (refusal,) = refusals.feature_refusals(startup(**{field: "on"}))
+    assert re.search(rf"does not serve .*\({FLAGS[field]} on\)", refusal.message)
+    assert list(refusal.flags) == [FLAGS[field]]
 
 
 @pytest.mark.parametrize(
-    ("fields", "fix"),
+    ("fields", "change"),
     [
-        ({"attention_backend": "trtllm_mha"}, "--attention-backend with one of"),
         (
-            {"speculative_attention_mode": "decode", "decode_attention_backend": "trtllm_mha"},
-            "--decode-attention-backend with one of",
-        ),
-        ({"window": True, "attention_backend": "fa3"}, "--attention-backend triton"),
-        ({"window": True, "enable_deterministic_inference": True}, "Drop the flag"),
-        (
-            {"recurrence": "GATED_DELTA_NET", "linear_attn_backend": "flashinfer"},
-            "--linear-attn-decode-backend triton",
+            {"window": True, "speculative_ddtree_attention_backend": "fa3"},
+            {"--speculative-ddtree-attention-backend": None},
         ),
         (
-            {"recurrence": "GATED_DELTA_NET", "linear_attn_verify_backend": "nv_cutedsl"},
-            "--linear-attn-verify-backend triton",
+            {"window": True, "enable_deterministic_inference": True},
+            {"--enable-deterministic-inference": None},
         ),
-        ({"recurrence": "GATED_DELTA_NET", "mamba_track_interval": 8}, "-interval 16 or more"),
+        (
+            {"recurrence": "GATED_DELTA_NET", "mamba_track_interval": 8},
+            {"--mamba-track-interval": "16"},
+        ),
     ],
 )
-def test_a_kernel_that_cannot_follow_the_tree_is_refused_with_a_fix(fields, fix):
-    with pytest.raises(ValueError, match=fix):
-        refusals.refuse_target(server(**fields))
+def test_a_setting_that_cannot_follow_the_tree_is_refused_with_a_fix(fields, change):
+    assert [refusal.flags for refusal in refusals.target_refusals(startup(**fields))] == [change]
 
 
-def test_only_the_backend_that_verifies_must_honour_the_mask():
-    assert refusals.refuse_target(server(decode_attention_backend="trtllm_mha")) is None
+@pytest.mark.parametrize(
+    ("fields", "backend"),
+    [
+        ({"attention_backend": "fa3"}, "fa3"),
+        ({"attention_backend": "fa3", "window": True}, "triton"),
+        ({"attention_backend": "flashinfer", "decode_attention_backend": "fa4"}, "flashinfer"),
+        ({"speculative_attention_mode": "decode", "decode_attention_backend": "fa3"}, "fa3"),
+        ({"attention_backend": "torch_native"}, "triton"),
+        ({"speculative_ddtree_attention_backend": "flashinfer"}, "flashinfer"),
+    ],
+)
+def test_trees_stay_on_the_chains_backend_if_it_can_verify_them(fields, backend):
+    assert common("backend_choice").choose_tree_backend(startup(**fields)) == backend
+
+
+@pytest.mark.parametrize(
+    ("typed", "changes", "corrected"),
+    [
+        ("--enable-x --port 1", [{"--enable-x": None}], "--port 1"),
+        ("--pp-size=2 --enable-x", [{"--pp-size": "1"}, {"--enable-x": None}], "--pp-size 1"),
+        ("--pipeline-parallel-size 2", [{"--pp-size": "1"}], "--pp-size 1"),
+        ("--enable-torch-comp --tp 2", [{"--enable-torch-compile": None}], "--tp 2"),
+        ("m --api-key hunter2 --x a;b", [{}], "--model-path m --api-key \"$API_KEY\" --x 'a;b'"),
+        (
+            "--speculative-algorithm DDTREE --pp-size 2",
+            [{"--pp-size": "1"}, command_line.USE_DFLASH],
+            "--pp-size 2 --speculative-algorithm DFLASH",
+        ),
+    ],
+)
+def test_the_command_is_corrected_as_it_was_typed(typed, changes, corrected):
+    found = [command_line.Refusal("", change) for change in changes]
+    command = command_line.corrected(typed.split(), found)
+    assert command == f"python -m sglang.launch_server {corrected}"
 
 
 @pytest.mark.parametrize("field", requests.REQUEST_FEATURES)
 def test_a_request_that_cannot_be_exact_is_refused_by_its_field(field):
-    assert f"without {field}" in requests.validate_ddtree_request(request(**{field: ""}), None)
+    assert f"without {field}," in requests.validate_ddtree_request(request(**{field: ""}))
 
 
-def test_of_dflashs_refusals_only_that_of_log_probabilities_is_lifted():
-    plain = request(regex=None, return_hidden_states=False)
-    assert requests.validate_ddtree_request(plain, None) is None
-    assert requests.validate_ddtree_request(plain, "no return_logprob yet") is None
-    assert requests.validate_ddtree_request(plain, "no penalties") == "no penalties"
-    assert "grammar" in requests.validate_ddtree_request(request(regex="a"), "no return_logprob")
+def test_a_request_hears_of_all_its_refused_fields_at_once():
+    both = request(return_hidden_states=True, return_routed_experts=True)
+    message = requests.validate_ddtree_request(both)
+    assert "without return_hidden_states and return_routed_experts" in message
+    assert requests.validate_ddtree_request(request(return_hidden_states=False)) is None
 
 
 def test_the_manual_lists_every_refusal():

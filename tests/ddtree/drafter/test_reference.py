@@ -125,7 +125,9 @@ def test_the_replay_counts_the_steps_of_the_packages_own_loop(tmp_path):
     newest = Launch(runtime("1.0.1", series=()))  # That loop needs its transformers.
     chosen, package = rig.toy(newest, "sliding-drafter", tmp_path), rig.dflash_package()
     arguments = GENERATE, chosen.target, chosen.draft, json.dumps(chosen.prompts)
-    runs = json.loads(run_inside(newest.runtime, "-c", *arguments, env={"PYTHONPATH": str(package)}))
+    runs = json.loads(
+        run_inside(newest.runtime, "-c", *arguments, env={"PYTHONPATH": str(package)})
+    )
     steps = reference.count_steps(newest, RecordedServer(runs), chosen, rig.TOKENS, package)
     assert steps.server == steps.reference
 

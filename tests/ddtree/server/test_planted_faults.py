@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from patches.ddtree.smoke.replies import FLOAT32
+
 pytestmark = pytest.mark.launch
 
 LAYOUT, STATE = "srt/speculative/ddtree/layout.py", "srt/speculative/ddtree/state.py"
@@ -17,6 +19,10 @@ WRONG_ANSWERS = {
     ),
     "wrong KV kept": (STATE, "self._mover.move(path, ", "self._mover.move(path.clamp(max=0), "),
 }
+EVIDENCE = (
+    r"the log-probability of token (\d+) is off plain decoding's by ([\d.e+-]*\d|inf)",
+    r"token (\d+) is \d+, but plain decoding gives \d+ and puts .* \d+ (?:(\S+) lower|outside)",
+)
 
 
 @pytest.fixture
@@ -43,8 +49,11 @@ def test_a_fault_in_the_tree_fails_the_smoke_rung(failed_rung, fault):
     name, problems = failed_rung(*WRONG_ANSWERS[fault])
     assert name == "smoke"
     assert "DDTree changed what the model says" in problems
-    # Which shows first depends on the drafter, whose training rounds differently on each CPU.
-    assert re.search(r"is off plain decoding's|but plain decoding gives", problems)
+    # Whether a wrong logit first shows as a wrong token depends on the toy's weights. Either way
+    # the prefill's token, number 0, is right, and the error is far beyond rounding.
+    found = [match.groups() for message in EVIDENCE for match in re.finditer(message, problems)]
+    assert found and all(int(token) > 0 for token, _ in found)
+    assert max(float(error or "inf") for _, error in found) > 10 * FLOAT32.error
 
 
 def test_an_unpatched_test_for_dflash_fails_before_a_server_starts(failed_rung):

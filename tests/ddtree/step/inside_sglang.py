@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -10,7 +11,6 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.ddtree import sampling as ddtree_sampling
 from sglang.srt.speculative.ddtree import step
 from sglang.srt.speculative.ddtree.kernels.penalties import penalize
-from sglang.srt.speculative.ddtree.penalties import PenaltyLedger
 
 VOCAB, BUDGET = 8, 9
 WIDTH = BUDGET + 1
@@ -26,6 +26,7 @@ class Batch:
 def make_request(slot, **params):
     return SimpleNamespace(
         req_pool_idx=slot,
+        kv=SimpleNamespace(req_pool_idx=slot),
         penalty_index=None,
         sampling_params=SamplingParams(**params),
         tokenizer=SimpleNamespace(eos_token_id=7, additional_stop_token_ids={6}),
@@ -37,18 +38,10 @@ def make_request(slot, **params):
 
 def penalize_plainly(request, path, logits):
     """What plain decoding does to `logits` [1, V] once it has also output `path`."""
+    from sglang.srt.sampling import penaltylib
+
     request = copy.copy(request)
     request.output_ids = request.output_ids + path
-    try:
-        from sglang.srt.sampling import penaltylib
-    except ImportError:
-        from sglang.srt.sampling.penalties import PenaltyRows, PenaltyStatePool
-
-        pool, index = PenaltyStatePool(VOCAB, "cpu"), torch.tensor([0])
-        pool.alloc([request])
-        pool.reset_history([request])
-        PenaltyRows.build(pool, index, index.numpy()).apply(logits)
-        return logits
     batch, kinds = Batch(request), ("Frequency", "Presence", "Repetition", "MinNewTokens")
     penalizers = {getattr(penaltylib, f"Batched{kind}Penalizer") for kind in kinds}
     orchestrator = penaltylib.BatchedPenalizerOrchestrator(VOCAB, batch, penalizers)
@@ -59,6 +52,8 @@ def penalize_plainly(request, path, logits):
 
 
 def compare_penalties(tree):
+    from sglang.srt.speculative.ddtree.penalties import PenaltyLedger
+
     requests = [
         make_request(0, frequency_penalty=0.6, presence_penalty=-0.4, repetition_penalty=1.7),
         make_request(1, min_new_tokens=6, stop_token_ids=[4]),
@@ -81,7 +76,9 @@ def compare_seeded_draws(tree, truncates):
     temperatures, seeds = torch.tensor([[0.8], [2.0]]), torch.tensor([11, 12])
     limits = torch.tensor([3, 6], dtype=torch.int32), torch.tensor([1.0, 0.9]), torch.zeros(2)
     logits, positions = torch.randn(2 * WIDTH, VOCAB), tree.depths.flatten() + 20
-    drawn = step.Sampling(temperatures, *limits, seeds, positions, truncates).draw(logits)
+    drawn = ddtree_sampling.Sampling(temperatures, *limits, seeds, positions, truncates).draw(
+        logits
+    )
     for node in range(WIDTH):
         probs = (logits[node::WIDTH] / temperatures).softmax(1)
         where = seeds, positions[node::WIDTH].contiguous()
@@ -100,4 +97,5 @@ if __name__ == "__main__":
     ddtree_sampling.SEEDED_LOGITS = 7 * VOCAB  # Slices that end inside a request.
     trees = step.tree_from_logits(3 * torch.randn(2, 3, VOCAB), torch.tensor([2, 3]), BUDGET)
     not_greedy = [compare_seeded_draws(trees, truncates) for truncates in (False, True)]
-    print(json.dumps({"penalized": compare_penalties(trees), "not_greedy": not_greedy}))
+    penalized = compare_penalties(trees) if "penalties" in sys.argv else 0
+    print(json.dumps({"penalized": penalized, "not_greedy": not_greedy}))

@@ -80,7 +80,7 @@ def test_every_rank_builds_the_tree_of_the_whole_vocabulary():
 
 def test_ranks_whose_generators_differ_accept_the_same_path():
     tree, ranks, one = expected_tree(4, 4), Ranks(), torch.ones(2)
-    sampling = step.Sampling(one, torch.tensor([99, 99]), one, one * 0)
+    sampling = common("sampling").Sampling(one, torch.tensor([99, 99]), one, one * 0)
 
     def accept(rank, group=ranks):
         torch.manual_seed(rank)

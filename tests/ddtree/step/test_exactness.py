@@ -11,11 +11,13 @@ from tests.ddtree.step.toy_decoding import (
     VOCAB,
     PenaltyLedger,
     Request,
+    Sampling,
     plain_logits,
     prefill,
     step,
     tree_step,
 )
+from tests.support.tree_step import compat
 
 
 @pytest.fixture
@@ -96,7 +98,7 @@ def test_newer_releases_keep_the_slot_apart_and_ban_the_models_end_tokens(ledger
 def test_sampled_text_has_the_distribution_of_plain_decoding_beside_greedy_requests(ledger):
     count, temperature = 3000, 1.5
     requests = [Request(0, output_ids=[0]) for _ in range(count + 1)]
-    sampling = step.Sampling(
+    sampling = Sampling(
         temperatures=torch.tensor([[1.0]] + [[temperature]] * count),
         top_ks=torch.tensor([1] + [4] * count),
         top_ps=torch.ones(count + 1),
@@ -117,14 +119,14 @@ def test_sampled_text_has_the_distribution_of_plain_decoding_beside_greedy_reque
 
 
 @pytest.mark.parametrize("greedy", [False, True])
-@pytest.mark.parametrize("release", ["0.5.11", "1.0.1"])
-def test_sampling_settings_are_read_from_either_form_of_batch_info(release, greedy):
+@pytest.mark.parametrize("variant", ["fields", "facts"])
+def test_sampling_settings_are_read_from_either_form_of_batch_info(variant, greedy):
     info = SimpleNamespace(temperatures=1, top_ks=2, top_ps=3, min_ps=4)
-    if release == "1.0.1":
+    if variant == "facts":
         facts = SimpleNamespace(all_greedy=greedy, truncates=True, need_min_p=False)
         vars(info).update(facts=facts, sampling_seeds=5)
     else:
         vars(info).update(is_all_greedy=greedy, sampling_seed=5, need_min_p_sampling=False)
         vars(info).update(need_top_k_sampling=False, need_top_p_sampling=True)
-    expected = None if greedy else step.Sampling(1, 2, 3, 4, 5, 6, True, False)
-    assert step.Sampling.of(info, 6) == expected
+    expected = None if greedy else Sampling(1, 2, 3, 4, 5, 6, True, False)
+    assert compat("sampling_info", variant).sampling_of(info, 6) == expected

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from tests.support.tree_step import common
@@ -17,19 +18,18 @@ def test_a_padded_batch_is_planned_from_host_lengths_alone(monkeypatch):
     planned, packed = {}, []
     monkeypatch.setattr(flashinfer, "pack_mask", lambda *args: packed.append(args))
     wrapper = SimpleNamespace(
-        begin_forward=None,
+        begin_forward=object(),
+        is_cuda_graph_enabled=True,
         _custom_mask_buf=on_device(999, torch.uint8),
         _mask_indptr_buf=on_device(4),
     )
-    backend = SimpleNamespace(
-        get_cuda_graph_seq_len_fill_value=lambda: 1,
-        ddtree_host_plan=lambda *_, **options: planned.update(options),
-        prefill_cuda_graph_metadata={3: [wrapper]},
-    )
-    flashinfer.ReplayPlans(backend, width=10).host_prefix_lens = torch.tensor([5, 30])
+    planner = flashinfer.ReplayPlanner(10, 1, lambda *_, **options: planned.update(options))
+    planner.prefix_lens_cpu = torch.tensor([5, 30])
     mask = on_device(999, torch.bool)
 
-    wrapper.begin_forward(on_device(4), on_device(4), custom_mask=mask)
+    assert planner.plan_for(wrapper) is wrapper.begin_forward  # Capture needs the real plan.
+    planner.captured = True
+    planner.plan_for(wrapper)(on_device(4), on_device(4), custom_mask=mask)
 
     assert {name: torch.as_tensor(value).tolist() for name, value in planned.items()} == {
         "qo_indptr_host": [0, 10, 20, 30],
@@ -39,3 +39,12 @@ def test_a_padded_batch_is_planned_from_host_lengths_alone(monkeypatch):
         "max_kv_len": 40,
     }
     assert [args[0] is mask for args in packed] == [True]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dispatch_reason", "served"),
+    [("fa2", None, True), ("fa2", "SLIDING_WINDOW", False), ("auto", None, False)],
+)
+def test_a_second_wrapper_or_other_kernels_keep_flashinfers_plan(kernels, dispatch_reason, served):
+    backend = SimpleNamespace(prefill_backend=kernels, dispatch_reason=dispatch_reason)
+    assert flashinfer.ReplayPlanner.serves(backend) is served

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
-from tests.ddtree.step.toy_decoding import PenaltyLedger, Request, step
+from tests.ddtree.step.toy_decoding import PenaltyLedger, Request, Sampling, step
 from tests.support.tree_step import common
 
 utils, metrics = common("ddtree_utils"), common("metrics")
@@ -85,7 +85,7 @@ def test_a_step_never_waits_and_its_launches_are_fixed(launches, batch, budget, 
     ledger, sampling, bias = PenaltyLedger(99, VOCAB, "meta"), None, None
     if sampled:
         ledger.admit([Request(1, frequency_penalty=1.0)])
-        sampling = step.Sampling(empty(batch, 1), numbers, empty(batch), empty(batch))
+        sampling = Sampling(empty(batch, 1), numbers, empty(batch), empty(batch))
         bias = empty(batch, VOCAB)
 
     for _ in range(2):

@@ -19,7 +19,7 @@ def test_totals_add_up_over_requests_and_steps():
     first = counter.poll()
     record(counter, 4, (4, 3, 1), (4, 1, 1))
     totals = counter.read()
-    assert totals.as_dict() == {
+    assert vars(totals) == {
         "steps": 4,
         "nodes": 22,
         "accepted_depth": 6,

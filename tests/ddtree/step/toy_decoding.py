@@ -7,7 +7,7 @@ import torch
 
 from tests.support.tree_step import common
 
-step = common("step")
+step, Sampling = common("step"), common("sampling").Sampling
 PenaltyLedger = common("penalties").PenaltyLedger
 
 VOCAB, EOS, DEPTH = 6, 5, 3
@@ -32,6 +32,10 @@ class Request:
 
     @property
     def sampling_params(self):
+        return self
+
+    @property
+    def kv(self):
         return self
 
     def finished(self):

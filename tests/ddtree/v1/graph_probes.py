@@ -19,7 +19,7 @@ READS = {"item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__index__", "
 DATA_SIZED = {"nonzero", "masked_select", "_local_scalar_dense", "_unique2", "bincount"}
 # An upload from pageable memory waits for the stream.
 UPLOADS = {"tensor", "as_tensor"}
-waits, launches = Counter(), Counter()
+waits, launches, plans = Counter(), Counter(), Counter()
 
 
 def caller():
@@ -62,6 +62,7 @@ def counting():
 
     waits.clear()
     launches.clear()
+    plans.clear()
     InterpretedFunction.run = counted
     try:
         with CountReads(), CountOperators():
@@ -69,7 +70,7 @@ def counting():
     finally:
         InterpretedFunction.run = run
     with (SWITCHES / "costs.jsonl").open("a") as file:
-        print(json.dumps({"waits": waits, "launches": launches}), file=file)
+        print(json.dumps({"waits": waits, "launches": launches, "plans": plans}), file=file)
 
 
 def describe(stage):
@@ -114,13 +115,13 @@ def watch_worker(module):
     worker.forward_batch_generation = stepped
 
 
-def count_flashinfers_waits(module):
+def count_flashinfers_plans(module):
     wrapper = module.BatchPrefillWithPagedKVCacheWrapper
     plan = wrapper.plan
 
     def counted(self, *args, custom_mask=None, **options):
-        # The real plan reads three tables back, and with a mask its packed size too.
-        waits["flashinfer"] += 3 + (custom_mask is not None)
+        # test_flashinfer_syncs.py counts the synchronisations in each kind of plan.
+        plans["causal" if custom_mask is None else "masked"] += 1
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             plan(self, *args, custom_mask=custom_mask, **options)
 
@@ -163,7 +164,7 @@ def plant_mask_fault(module):
 
 
 after_import("sglang.srt.speculative.ddtree.worker", watch_worker)
-after_import("sglang.srt.layers.attention.flashinfer_backend", count_flashinfers_waits)
+after_import("sglang.srt.layers.attention.flashinfer_backend", count_flashinfers_plans)
 after_import("sglang.srt.model_executor.cuda_graph_runner", plant_graph_faults)
 after_import("sglang.srt.model_executor.runner.decode_cuda_graph_runner", plant_graph_faults)
 after_import("sglang.srt.speculative.ddtree.layout", plant_mask_fault)

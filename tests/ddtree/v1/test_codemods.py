@@ -1,10 +1,18 @@
 """The first worker's codemods, before and after."""
 
 import ast
+from types import SimpleNamespace
 
 import pytest
 
-from patches.ddtree.codemods import inputs_v1, mask_policy, runner_v1, server_info, worker_v1
+from patches.ddtree.codemods import (
+    inputs,
+    runner_v1,
+    server_info,
+    tree_mask,
+    tree_recurrence,
+    worker_v1,
+)
 from patchkit.codemods import assert_codemod, sample_tree
 from patchkit.errors import DoesNotFit
 
@@ -21,17 +29,47 @@ def in_order(code, *parts):
 
 
 POLICY = """
+from __future__ import annotations
+
+class AttentionBackend:
+    name = None
+
+    def forward(self): ...
+
 def resolve_dflash_verify_mask_policy(attn_backend):
     return "stock", False
 """
 
 
 def test_a_trees_backend_overrules_the_mask_policy_and_any_other_keeps_it():
-    namespace = {}
-    exec(applied(mask_policy, POLICY).read("sample.py"), namespace)
-    policy = namespace["resolve_dflash_verify_mask_policy"]
-    assert policy(type("Flash", (), {"ddtree_needs_mask": True})()) == ("Flash", True)
-    assert policy(object()) == ("stock", False)
+    path, namespace = "srt/layers/base_attn_backend.py", {}
+    exec(applied(tree_mask, {path: POLICY}).read(path), namespace)
+    policy, backend = (
+        namespace["resolve_dflash_verify_mask_policy"],
+        namespace["AttentionBackend"](),
+    )
+    assert policy(backend) == ("stock", False)
+    backend.needs_tree_mask = True
+    assert policy(backend) == ("AttentionBackend", True)
+
+
+DISPATCHER = """
+class GDNKernelDispatcher:
+    def target_verify(self, A_log, **kwargs):
+        return self.verify_kernel.target_verify(A_log=A_log, **kwargs)
+"""
+
+
+@pytest.mark.parametrize(("links", "kernel"), [(None, "flashinfer"), ([-1, 0, 0], "triton")])
+def test_only_a_tree_is_taken_off_flashinfers_recurrent_kernel(links, kernel):
+    def named(name):
+        return SimpleNamespace(target_verify=lambda **_: name)
+
+    namespace = {"TritonGDNKernel": lambda: named("triton")}
+    exec(applied(tree_recurrence, DISPATCHER).read("sample.py"), namespace)
+    dispatcher = namespace["GDNKernelDispatcher"]()
+    dispatcher.verify_kernel = named("flashinfer")
+    assert dispatcher.target_verify(0, retrieve_parent_token=links) == kernel
 
 
 @pytest.mark.parametrize(
@@ -50,7 +88,7 @@ def test_the_counters_join_the_reply_wherever_it_is_built(owner, scheduler, stat
 
 
 def test_both_inputs_carry_parents_depths_and_positions():
-    tree = applied(inputs_v1, "class DFlashVerifyInput:\n    positions: int\n")
+    tree = applied(inputs, "class DFlashVerifyInput:\n    positions: int\n")
 
     def fields(name):
         body = tree.find_class(name).node.body
@@ -114,7 +152,10 @@ class ModelRunnerKVCacheMixin:
 
     def _init_pools(self):
         extra_max_context_len = 4
-        self.pool = HybridReqToTokenPool(size=1)
+        max_spec_draft_tokens = 17
+        self.req_to_token_pool = HybridReqToTokenPool(
+            speculative_num_draft_tokens=max_spec_draft_tokens,
+        )
 
 class ScheduleBatch:
     def new_tokens_required_next_decode(self):
@@ -126,8 +167,8 @@ class ScheduleBatch:
 def test_everything_that_the_runner_sizes_by_width_goes_through_the_schedule():
     code = applied(runner_v1, RUNNER).read("sample.py")
     for name in ("init_attention_backend", "kernel_warmup", "handle_max_mamba_cache"):
-        assert f"@ddtree_stages.at_narrowest_width\n    def {name}(" in code
-    assert "@ddtree_stages.for_each_tier\n    def init_device_graphs(" in code
-    assert "ddtree_memory.sized_by_schedule(self, HybridReqToTokenPool)(size=1)" in code
-    assert in_order(code, "extra_max_context_len = 4", "extra_max_context_len += ", "self.pool")
+        assert f"@at_narrowest_width\n    def {name}(" in code
+    assert "@for_each_tier\n    def init_device_graphs(" in code
+    assert in_order(code, "pool_width = node_state_width(", "draft_tokens=pool_width")
+    assert in_order(code, "extra_max_context_len = 4", "extra_max_context_len += ", "HybridReq")
     assert in_order(code, "spec_tokens = server_args", "= slots_to_reserve(", "return spec_tokens")

@@ -128,22 +128,28 @@ class Costs:
 
 
 class FlashInferPlans:
-    def test_a_trees_plan_waits_for_the_device_no_more_than_the_chains(self, rig):
-        def waits(size):
+    drafter_plans = 0  # The second worker's tests give the drafter the Triton backend.
+
+    def test_a_trees_replay_calls_flashinfers_plan_as_the_chains_does(self, rig):
+        def plans(size):
             step = counted_steps(rig, *map(Costs.silent, range(size)))[0]
             rig.settle()
-            return step["waits"].get("flashinfer", 0)
+            return step["plans"]
 
-        chain = waits(4)
-        assert waits(1) == waits(2) == chain
+        chain = plans(4)
+        assert plans(1) == plans(2) == chain and "masked" not in chain
         with rig.switched_on("no-graphs"):
-            assert waits(1) > waits(4)  # There FlashInfer packs the mask itself.
+            # There FlashInfer packs the mask, in each of the target's plans and no other.
+            tree, chain = plans(1), plans(4)
+        assert sum(tree.values()) == chain["causal"] and "masked" not in chain
+        assert tree.get("causal", 0) == self.drafter_plans < chain["causal"]
 
 
 class TestFlashInfer(Masks, Costs, FlashInferPlans):
     """SGLang's default on the cards that DDTree is made for."""
 
     flags = "--attention-backend flashinfer"
+    drafter_plans = 1
 
 
 @pytest.mark.releases

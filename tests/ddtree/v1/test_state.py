@@ -47,14 +47,12 @@ def kv_pool(slots):
 
 def test_a_window_pool_moves_kv_between_its_own_slots():
     full, window = kv_pool(8), kv_pool(4)
-    pool = SimpleNamespace(
-        full_kv_pool=full, swa_kv_pool=window, translate_loc_from_full_to_swa=lambda s: 7 - s
-    )
-    state.PathMover(pool).move(torch.tensor([[0, 3]]), torch.tensor([4, 5, 6, 7]))
+    mover = state.PathMover(state.kv_buffers(full), state.kv_buffers(window), lambda s: 7 - s)
+    mover.move(torch.tensor([[0, 3]]), torch.tensor([4, 5, 6, 7]))
     assert full.k_buffer[0][:, 0].tolist() == [0, 1, 2, 3, 4, 7, 6, 7]
     assert window.k_buffer[0][:, 0].tolist() == [0, 1, 0, 3]
 
 
 def test_a_pool_of_unknown_layout_is_refused():
     with pytest.raises(ValueError, match="cannot move KV in a SimpleNamespace"):
-        state.PathMover(SimpleNamespace())
+        state.kv_buffers(SimpleNamespace())

@@ -2,29 +2,28 @@
 
 In a sample, `+` marks a line that the codemod adds and `-` one that it removes.
 """
-# ruff: noqa: E501
 
-import runpy
 import textwrap
-from pathlib import Path
 
 import pytest
 
-from patchkit.codemods import assert_codemod, sample_tree
+from patchkit import series
+from patchkit.codemods import sample_tree
 from patchkit.errors import DoesNotFit
-
-CODEMODS = Path(__file__).parents[3] / "patches" / "ddtree" / "codemods"
+from tests.support.launch import CHECKOUT
 
 
 def codemod(name):
-    return runpy.run_path(str(CODEMODS / f"{name}_v2.py"))["apply"]
+    return series.load_module(series.find(CHECKOUT, "ddtree"), f"codemods/{name}_v2.py").apply
 
 
 def check(name, marked, path="srt/sample.py", **others):
     lines = textwrap.dedent(marked).strip("\n").splitlines()
     before, after = ("".join(f"{x[1:]}\n" for x in lines if x[:1] != mark) for mark in "+-")
     beside = {f"srt/{module}.py": text for module, text in others.items()}
-    assert_codemod(codemod(name), before={path: before, **beside}, after={path: after})
+    tree = sample_tree({path: before, **beside})
+    codemod(name)(tree)
+    assert tree.read(path) == after
 
 
 def test_the_tree_replaces_the_verify_input_whatever_the_batch_is_called():
@@ -33,7 +32,8 @@ def test_the_tree_replaces_the_verify_input_whatever_the_batch_is_called():
         """
          class DFlashWorkerV2:
              block_size = 8
-        +    verifies_trees = False
+        +
+        +    verifies_trees = False  # True in DDTreeWorker.
 
              def forward_batch_generation(self, work):
                  idle = DFlashVerifyInput()
@@ -41,6 +41,7 @@ def test_the_tree_replaces_the_verify_input_whatever_the_batch_is_called():
         +        if self.verifies_trees:
         +            verify_input = self._build_ddtree_verify_input(work, verify_input)
         """,
+        inputs="class DDTreeVerifyInput:\n    parents = None\n",
     )
 
 
@@ -52,12 +53,20 @@ def test_the_stock_walk_takes_the_paths_tokens_in_place_of_its_argmax():
              def forward_batch_generation(self, batch):
                  logits_output = target_out.logits_output
         +        if self.verifies_trees:
-        +            self._accept_ddtree_path(batch, verify_input, logits_output, draft_tokens)
+        +            self._path_tokens = self._accept_ddtree_path(
+        +                batch, verify_input, logits_output, draft_tokens
+        +            )
         +            sampling_info = None  # Penalties, bias and sampling are done.
 
-             def walk(self, x):
-        -        top = torch.argmax(x, dim=-1)
-        +        top = self.accepted_path.tokens if self.verifies_trees else torch.argmax(x, dim=-1)
+             def _next_accept_bonus_buffers(self, bs): ...
+        +
+        +    def _target_predict(self, logits: torch.Tensor) -> torch.Tensor:
+        +        \"""The target's token at each position. A tree's walk has chosen them already.\"""
+        +        return self._path_tokens if self.verifies_trees else torch.argmax(logits, dim=-1)
+
+             def walk(self, next_token_logits):
+        -        top = torch.argmax(next_token_logits, dim=-1)
+        +        top = self._target_predict(next_token_logits)
                  out = self._next_accept_bonus_buffers(bs)
         """,
     )
@@ -81,11 +90,12 @@ def test_the_pipeline_adjusts_the_trees_rows_before_the_path_is_accepted():
          class DFlashWorkerV2:
              def forward_batch_generation(self, batch):
         +        if self.verifies_trees:
-        +            verify = verify_input.as_verify_step(verify)
+        +            verify = self.acceptor.bind(verify, verify_input)
                  logits, info = verify.adjust(logits_output)
         +        if self.verifies_trees:
-        +            self._accept_ddtree_path(batch, verify_input, logits_output, draft_tokens)
-        +            target_predict = self.accepted_path.tokens
+        +            target_predict = self._accept_ddtree_path(
+        +                batch, verify_input, logits_output, draft_tokens
+        +            )
                  accept = self._accept_block(target_predict=target_predict)
         """,
     )
@@ -119,24 +129,32 @@ def test_the_target_starts_at_the_mean_width_and_captures_no_verify_graph_itself
         "runner",
         """
          import torch
-        +from sglang.srt.speculative.ddtree import memory as ddtree_memory
+        +from sglang.srt.speculative.ddtree.memory import at_mean_width
+        +from sglang.srt.speculative.ddtree.tiers import Stage, is_tree_target
 
          class ModelRunner:
-        +    @ddtree_memory.at_mean_width
+             model = None
+        +
+        +    # DDTree only: the attention backend and CUDA graphs of each tier of its schedule.
+        +    ddtree_stages: tuple[Stage, ...] = ()
+
+        +    @at_mean_width
              def init_attention_backends(self):
                  pass
 
-        +    @ddtree_memory.at_mean_width
+        +    @at_mean_width
              def init_cuda_graphs(self, capture_decode_cuda_graph=True):
-        +        if self.spec_algorithm.is_ddtree() and not self.is_draft_worker:
+                 # warm_up(self.model)
+        +        if is_tree_target(self):
         +            capture_decode_cuda_graph = False  # DDTreeWorker captures them by tier.
                  pass
 
              def init_decode_cuda_graph(self):
-        +        if hasattr(self, "ddtree_stages") and not hasattr(self.attn_backend, "ddtree_needs_mask"):
+        +        if self.ddtree_stages:
         +            from sglang.srt.speculative.ddtree.stages import build_stages
         +
-        +            return build_stages(self)  # Which comes back here for each tier.
+        +            # It clears `ddtree_stages`, and calls this method for each tier.
+        +            return build_stages(self)
                  pass
         """,
     )
@@ -170,6 +188,9 @@ def test_the_budget_prices_whole_states_at_the_schedules_width():
     check(
         "state_budget_tuples",
         """
+         import torch
+        +from sglang.srt.speculative.ddtree.memory import extra_state_gb, priced_width
+
          class Pools:
              def _linear_lossless_verify_enabled(self):
         +        if self.spec_algorithm.is_ddtree():
@@ -177,29 +198,14 @@ def test_the_budget_prices_whole_states_at_the_schedules_width():
                  return True
 
              def _handle_max_mamba_cache(self):
-        +        from sglang.srt.speculative.ddtree.memory import extra_state_gb, priced_width
-        +
         +        total_rest_memory -= extra_state_gb(self.mambaish_config)
         -        D = max_speculative_num_draft_tokens()
         +        D = priced_width(max_speculative_num_draft_tokens())
 
              def _spec_intermediate_bytes(self):
-        +        from sglang.srt.speculative.ddtree.memory import priced_width
         -        states = max_speculative_num_draft_tokens()
         -        tuples = max_speculative_num_draft_tokens()
         +        states = priced_width(max_speculative_num_draft_tokens())
         +        tuples = priced_width(max_speculative_num_draft_tokens())
         """,
-    )
-
-
-def test_the_backend_hands_out_the_plan_that_reads_host_lengths():
-    check(
-        "flashinfer_plan",
-        """
-         class FlashInferAttnBackend:
-             needs_cpu_seq_lens = True
-        +    ddtree_host_plan = staticmethod(fast_prefill_plan)
-        """,
-        path="srt/flashinfer_backend.py",
     )

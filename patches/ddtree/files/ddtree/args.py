@@ -1,121 +1,156 @@
-"""DDTree's part in SGLang's argument handling, in the order in which SGLang calls it."""
+"""DDTree's part in SGLang's argument handling, in the order that SGLang calls it."""
 
 from __future__ import annotations
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
 
-from .config import Arguments, Recurrence
-from .refusals import (
-    refuse_drafter,
-    refuse_features,
-    refuse_flags,
-    refuse_target,
-)
-from .schedule import AUTO, BudgetSchedule, parse_schedule
+from .backend_choice import chain_backend, choose_tree_backend
+from .command_line import Refusal, raise_refusals
+from .refusals import all_refusals, unsafe_hybrid
+from .schedule import AUTO, BudgetSchedule, chain_only_reason, parse_schedule
+from .settings import Recurrence
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+    from .config import Startup
 
 logger = logging.getLogger(__name__)
 
-# SGLang's convolution over a tree is unrolled by width; above this it compiles for a minute.
+# SGLang unrolls its convolution over a tree by width. Above this budget the kernel
+# takes a minute to compile.
 SLOW_HYBRID_BUDGET = 32
 
 
-def prepare_ddtree_args(server_args: Any) -> None:
-    """Runs before DFlash's handling, whose refusals differ by release and name no fix."""
-    args = Arguments(server_args)
-    if not args.selects_ddtree():
+def prepare_ddtree_args(server_args: ServerArgs) -> None:
+    """Runs before DFlash's handling, whose own refusals name no fix."""
+    if (startup := _if_ddtree(server_args)) is None:
         return
-    refuse_flags(args)
-    refuse_features(args)
-    refuse_drafter(args)
-    args.declare(speculative_algorithm="DDTREE", speculative_num_draft_tokens=_block_alias(args))
+    raise_refusals(all_refusals(startup))
+    startup.declare(
+        speculative_algorithm="DDTREE",
+        speculative_num_draft_tokens=_block_size_alias(startup),
+    )
 
 
-def resolve_ddtree_args(server_args: Any) -> None:
-    """Runs after DFlash's handling, which leaves the block size in speculative_num_draft_tokens.
+def resolve_ddtree_args(server_args: ServerArgs) -> None:
+    """Runs after DFlash's, which puts the block size in speculative_num_draft_tokens.
 
-    That field sizes the attention backend, the state buffers and the scheduler's reserve, so it
-    grows to the tree's width. The drafter keeps its block in speculative_dflash_block_size.
+    That field sizes the attention backend, the state buffers and the scheduler's KV
+    reserve, so it grows to the tree's width. The drafter keeps its block size in
+    speculative_dflash_block_size.
     """
-    args = Arguments(server_args)
-    if not args.selects_ddtree():
+    if (startup := _if_ddtree(server_args)) is None:
         return
-    block_size = args.speculative_num_draft_tokens
+    block_size = startup.args.speculative_num_draft_tokens
+    assert block_size is not None
     if block_size < 2:
-        raise ValueError(
+        message = (
             f"DDTREE has nothing to draft with a block of {block_size}. "
             "Pass --speculative-dflash-block-size 2 or more."
         )
-    schedule = _schedule(args, block_size)
-    args.declare(
+        sizes = ("--speculative-dflash-block-size", "--speculative-num-draft-tokens")
+        raise_refusals([Refusal(message, dict.fromkeys(sizes))])
+    schedule = _schedule(startup, block_size)
+    startup.declare(
         speculative_dflash_block_size=block_size,
         speculative_num_draft_tokens=_reserve(schedule, block_size),
         speculative_ddtree_schedule=str(schedule),
+        speculative_ddtree_attention_backend=choose_tree_backend(startup),
     )
-    if schedule.tiers[0].budget > SLOW_HYBRID_BUDGET and args.recurrence() is not Recurrence.NONE:
+    hybrid = startup.recurrence() is not Recurrence.NONE
+    if hybrid and schedule.tiers[0].budget > SLOW_HYBRID_BUDGET:
         logger.warning(
-            "On a hybrid model, a DDTREE budget above %d makes SGLang's convolution kernel slow "
-            "to compile, which can stall start-up or a step for minutes. Lower "
-            "--speculative-ddtree-budget if it does.",
+            "On a hybrid model, a DDTREE budget above %d makes SGLang's convolution "
+            "kernel slow to compile, which can stall start-up or a step for minutes. "
+            "Lower --speculative-ddtree-budget if it does.",
             SLOW_HYBRID_BUDGET,
         )
-    if args.enable_mixed_chunk:
-        args.declare(enable_mixed_chunk=False)
-        logger.warning("--enable-mixed-chunk is switched off: DDTREE verifies whole batches.")
-
-
-def check_ddtree_args(server_args: Any) -> None:
-    """Runs in check_server_args, once SGLang has settled every default."""
-    args = Arguments(server_args)
-    if not args.selects_ddtree():
-        return
-    refuse_flags(args)
-    refuse_features(args)
-    if not args.has_model():
-        return
-    if args.speculative_ddtree_schedule == AUTO or args.speculative_dflash_block_size is None:
-        raise RuntimeError(
-            "--speculative-algorithm DDTREE did not pass through DFlash's argument handling, so "
-            "this SGLang is only partly patched. Apply the whole ddtree series."
+    if startup.args.enable_mixed_chunk:
+        startup.declare(enable_mixed_chunk=False)
+        logger.warning(
+            "--enable-mixed-chunk is switched off: DDTREE verifies whole batches."
         )
-    refuse_target(args)
+
+
+def check_ddtree_args(server_args: ServerArgs) -> None:
+    """Runs in check_server_args, once SGLang has settled every default."""
+    if (startup := _if_ddtree(server_args)) is None:
+        return
+    raise_refusals(all_refusals(startup))
+    if not startup.has_model():
+        return
+    args = startup.args
+    block_size = args.speculative_dflash_block_size
+    if args.speculative_ddtree_schedule == AUTO or block_size is None:
+        raise RuntimeError(
+            "--speculative-algorithm DDTREE did not pass through DFlash's argument "
+            "handling, so this SGLang is only partly patched. Apply the whole ddtree "
+            "series."
+        )
+    if startup.recurrence() is Recurrence.OTHER:
+        logger.warning(
+            "--speculative-ddtree-allow-hybrid-unsafe is set. %s",
+            unsafe_hybrid(startup),
+        )
     logger.info(
-        "DDTREE: draft block %d, --speculative-ddtree-schedule %s.",
-        args.speculative_dflash_block_size,
+        "DDTREE: draft block %d, --speculative-ddtree-schedule %s. Trees are verified "
+        "on %s (--speculative-ddtree-attention-backend), and the chain on %s.",
+        block_size,
         args.speculative_ddtree_schedule,
+        args.speculative_ddtree_attention_backend,
+        chain_backend(args),
     )
+    schedule = _schedule(startup, block_size)
+    if reason := chain_only_reason(schedule, args.speculative_ddtree_topk_cap):
+        logger.warning("DDTREE will verify only DFlash's chain, because %s.", reason)
 
 
-def _schedule(args: Arguments, block_size: int) -> BudgetSchedule:
+def _if_ddtree(server_args: ServerArgs) -> Startup | None:
+    from .compat.arguments import resolved
+
+    if str(resolved(server_args).speculative_algorithm).upper() != "DDTREE":
+        return None
+    # Not at the top: it imports transformers, which other servers may not need yet.
+    from .config import Startup
+
+    return Startup(server_args)
+
+
+def _schedule(startup: Startup, block_size: int) -> BudgetSchedule:
     return parse_schedule(
-        args.speculative_ddtree_schedule,
-        ceiling=args.speculative_ddtree_budget,
+        startup.args.speculative_ddtree_schedule,
+        ceiling=startup.args.speculative_ddtree_budget,
         block_size=block_size,
-        hybrid=args.recurrence() is not Recurrence.NONE,
+        hybrid=startup.recurrence() is not Recurrence.NONE,
     )
 
 
 def _reserve(schedule: BudgetSchedule, block_size: int) -> int:
-    """Slots that one request needs in a step: the drafter and the target use the same ones."""
+    """KV slots that a request needs in a step, for the drafter or the target."""
     return max(schedule.max_width, block_size)
 
 
-def _block_alias(args: Arguments) -> int | None:
-    """--speculative-num-draft-tokens as DFlash reads it: another name for the block size."""
-    tokens, block_size = args.speculative_num_draft_tokens, args.speculative_dflash_block_size
+def _block_size_alias(startup: Startup) -> int | None:
+    """--speculative-num-draft-tokens, which DFlash reads as the block size."""
+    tokens = startup.args.speculative_num_draft_tokens
+    block_size = startup.args.speculative_dflash_block_size
     if tokens is None or tokens == block_size:
         return tokens
     if block_size is None:
         from sglang.srt.speculative.dflash_utils import parse_dflash_draft_config
 
-        trained = parse_dflash_draft_config(draft_hf_config=args.draft_config())
-        if tokens <= trained.resolve_block_size(default=tokens):
+        trained = parse_dflash_draft_config(draft_hf_config=startup.draft_config())
+        if tokens <= (trained.resolve_block_size(default=tokens) or tokens):
             return tokens
-    elif tokens == _reserve(_schedule(args, block_size), block_size):
-        # Arguments that were resolved once and are passed in again.
+    elif tokens == _reserve(_schedule(startup, block_size), block_size):
+        # These arguments were resolved once already, and are passed in again.
         return None
-    raise ValueError(
-        f"DDTREE works out --speculative-num-draft-tokens itself, and {tokens} is not the "
-        "drafter's block size. Drop the flag: --speculative-ddtree-budget sizes the tree, and "
-        "--speculative-dflash-block-size the drafter's block."
+    message = (
+        f"DDTREE works out --speculative-num-draft-tokens itself, and {tokens} is not "
+        "the drafter's block size. Drop the flag: --speculative-ddtree-budget sizes "
+        "the tree, and --speculative-dflash-block-size the drafter's block."
     )
+    raise_refusals([Refusal(message, {"--speculative-num-draft-tokens": None})])
+    return None

@@ -2,42 +2,110 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
-from .layout import TreeLayout, leaf_backends
-from .schedule import Tier
+from sglang.srt.layers.attention.attention_registry import (
+    ATTENTION_BACKENDS,
+    attn_backend_wrapper,
+)
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
+
+from .compat.graph_mask import graph_mask
+from .compat.host_plan import host_plan
+from .compat.names import ForwardMode
+from .flashinfer import ReplayPlanner
+from .layout import TreeLayout
+from .pools import node_states
 from .state import node_state_view
 from .tiers import Stage, largest_batch
+from .window import DepthWindow
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+    from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
+    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from .schedule import Tier
 
 
-def stage_without_graphs(runner: Any, tier: Tier, *, causal: bool, overshoot: int = 0) -> Stage:
-    """Call it while SGLang's arguments hold the tier's width and top-k.
+@runtime_checkable
+class _SizedByContext(Protocol):
+    """Most attention backends are; torch_native, for one, is not."""
 
-    A `causal` stage has no mask. `overshoot` is how far past the context limit a prefix can end.
+    max_context_len: int
+
+
+def stage_without_graphs(
+    runner: ModelRunner, tier: Tier, *, tree_backend: str | None, overshoot: int = 0
+) -> Stage:
+    """Call this while SGLang's arguments hold the tier's width and top-k.
+
+    Args:
+        tree_backend: the name of the backend that takes the tree's mask. None builds
+            the server's own backend, for a chain, which needs no mask.
+        overshoot: how far past the context limit a prefix can end.
     """
-    backend = runner._get_attention_backend()
-    backend.ddtree_needs_mask = not causal
-    for leaf in leaf_backends(backend):
-        leaf.ddtree_needs_mask = not causal
-        # Graph buffers are sized by this, and a step at the context limit reaches past it.
-        if hasattr(leaf, "max_context_len"):
-            leaf.max_context_len += tier.width + overshoot
-        if not causal:
-            _verify_with_triton(getattr(leaf, "kernel_dispatcher", None))
-    largest = largest_batch(runner, tier)
-    pool = getattr(runner.req_to_token_pool, "mamba_pool", None)
-    return Stage(
-        tier=tier,
-        attn_backend=backend,
-        graph_runner=None,
-        layout=None if causal else TreeLayout(backend, tier.width, largest, runner.device),
-        mamba_cache=pool and node_state_view(pool.mamba_cache, largest, tier.width),
-    )
+    max_batch = largest_batch(runner, tier)
+    layout = None
+    if tree_backend is None:
+        backend = runner._get_attention_backend()
+    else:
+        runner.init_new_workspace = False
+        full_attention = ATTENTION_BACKENDS[tree_backend](runner)
+        layout = _layout_for(
+            full_attention, tree_backend, tier.width, max_batch, runner
+        )
+        backend = attn_backend_wrapper(runner, full_attention)
+    # Graph buffers are sized by this, and a step at the context limit reaches past it.
+    if isinstance(verifier := _verifier(runner, backend), _SizedByContext):
+        verifier.max_context_len += tier.width + overshoot
+    backend.needs_tree_mask = layout is not None
+
+    if (states := node_states(runner)) is not None:
+        states = node_state_view(states, max_batch, tier.width)
+    return Stage(tier, backend, None, layout, states)
 
 
-def _verify_with_triton(kernels: Any) -> None:
-    """FlashInfer's recurrent kernel, once chosen for prefill, also verifies, and it has no tree."""
-    if type(kernels).__name__ == "GDNKernelDispatcher":
-        from sglang.srt.layers.attention.linear.kernels.gdn_triton import TritonGDNKernel
+def _verifier(runner: ModelRunner, backend: AttentionBackend) -> AttentionBackend:
+    """The full-attention backend that runs a verify step, inside any wrappers."""
+    # The imports are not at the top, because they load kernels that few servers need.
+    if runner.prefill_attention_backend_str != runner.decode_attention_backend_str:
+        from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
 
-        kernels.verify_kernel = TritonGDNKernel()
+        if isinstance(backend, HybridAttnBackend):
+            return _verifier(runner, backend._select_backend(ForwardMode.TARGET_VERIFY))
+    if isinstance(runner.req_to_token_pool, HybridReqToTokenPool):
+        from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
+            HybridLinearAttnBackend,
+        )
+
+        if isinstance(backend, HybridLinearAttnBackend):
+            return _verifier(runner, backend.full_attn_backend)
+    return backend
+
+
+def _layout_for(
+    backend: AttentionBackend,
+    name: str,
+    width: int,
+    max_batch: int,
+    runner: ModelRunner,
+) -> TreeLayout:
+    """Set the backend's hooks for trees. FlashAttention needs none."""
+    device = str(runner.device)
+    layout = TreeLayout(width, device)
+    if name == "triton":
+        triton = cast("TritonAttnBackend", backend)
+        layout.graph_mask = partial(graph_mask, triton)
+        if (size := triton.sliding_window_size or 0) > 0:
+            layout.window = DepthWindow(size, width, max_batch, device)
+            triton.tree_window = layout.window
+    elif name == "flashinfer":
+        flashinfer = cast("FlashInferAttnBackend", backend)
+        if ReplayPlanner.serves(flashinfer):
+            padding = flashinfer.get_cuda_graph_seq_len_fill_value()
+            layout.planner = ReplayPlanner(width, padding, host_plan())
+            flashinfer.tree_planner = layout.planner
+    return layout

@@ -1,75 +1,95 @@
-"""Plan a tree's FlashInfer replays with no more waits for the device than the chain's.
+"""Plan a tree's CUDA graph replay on FlashInfer with no added synchronization.
 
-Given a mask, FlashInfer's plan reads its packed size back from the device, and SGLang's plan from
-host lengths takes none. But the mask has no part in a plan: the captured kernel just reads it from
-two buffers. So a replay is planned as the chain's is, and our kernel fills those buffers.
+Given a mask, FlashInfer's `plan` reads the mask's packed size back from the device.
+But the mask has no part in the plan itself: the captured kernel only reads it from two
+buffers. So a replay is planned as DFLASH's is, and `pack_mask` fills those buffers.
+
+From 0.5.23 SGLang's `fast_prefill_plan` can pack a mask too (`pack_verify_mask.py`).
+It needs the host's lengths and uploads the offsets. `pack_mask` works from the device's
+lengths in one launch, so it also serves the releases whose host lengths lag.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .kernels.pack_mask import pack_mask
 
+if TYPE_CHECKING:
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
-class ReplayPlans:
-    """Takes over the plans of a backend's graphs. Create it once they are captured."""
+    from sglang.srt.layers.attention.flashinfer_backend import FlashInferAttnBackend
 
-    def __init__(self, backend: Any, width: int) -> None:
+
+class ReplayPlanner:
+    """FlashInferAttnBackend asks this, its `tree_planner`, how to plan a step."""
+
+    def __init__(
+        self, width: int, padding_len: int, host_plan: Callable[..., None] | None
+    ) -> None:
+        """`padding_len` is the prefix length of the rows that pad a graph."""
         self._width = width
-        self._padding = backend.get_cuda_graph_seq_len_fill_value()
-        # The series sets it in the releases whose host lengths are exact.
-        self._host_plan = getattr(backend, "ddtree_host_plan", None)
-        self.host_prefix_lens: torch.Tensor | None = None
-        for wrappers in backend.prefill_cuda_graph_metadata.values():
-            for wrapper in wrappers:
-                wrapper.begin_forward = partial(self._plan, wrapper, wrapper.begin_forward)
+        self._padding_len = padding_len
+        self._host_plan = host_plan
+        self.captured = False
+        self.prefix_lens_cpu: torch.Tensor | None = None
 
     @staticmethod
-    def serves(backend: Any) -> bool:
-        """Only FlashInfer's fa2 kernels are known to plan alike with and without a mask.
+    def serves(backend: FlashInferAttnBackend) -> bool:
+        """Only the fa2 kernels are known to plan alike with and without a mask.
 
-        A backend with a `dispatch_reason` has a second wrapper, whose lengths are not the host's.
+        A backend with a `dispatch_reason` has a second wrapper, for a sliding window
+        or cross-attention, whose lengths are not the prefix lengths.
         """
-        if not hasattr(backend, "prefill_cuda_graph_metadata"):
-            return False
         return backend.prefill_backend == "fa2" and backend.dispatch_reason is None
 
-    def _plan(
+    def plan_for(
+        self, wrapper: BatchPrefillWithPagedKVCacheWrapper
+    ) -> Callable[..., None]:
+        """What to call for `wrapper.begin_forward`. Capture needs the real plan."""
+        if self.captured and wrapper.is_cuda_graph_enabled:
+            return partial(self._plan_replay, wrapper)
+        return wrapper.begin_forward
+
+    def _plan_replay(
         self,
-        wrapper: Any,
-        plan: Callable[..., None],
-        query_starts: torch.Tensor,
-        key_starts: torch.Tensor,
+        wrapper: BatchPrefillWithPagedKVCacheWrapper,
+        qo_indptr: torch.Tensor,
+        kv_indptr: torch.Tensor,
         *args: Any,
         custom_mask: torch.Tensor,
         **options: Any,
     ) -> None:
+        args = (qo_indptr, kv_indptr, *args)
         if self._host_plan is None:
-            plan(query_starts, key_starts, *args, **options)
-        elif self.host_prefix_lens is None:
-            plan(query_starts, key_starts, *args, custom_mask=custom_mask, **options)
+            wrapper.begin_forward(*args, **options)
+        elif self.prefix_lens_cpu is None:
+            wrapper.begin_forward(*args, custom_mask=custom_mask, **options)
             return
         else:
-            lengths = self._on_the_host(self.host_prefix_lens, len(key_starts) - 1)
-            self._host_plan(wrapper, query_starts, key_starts, *args, **options, **lengths)
+            lengths = self._host_lengths(self.prefix_lens_cpu, len(kv_indptr) - 1)
+            self._host_plan(wrapper, *args, **options, **lengths)
         buffers = wrapper._custom_mask_buf, wrapper._mask_indptr_buf
-        pack_mask(custom_mask, key_starts, self._width, *buffers)
+        pack_mask(custom_mask, kv_indptr, self._width, *buffers)
 
-    def _on_the_host(self, prefix_lens: torch.Tensor, rows: int) -> dict[str, Any]:
-        """The lengths of a graph's `rows`, the last of which may pad it."""
-        keys = torch.full((rows,), self._padding + self._width, dtype=torch.int32, device="cpu")
-        keys[: len(prefix_lens)] = prefix_lens + self._width
-        key_starts = keys.new_zeros(rows + 1)
-        key_starts[1:] = keys.cumsum(0)
+    def _host_lengths(
+        self, prefix_lens: torch.Tensor, rows: int
+    ) -> dict[str, torch.Tensor | int]:
+        """The lengths of a graph's `rows`, the last of which may be padding."""
+        padding = self._padding_len + self._width
+        kv_lens = torch.full((rows,), padding, dtype=torch.int32, device="cpu")
+        kv_lens[: len(prefix_lens)] = prefix_lens + self._width
+        kv_indptr = kv_lens.new_zeros(rows + 1)
+        kv_indptr[1:] = kv_lens.cumsum(0)
+        row_starts = torch.arange(rows + 1, dtype=torch.int32, device="cpu")
         return {
-            "qo_indptr_host": torch.arange(rows + 1, dtype=torch.int32, device="cpu") * self._width,
-            "kv_indptr_host": key_starts,
-            "kv_lens_host": keys,
+            "qo_indptr_host": row_starts * self._width,
+            "kv_indptr_host": kv_indptr,
+            "kv_lens_host": kv_lens,
             "max_q_len": self._width,
-            "max_kv_len": int(keys.max()),
+            "max_kv_len": int(kv_lens.max()),
         }

@@ -1,41 +1,30 @@
-"""A tree as SGLang's attention backends read it: positions, mask, child and sibling links."""
+"""A draft tree as attention backends read it: positions, a mask, and node links."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from .flashinfer import ReplayPlans
 from .kernels.layout import MaskBuffer, write_layout
-from .kernels.tree import Tree
-from .window import DepthWindow
 
-
-def leaf_backends(backend: Any) -> Iterator[Any]:
-    """The backends that run a verify step's kernels, inside any that only dispatch to them."""
-    if "linear_attn_backend" in vars(backend):
-        yield from leaf_backends(backend.full_attn_backend)
-        yield backend.linear_attn_backend
-    elif hasattr(backend, "_select_backend"):  # One backend for prefill and one for decoding.
-        from sglang.srt.model_executor.forward_batch_info import ForwardMode
-
-        yield from leaf_backends(backend._select_backend(ForwardMode.TARGET_VERIFY))
-    else:
-        yield backend
+if TYPE_CHECKING:
+    from .flashinfer import ReplayPlanner
+    from .kernels.tree import Tree
+    from .window import DepthWindow
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A chain has positions only: the backends' causal path serves it."""
+    """A chain has only positions, because causal attention serves it."""
 
     positions: torch.Tensor  # [batch * width]
     mask: torch.Tensor | None = None  # Flat; [width, prefix + width] for each request.
-    next_token: torch.Tensor | None = None  # [batch, width]
+    next_token: torch.Tensor | None = None  # [batch, width]: each node's first child.
     next_sibling: torch.Tensor | None = None  # [batch, width]
-    replayable: bool = True  # False if the mask outgrew the buffer that the graphs read.
+    replayable: bool = True  # False if the mask outgrew the CUDA graphs' buffer.
 
 
 def chain_layout(tree: Tree, prefix_lens: torch.Tensor) -> Layout:
@@ -46,65 +35,54 @@ def chain_layout(tree: Tree, prefix_lens: torch.Tensor) -> Layout:
 
 
 class TreeLayout:
-    """Lays out trees of one width for one backend. Create it before graphs are captured."""
+    """Lays out the trees of one tier for that tier's attention backend."""
 
-    def __init__(self, backend: Any, width: int, max_batch: int, device: Any) -> None:
-        self._leaves = list(leaf_backends(backend))
-        self._windows = [
-            DepthWindow(leaf, width, max_batch)
-            for leaf in self._leaves
-            if DepthWindow.is_needed(leaf)
-        ]
+    def __init__(self, width: int, device: torch.device | str) -> None:
         self._width, self._device = width, device
-        self._masks: dict[str, MaskBuffer] = {}
-        self._plans: list[ReplayPlans] = []
+        # Gives the buffer that Triton's graphs read. Writing there saves a copy.
+        self.graph_mask: Callable[[], torch.Tensor | None] = lambda: None
+        self.window: DepthWindow | None = None
+        self.planner: ReplayPlanner | None = None
+        self._graph_buffer: MaskBuffer | None = None
+        self._own_buffer: MaskBuffer | None = None
 
     def after_capture(self) -> None:
-        flashinfer = filter(ReplayPlans.serves, self._leaves)
-        self._plans = [ReplayPlans(leaf, self._width) for leaf in flashinfer]
+        if self.planner is not None:
+            self.planner.captured = True
 
     def write(
         self,
         tree: Tree,
         prefix_lens: torch.Tensor,
         prefix_sum: int,
-        host_prefix_lens: torch.Tensor | None = None,
+        prefix_lens_cpu: torch.Tensor | None = None,
     ) -> Layout:
-        """`prefix_sum` is the sum of `prefix_lens`, or more, known without asking the device."""
-        for plans in self._plans:
-            plans.host_prefix_lens = host_prefix_lens
+        """`prefix_sum` is an upper bound, known on the host, of `prefix_lens.sum()`."""
+        if self.planner is not None:
+            self.planner.prefix_lens_cpu = prefix_lens_cpu
         batch, width = tree.depths.shape
         positions, next_token, next_sibling = tree.depths.new_empty((3, batch, width))
         positions = positions.view(-1)
-        mask = self._mask_of_size(width * (prefix_sum + batch * width))
+        captured = self.graph_mask()
+        mask = self._buffer(width * (prefix_sum + batch * width), captured)
         mask.write(
-            tree, prefix_lens, positions=positions, next_token=next_token, next_sibling=next_sibling
+            tree,
+            prefix_lens,
+            positions=positions,
+            next_token=next_token,
+            next_sibling=next_sibling,
         )
-        for window in self._windows:
-            window.write(tree, prefix_lens)
-        captured = self._captured_mask()
+        if self.window is not None:
+            self.window.write(tree, prefix_lens)
         replayable = captured is None or captured is mask.tensor
         return Layout(positions, mask.tensor, next_token, next_sibling, replayable)
 
-    def _mask_of_size(self, size: int) -> MaskBuffer:
-        captured = self._captured_mask()
+    def _buffer(self, size: int, captured: torch.Tensor | None) -> MaskBuffer:
         if captured is not None and size <= captured.numel():
-            if "captured" not in self._masks or self._masks["captured"].tensor is not captured:
-                self._masks["captured"] = MaskBuffer(captured)
-            return self._masks["captured"]
-        if "own" not in self._masks or self._masks["own"].tensor.numel() < size:
+            if self._graph_buffer is None or self._graph_buffer.tensor is not captured:
+                self._graph_buffer = MaskBuffer(captured)
+            return self._graph_buffer
+        if self._own_buffer is None or self._own_buffer.tensor.numel() < size:
             room = torch.empty(2 * size, dtype=torch.bool, device=self._device)
-            self._masks["own"] = MaskBuffer(room)
-        return self._masks["own"]
-
-    def _captured_mask(self) -> torch.Tensor | None:
-        """The buffer that Triton's graphs read. Writing there saves a copy of the whole mask.
-
-        FlashInfer has a buffer of the same name, which holds packed bits.
-        """
-        for leaf in self._leaves:
-            if hasattr(leaf, "extend_attention_fwd"):
-                if (verify_mask := getattr(leaf, "verify_mask", None)) is not None:
-                    return verify_mask.buffer
-                return getattr(leaf, "cuda_graph_custom_mask", None)
-        return None
+            self._own_buffer = MaskBuffer(room)
+        return self._own_buffer

@@ -1,8 +1,8 @@
-"""DDTree's counters. They add up on the device, so a step never waits for them."""
+"""DDTree's counters. They are summed on the device, so a step needs no sync."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 
@@ -41,9 +41,6 @@ class TreeTotals:
             self.budget,
         )
 
-    def as_dict(self) -> dict[str, int]:
-        return asdict(self)
-
 
 class TreeMetrics:
     def __init__(self) -> None:
@@ -63,7 +60,7 @@ class TreeMetrics:
             self._stream = torch.cuda.current_stream(sums.device)
 
     def poll(self) -> TreeTotals:
-        """The totals without waiting: on a GPU, those that an earlier call asked for."""
+        """The totals without a sync. On a GPU, those that an earlier call copied."""
         if self._sums is None or self._stream is None:
             return self.read()
         if self._in_flight is not None and self._in_flight[0].query():
@@ -72,11 +69,16 @@ class TreeMetrics:
         if self._in_flight is None:
             with torch.cuda.stream(self._stream):
                 sums = self._sums.to("cpu", non_blocking=True)
-            self._in_flight = self._stream.record_event(), sums, self._steps, self._budget
+            self._in_flight = (
+                self._stream.record_event(),
+                sums,
+                self._steps,
+                self._budget,
+            )
         return self._totals
 
     def read(self) -> TreeTotals:
-        """The totals of every recorded step, for which this waits."""
+        """The totals of every recorded step. This synchronizes with the device."""
         if self._stream is not None:
             self._stream.synchronize()
         if self._sums is not None:

@@ -1,225 +1,160 @@
-"""What DDTree refuses, because the tree has not been shown to serve it exactly.
+"""The launch commands that DDTree refuses, because its output could be wrong.
 
-The refusals are the same in every release. A flag that a release lacks counts as not set.
+The refusals are the same in every release.
 """
 
 from __future__ import annotations
 
-import logging
 import os
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from .config import Arguments, Recurrence
-from .schedule import MAX_BUDGET
+from .command_line import USE_DFLASH, Refusal, flag_of
+from .drafters import drafter_refusals
+from .features import FEATURES, SWITCHES
+from .flags import TREE_BACKENDS
+from .schedule import MAX_BUDGET, parse_schedule
+from .settings import Recurrence
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from .config import Startup
+    from .settings import StartupArgs
 
-# Any other backend ignores the mask, or is not known to honour it, and gives fluent, wrong text.
-TREE_BACKENDS = ("triton", "flashinfer", "fa3")
-DRAFTER = "DFlashDraftModel"
-# Keys of a drafter's config that switch on another way to choose its tokens.
-OTHER_DRAFTER_KEYS = {
-    "selector_rank": "DFlash2",
-    "projector_type": "Domino",
-    "corrector": "corrector",
-    "shift_label": "shifted-label",
-    "mtp_t1_residual": "DMTP",
-    "has_own_lm_head": "separate-head",
-}
+_BACKEND_FLAG = "--speculative-ddtree-attention-backend"
 
 
-@dataclass(frozen=True)
-class Feature:
-    """A field of ServerArgs, and the values of it that DDTree serves besides None."""
-
-    field: str
-    name: str
-    served: tuple[Any, ...] = (False,)
-
-
-FEATURES = (
-    Feature("pp_size", "pipeline parallelism", (1,)),
-    Feature("disaggregation_mode", "prefill-decode disaggregation", ("null",)),
-    Feature("enable_dp_attention", "data-parallel attention"),
-    Feature("attn_dp_size", "data-parallel attention", (1,)),
-    Feature("attn_cp_size", "context parallelism", (1,)),
-    Feature("enable_prefill_cp", "context parallelism"),
-    Feature("enable_cp_tp_group_sharing", "context parallelism"),
-    Feature("dcp_size", "decode context parallelism", (1,)),
-    Feature("enable_layernorm_sp", "sequence parallelism"),
-    Feature("lm_head_vp_size", "a language-model head split across replicas", (1,)),
-    Feature("enable_pdmux", "prefill-decode multiplexing"),
-    Feature("enable_two_batch_overlap", "two-batch overlap"),
-    Feature("decoupled_spec_role", "decoupled speculation", ("null",)),
-    Feature("speculative_adaptive", "adaptive speculation"),
-    Feature("speculative_use_rejection_sampling", "rejection sampling"),
-    Feature("speculative_use_block_verification", "block verification"),
-    Feature("speculative_accept_threshold_single", "lossy acceptance", (1.0,)),
-    Feature("speculative_accept_threshold_acc", "lossy acceptance", (1.0,)),
-    Feature("lora_paths", "LoRA", ([], {})),
-    Feature("enable_lora", "LoRA"),
-    Feature("enable_watermark", "watermarking"),
-    Feature("enable_strict_thinking", "strict thinking, which is a grammar"),
-    Feature("enable_return_aux_hidden_states", "returning hidden states"),
-    Feature("enable_prefill_weight_versions", "weight versions in the cache"),
-    Feature("enable_hierarchical_cache", "the hierarchical cache"),
-    Feature("enable_lmcache", "LMCache"),
-    Feature("enable_hisparse", "hierarchical sparse attention"),
-    Feature("enable_unified_memory", "the unified memory pool"),
-    Feature("enable_page_major_kv_layout", "the page-major KV layout"),
-    Feature("enable_kv_cache_sharding", "a sharded KV cache"),
-    Feature("kv_canary", "the KV canary", ("none",)),
-    Feature(
-        "kv_cache_dtype",
-        "a block-scaled KV cache",
-        ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
-    ),
-    Feature(
-        "mamba_radix_cache_strategy",
-        "lazy state checkpoints",
-        ("extra_buffer", "no_buffer", "auto"),
-    ),
-    Feature("enable_linear_replayssm", "ReplaySSM, which follows a chain"),
-    Feature("enable_linear_replayssm_spec", "ReplaySSM, which follows a chain"),
-    Feature("enable_gdn_replayssm_spec", "ReplaySSM, which follows a chain"),
-    Feature("enable_nvidia_megakernel", "the megakernel"),
-    Feature("enable_amd_monokernel", "the monokernel"),
-    Feature("enable_torch_compile", "torch.compile"),
-    Feature("training_free_loop", "looped layers", ()),
-    Feature("device", "this device", ("cuda", "cpu")),
-)
+def all_refusals(startup: Startup) -> list[Refusal]:
+    found = [
+        *flag_refusals(startup.args),
+        *feature_refusals(startup),
+        *environment_refusals(),
+    ]
+    if startup.has_model():
+        if startup.args.speculative_draft_model_path is not None:
+            found += drafter_refusals(startup)
+        found += target_refusals(startup)
+    return found
 
 
-def refuse_flags(args: Arguments) -> None:
+def flag_refusals(args: StartupArgs) -> Iterator[Refusal]:
     """DDTree's own flags."""
     if args.speculative_draft_model_path is None:
-        raise ValueError(
-            "DDTREE needs a DFlash draft model. Pass --speculative-draft-model-path with the "
-            "DFlash drafter of your model."
+        yield Refusal(
+            "DDTREE needs a DFlash draft model. Pass --speculative-draft-model-path "
+            "with the DFlash drafter of your model.",
+            {"--speculative-draft-model-path": "DRAFTER"},
         )
-    limited = {"speculative_ddtree_budget": args.speculative_ddtree_budget}
+    limited = {"--speculative-ddtree-budget": args.speculative_ddtree_budget}
     if args.speculative_ddtree_topk_cap is not None:
-        limited["speculative_ddtree_topk_cap"] = args.speculative_ddtree_topk_cap
-    for field, value in limited.items():
+        limited["--speculative-ddtree-topk-cap"] = args.speculative_ddtree_topk_cap
+    for flag, value in limited.items():
         if type(value) is not int or not 1 <= value <= MAX_BUDGET:
-            raise ValueError(
-                f"{_flag(field)} is {value!r}. Pass a whole number from 1 to {MAX_BUDGET}, "
-                "or drop the flag."
+            yield Refusal(
+                f"{flag} is {value!r}. Pass a whole number from 1 to {MAX_BUDGET}, "
+                "or drop the flag.",
+                {flag: None},
             )
+    try:
+        parse_schedule(args.speculative_ddtree_schedule, ceiling=1, block_size=2)
+    except ValueError as error:
+        yield Refusal(str(error), {"--speculative-ddtree-schedule": None})
+    if args.speculative_ddtree_attention_backend not in (None, *TREE_BACKENDS):
+        yield Refusal(
+            f"{_BACKEND_FLAG} is {args.speculative_ddtree_attention_backend}, which "
+            f"cannot verify a tree. Pass one of {', '.join(TREE_BACKENDS)}, or drop "
+            "the flag.",
+            {_BACKEND_FLAG: None},
+        )
 
 
-def refuse_features(args: Arguments) -> None:
+def feature_refusals(startup: Startup) -> Iterator[Refusal]:
     """Features that SGLang offers beside DFlash."""
     for feature in FEATURES:
-        value = getattr(args, feature.field, None)
+        value = startup.value_of(feature.field)
         if value is None or value in feature.served:
             continue
-        flag = _flag(feature.field)
+        flag = flag_of(feature.field)
         given = f"{flag} {value}" if type(value) in (int, float, str) else flag
-        valued = feature.served and type(feature.served[0]) in (int, float, str)
-        fix = f"Pass {flag} {feature.served[0]}" if valued else "Drop the flag"
-        raise _unserved(f"{feature.name} ({given})", fix)
+        served = feature.served[0] if feature.served else None
+        fix = str(served) if type(served) in (int, float, str) else None
+        yield _unserved(f"{feature.name} ({given})", flag, fix)
+
+
+def environment_refusals() -> Iterator[Refusal]:
+    switched_on = {
+        variable: name
+        for variable, name in SWITCHES.items()
+        if os.environ.get(variable, "").lower() in ("1", "true", "yes", "y")
+    }
     if float(os.environ.get("SGLANG_SIMULATE_ACC_LEN") or -1) > 0:
-        raise _unserved("simulated acceptance (SGLANG_SIMULATE_ACC_LEN)", "Unset the variable")
-    if _is_on("SGLANG_USE_HND_KVCACHE"):
-        raise _unserved("the head-major KV layout (SGLANG_USE_HND_KVCACHE)", "Unset the variable")
-    if _is_on("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"):
-        what = "sizing the KV cache after capture (SGLANG_ENABLE_POST_CAPTURE_KV_SIZING)"
-        raise _unserved(what, "Unset the variable")
+        switched_on["SGLANG_SIMULATE_ACC_LEN"] = "simulated acceptance"
     if (os.environ.get("SGLANG_RAGGED_VERIFY_MODE") or "static") != "static":
-        raise _unserved("ragged verification (SGLANG_RAGGED_VERIFY_MODE)", "Unset the variable")
+        switched_on["SGLANG_RAGGED_VERIFY_MODE"] = "ragged verification"
+    for variable, name in switched_on.items():
+        message = _does_not_serve(f"{name} ({variable})", "Unset the variable")
+        yield Refusal(message, unset=variable)
 
 
-def refuse_drafter(args: Arguments) -> None:
-    """The tree is built from one independent distribution a position, as plain DFlash gives."""
-    config = args.draft_config()
-    settings = {**config.to_dict(), **dict(getattr(config, "dflash_config", None) or {})}
-    kinds = [kind for key, kind in OTHER_DRAFTER_KEYS.items() if settings.get(key)]
-    architectures = config.architectures or ["model of unknown architecture"]
-    if kinds or DRAFTER not in architectures:
-        found = f"{kinds[0]} drafter" if kinds else architectures[0]
-        raise ValueError(
-            f"DDTREE needs a plain DFlash draft model ({DRAFTER}), but "
-            f"--speculative-draft-model-path {args.speculative_draft_model_path} is a {found}. "
-            "Pass the DFlash drafter of your model, or choose another --speculative-algorithm."
-        )
-
-
-def refuse_target(args: Arguments) -> None:
-    """The target model, and the kernels that SGLang has chosen to verify with."""
-    _refuse_attention(args)
-    recurrence = args.recurrence()
-    if recurrence is Recurrence.GATED_DELTA_NET:
-        _refuse_chain_only_state(args)
-    elif recurrence is Recurrence.OTHER:
-        problem = (
-            f"The recurrent layers of this hybrid model "
-            f"({args.target_config().hf_config.model_type}) cannot follow a tree, so DDTREE's "
-            "output can differ from plain decoding."
-        )
-        if not args.speculative_ddtree_allow_hybrid_unsafe:
-            raise ValueError(
-                f"{problem} Use --speculative-algorithm DFLASH, or accept that with "
-                "--speculative-ddtree-allow-hybrid-unsafe."
-            )
-        logger.warning("--speculative-ddtree-allow-hybrid-unsafe is set. %s", problem)
-
-
-def _refuse_attention(args: Arguments) -> None:
-    target, model = args.target_config(), f"--model-path {args.model_path}"
+def target_refusals(startup: Startup) -> Iterator[Refusal]:
+    """The target model's attention and recurrent layers."""
+    args, target = startup.args, startup.target_config()
     if target.attention_arch.name == "MLA":
-        raise _unserved(f"multi-head latent attention ({model})", "Serve another model")
+        yield _unserved_model("multi-head latent attention", args)
     if target.attention_chunk_size is not None:
-        raise _unserved(f"chunked local attention ({model})", "Serve another model")
-    field = f"{args.speculative_attention_mode}_attention_backend"
-    if getattr(args, field) is None:
-        field = "attention_backend"
-    backend = getattr(args, field)
-    if backend not in TREE_BACKENDS:
-        raise ValueError(
-            f"DDTREE needs an attention backend that honours a tree mask, and {_flag(field)} is "
-            f"{backend}. Pass {_flag(field)} with one of: {', '.join(TREE_BACKENDS)}."
-        )
-    if not args.target_has_window():
-        return
-    window = "a sliding-window model with"
-    if backend != "triton":
-        raise _unserved(f"{window} {_flag(field)} {backend}", f"Pass {_flag(field)} triton")
-    if args.enable_deterministic_inference:
-        raise _unserved(f"{window} --enable-deterministic-inference", "Drop the flag")
+        yield _unserved_model("chunked local attention", args)
 
+    if startup.target_has_window():
+        model = "a sliding-window model with"
+        backend = args.speculative_ddtree_attention_backend
+        if backend in TREE_BACKENDS and backend != "triton":
+            yield _unserved(f"{model} {_BACKEND_FLAG} {backend}", _BACKEND_FLAG)
+        if args.enable_deterministic_inference:
+            flag = "--enable-deterministic-inference"
+            yield _unserved(f"{model} {flag}", flag)
 
-def _refuse_chain_only_state(args: Arguments) -> None:
-    field, kernel = "linear_attn_verify_backend", getattr(args, "linear_attn_verify_backend", None)
-    if kernel is None:
-        # Verification follows the decode kernel only where that is FlashInfer's.
-        decode = args.linear_attn_decode_backend or args.linear_attn_backend
-        field, kernel = "linear_attn_decode_backend", decode if decode == "flashinfer" else "triton"
-    if kernel != "triton":
-        raise _unserved(
-            f"a recurrent kernel that follows a chain ({_flag(field)} {kernel})",
-            f"Pass {_flag(field)} triton",
-        )
-    strategy = getattr(args, "mamba_radix_cache_strategy", None) or args.mamba_scheduler_strategy
-    # An accepted path is at most a block long, and may cross only one checkpoint.
-    block_size = args.speculative_dflash_block_size
-    if strategy == "extra_buffer" and args.mamba_track_interval < block_size:
-        raise _unserved(
-            f"checkpoints closer than a block (--mamba-track-interval {args.mamba_track_interval})",
-            f"Pass --mamba-track-interval {block_size} or more",
+    recurrence = startup.recurrence()
+    if recurrence is Recurrence.GATED_DELTA_NET:
+        yield from _checkpoint_refusals(startup)
+    allowed = args.speculative_ddtree_allow_hybrid_unsafe
+    if recurrence is Recurrence.OTHER and not allowed:
+        yield Refusal(
+            f"{unsafe_hybrid(startup)} Use --speculative-algorithm DFLASH, or accept "
+            "that with --speculative-ddtree-allow-hybrid-unsafe.",
+            USE_DFLASH,
         )
 
 
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "y")
-
-
-def _unserved(what: str, fix: str) -> ValueError:
-    return ValueError(
-        f"DDTREE does not serve {what}. {fix}, or use --speculative-algorithm DFLASH."
+def unsafe_hybrid(startup: Startup) -> str:
+    return (
+        "The recurrent layers of this hybrid model "
+        f"({startup.target_config().hf_config.model_type}) cannot follow a tree, so "
+        "DDTREE's output can differ from plain decoding."
     )
 
 
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+def _checkpoint_refusals(startup: Startup) -> Iterator[Refusal]:
+    """An accepted path is at most a block long, and may cross only one checkpoint."""
+    names = ("mamba_radix_cache_strategy", "mamba_scheduler_strategy")
+    checkpoints = any("extra_buffer" in str(startup.value_of(name)) for name in names)
+    interval = startup.args.mamba_track_interval
+    block_size = startup.args.speculative_dflash_block_size
+    if checkpoints and block_size is not None and interval < block_size:
+        flag = "--mamba-track-interval"
+        what = f"checkpoints closer than a block ({flag} {interval})"
+        yield _unserved(what, flag, str(block_size))
+
+
+def _unserved(what: str, flag: str, value: str | None = None) -> Refusal:
+    fix = "Drop the flag" if value is None else f"Pass {flag} {value}"
+    return Refusal(_does_not_serve(what, fix), {flag: value})
+
+
+def _unserved_model(what: str, args: StartupArgs) -> Refusal:
+    what = f"{what} (--model-path {args.model_path})"
+    return Refusal(_does_not_serve(what, "Serve another model"), USE_DFLASH)
+
+
+def _does_not_serve(what: str, fix: str) -> str:
+    return (
+        f"DDTREE does not serve {what}. {fix}, or use --speculative-algorithm DFLASH."
+    )

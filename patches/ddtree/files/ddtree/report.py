@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING
 
-from .metrics import TreeMetrics
-from .schedule import Tier
+from .metrics import TreeMetrics, TreeTotals
+from .schedule import Tier, chain_only_reason, schedule_of
+
+if TYPE_CHECKING:
+    from prometheus_client import Gauge
+
+    from .kernels.tree import Tree
+    from .kernels.walk import Accepted
+    from .settings import LoggingArgs, SpecArgs
 
 logger = logging.getLogger(__name__)
 
@@ -15,23 +22,30 @@ _GAUGES = {
     "budget": "Tree budget of the latest step; 0 for the plain chain.",
     "nodes": "Mean nodes in a verified tree.",
     "accepted_depth": "Mean draft tokens accepted in a step.",
-    "off_chain_share": "Share of steps that accepted a token which the chain did not hold.",
+    "off_chain_share": "Share of steps that accepted a token outside the chain.",
 }
 
 
 class Reporter:
-    """Counts on the device and reports without waiting for it, except when asked for totals."""
+    """Only `as_dict` synchronizes with the device; the log and the gauges do not."""
 
-    def __init__(self, config: Any, tp_rank: int) -> None:
+    def __init__(
+        self, spec: SpecArgs, logs: LoggingArgs, model_name: str, tp_rank: int
+    ) -> None:
+        self._chain_only = chain_only_reason(
+            schedule_of(spec), spec.speculative_ddtree_topk_cap
+        )
         self._metrics = TreeMetrics()
         self._steps_by_budget: Counter[int] = Counter()
         self._reports = tp_rank == 0
-        self._interval = max(1, config.decode_log_interval)
+        self._interval = max(1, logs.decode_log_interval)
         self._batches = 0
-        self._reported: Any = None
-        self._gauges = _gauges(config) if self._reports and config.enable_metrics else {}
+        self._reported = TreeTotals()
+        self._gauges = {}
+        if self._reports and logs.enable_metrics:
+            self._gauges = _gauges(model_name)
 
-    def record(self, tree: Any, accepted: Any, tier: Tier) -> None:
+    def record(self, tree: Tree, accepted: Accepted, tier: Tier) -> None:
         """Count one verify step of a batch."""
         budget = 0 if tier.chain else tier.budget
         self._metrics.record(tree, accepted)
@@ -40,8 +54,8 @@ class Reporter:
         if self._reports and self._batches % self._interval == 0:
             self._report(budget)
 
-    def as_dict(self) -> dict[str, Any]:
-        """Totals since the server started. A step is one request in one verify pass."""
+    def as_dict(self) -> dict[str, object]:
+        """Totals since start-up. A step is one request in one verify pass."""
         totals = self._metrics.read()
         return {
             "steps": totals.steps,
@@ -49,12 +63,15 @@ class Reporter:
             "accepted_depth": totals.accepted_depth,
             "accepted_tokens": totals.accepted_depth + totals.steps,
             "off_chain_steps": totals.off_chain_steps,
-            "steps_by_budget": {str(budget): n for budget, n in self._steps_by_budget.items()},
+            "steps_by_budget": {
+                str(budget): n for budget, n in self._steps_by_budget.items()
+            },
+            "chain_only": self._chain_only,
         }
 
     def _report(self, budget: int) -> None:
         totals = self._metrics.poll()
-        recent = totals if self._reported is None else totals - self._reported
+        recent = totals - self._reported
         self._reported = totals
         if not recent.steps:
             return
@@ -65,7 +82,8 @@ class Reporter:
             "off_chain_share": recent.off_chain_share,
         }
         logger.info(
-            "DDTree budget: %(budget)d, nodes: %(nodes).1f, accepted depth: %(accepted_depth).2f, "
+            "DDTree budget: %(budget)d, nodes: %(nodes).1f, "
+            "accepted depth: %(accepted_depth).2f, "
             "off-chain share: %(off_chain_share).2f",
             values,
         )
@@ -73,13 +91,16 @@ class Reporter:
             gauge.set(values[name])
 
 
-def _gauges(config: Any) -> dict[str, Any]:
-    # Not at the top: the client reads PROMETHEUS_MULTIPROC_DIR on import, and SGLang sets it late.
+def _gauges(model_name: str) -> dict[str, Gauge]:
+    # Not at the top: the import reads PROMETHEUS_MULTIPROC_DIR, which SGLang sets late.
     from prometheus_client import Gauge
 
     return {
         name: Gauge(
-            f"sglang:ddtree_{name}", text, ["model_name"], multiprocess_mode="mostrecent"
-        ).labels(config.served_model_name)
+            f"sglang:ddtree_{name}",
+            text,
+            ["model_name"],
+            multiprocess_mode="mostrecent",
+        ).labels(model_name)
         for name, text in _GAUGES.items()
     }

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-# Fields of a request, or of its sampling parameters.
+if TYPE_CHECKING:
+    from .compat.names import Req
+
+# Fields of a request or of its sampling parameters. Not every release has them all.
 REQUEST_FEATURES = {
     "json_schema": "grammar-constrained decoding",
     "regex": "grammar-constrained decoding",
@@ -18,14 +21,18 @@ REQUEST_FEATURES = {
 }
 
 
-def validate_ddtree_request(req: Any, dflash_refusal: str | None) -> str | None:
-    """Why DDTree cannot serve this request, given what DFlash said of it."""
-    for field, name in REQUEST_FEATURES.items():
-        values = (getattr(holder, field, None) for holder in (req, req.sampling_params))
-        if any(value is not None and value is not False for value in values):
-            return (
-                f"DDTREE speculative decoding does not support {name}. "
-                f"Send the request without {field}, or to a server without DDTREE."
-            )
-    # DDTree serves log-probabilities. Any refusal that a later SGLang adds holds for it too.
-    return None if "return_logprob" in (dflash_refusal or "") else dflash_refusal
+def validate_ddtree_request(req: Req) -> str | None:
+    """Why DDTree cannot serve this request, or None if it can."""
+    fields = [field for field in REQUEST_FEATURES if _is_set(req, field)]
+    if not fields:
+        return None
+    return (
+        "DDTREE speculative decoding does not support "
+        f"{' or '.join(REQUEST_FEATURES[field] for field in fields)}. Send the request "
+        f"without {' and '.join(fields)}, or to a server without DDTREE."
+    )
+
+
+def _is_set(req: Req, field: str) -> bool:
+    values = (getattr(holder, field, None) for holder in (req, req.sampling_params))
+    return any(value is not None and value is not False for value in values)

@@ -1,16 +1,15 @@
-"""A batch's sampling settings, and the target's pick at every node under them."""
+"""A batch's sampling settings, and the token that they sample at every node."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from .kernels.sample import sample
 
-# The most logits that one seeded draw takes. SGLang's sampler sorts them and copies them as
-# float64, which for every node of a full batch is more memory than a server leaves free.
+# The most logits that one seeded draw takes. SGLang's sampler sorts them and copies
+# them as float64. For all nodes of a full batch, a server has too little memory free.
 SEEDED_LOGITS = 1 << 24
 
 
@@ -24,41 +23,32 @@ class Sampling:
     min_ps: torch.Tensor
     seeds: torch.Tensor | None = None
     # Only a seeded draw reads the rest.
-    positions: torch.Tensor | None = None  # [B * W] each node's
+    positions: torch.Tensor | None = None  # [B * W]: each node's position.
     truncates: bool = True  # Some request has a top-k, a top-p or a min-p.
     has_min_p: bool = False
 
-    @classmethod
-    def of(cls, info: Any, positions: torch.Tensor | None = None) -> Sampling | None:
-        """Read SGLang's `SamplingBatchInfo`. None stands for a batch that is all greedy."""
-        if info is None:
-            return None
-        if hasattr(info, "facts"):
-            greedy, seeds = info.facts.all_greedy, info.sampling_seeds
-            truncates, has_min_p = info.facts.truncates, info.facts.need_min_p
-        else:
-            greedy, seeds = info.is_all_greedy, info.sampling_seed
-            has_min_p = info.need_min_p_sampling
-            truncates = has_min_p or info.need_top_k_sampling or info.need_top_p_sampling
-        if greedy:
-            return None
-        settings = info.temperatures, info.top_ks, info.top_ps, info.min_ps
-        return cls(*settings, seeds, positions, truncates, has_min_p)
-
     def draw(self, logits: torch.Tensor) -> torch.Tensor:
-        """A token [B * W] for each row of `logits` [B * W, V], which stay as they are."""
+        """A token for each row of `logits` [B * W, V], which is not changed."""
         if self.seeds is None:
-            return sample(logits, self.temperatures, self.top_ks, self.top_ps, self.min_ps)
+            return sample(
+                logits, self.temperatures, self.top_ks, self.top_ps, self.min_ps
+            )
         return self._draw_seeded(logits, self.seeds)
 
     def _draw_seeded(self, logits: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
-        """A seed fixes the token at each position, so only SGLang's own draw will do."""
+        """A seed fixes each position's token, so this must be SGLang's own draw."""
         if self.positions is None:
             raise ValueError("seeded sampling needs the position of each node")
         width = len(logits) // len(seeds)
         settings = (
             setting.view(-1, 1).expand(-1, width).reshape(-1).contiguous()
-            for setting in (self.temperatures, self.top_ks, self.top_ps, self.min_ps, seeds)
+            for setting in (
+                self.temperatures,
+                self.top_ks,
+                self.top_ps,
+                self.min_ps,
+                seeds,
+            )
         )
         by_row = logits, *settings, self.positions.flatten()[: len(logits)]
         rows = max(1, SEEDED_LOGITS // logits.shape[1])

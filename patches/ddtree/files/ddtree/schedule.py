@@ -1,14 +1,16 @@
 """The tree budget for each batch size.
 
-Tree nodes are nearly free while the GPU waits on memory and dear once it waits on arithmetic,
-so the budget falls as the batch grows, and ends at the plain chain.
+Extra nodes cost almost nothing while a step is bound by memory bandwidth, and a lot
+once it is bound by compute. So the budget falls as the batch grows, and ends at
+DFlash's plain chain.
 """
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
+
+from .settings import SpecArgs
 
 AUTO = "auto"
 FIXED = "fixed"
@@ -18,11 +20,11 @@ MAX_BUDGET = 1024
 # Each tier has CUDA graphs of its own.
 MAX_TIERS = 16
 
-# One request gets the ceiling: the paper's gain grows with the budget far past 64. From two
-# requests on, a verify step holds about 256 nodes, until the tree is no wider than a chain.
+# One request gets the full budget: in the paper, the gain keeps growing far past 64.
+# From two requests on, a step holds about 256 nodes, down to the width of a chain.
 DENSE_DEFAULT = f"1:{MAX_BUDGET},2:128,4:64,8:32,16:16"
-# Every node of a hybrid model stores a recurrent state. Qwen3.6-27B was reported fastest at
-# budget 16 and slower than the chain at 64, and the chain led at eight requests.
+# Every node of a hybrid model stores a recurrent state. Qwen3.6-27B was reported to
+# be fastest at budget 16, and slower than the chain at 64 or with eight requests.
 HYBRID_DEFAULT = "4:16"
 
 _ENTRY = re.compile(r"\s*([0-9]{1,9}|\*)\s*:\s*([0-9]{1,9})\s*")
@@ -30,7 +32,7 @@ _ENTRY = re.compile(r"\s*([0-9]{1,9}|\*)\s*:\s*([0-9]{1,9})\s*")
 
 @dataclass(frozen=True)
 class Tier:
-    """What batches of up to `max_batch` requests verify; `None` means any larger batch."""
+    """The budget for batches of up to `max_batch` requests; None means no limit."""
 
     max_batch: int | None
     budget: int
@@ -42,7 +44,7 @@ class Tier:
         return self.budget + 1
 
     def topk_cap(self, configured: int | None) -> int | None:
-        """Candidates a position. With a single one, the best tree is DFlash's chain."""
+        """Candidates a position. With only one, the tree is DFlash's chain."""
         return 1 if self.chain else configured
 
 
@@ -54,7 +56,9 @@ class BudgetSchedule:
 
     def tier_for(self, batch_size: int) -> Tier:
         """The tier that a batch of this many requests runs in."""
-        return next(t for t in self.tiers if t.max_batch is None or batch_size <= t.max_batch)
+        return next(
+            t for t in self.tiers if t.max_batch is None or batch_size <= t.max_batch
+        )
 
     @property
     def max_width(self) -> int:
@@ -62,18 +66,22 @@ class BudgetSchedule:
         return self.tiers[0].width
 
     def max_nodes(self, max_batch_size: int) -> int:
-        """The most nodes, roots included, in any step of up to `max_batch_size` requests."""
-        ends = {min(tier.max_batch or max_batch_size, max_batch_size) for tier in self.tiers}
+        """The most nodes, roots included, in a step of up to that many requests."""
+        ends = {
+            min(tier.max_batch or max_batch_size, max_batch_size) for tier in self.tiers
+        }
         return max(end * self.tier_for(end).width for end in ends)
 
     def pool_width(self, requests: int) -> int:
-        """The width at which a row for each request, and a spare one, hold the largest step."""
+        """The width at which `requests` + 1 rows hold the largest step."""
         return max(self.tiers[-1].width, -(-self.max_nodes(requests) // (requests + 1)))
 
     def extra_nodes(self, requests: int) -> int:
-        """The most that a step needs beyond the narrowest width, for up to `requests` requests."""
+        """The most nodes that a step has beyond the narrowest tier's width."""
         narrowest = self.tiers[-1].width
-        return max(min(t.max_batch or 0, requests) * (t.width - narrowest) for t in self.tiers)
+        return max(
+            min(t.max_batch or 0, requests) * (t.width - narrowest) for t in self.tiers
+        )
 
     def __str__(self) -> str:
         """The flag's value that gives this schedule."""
@@ -102,8 +110,8 @@ def parse_schedule(
     return BudgetSchedule(tuple(tiers))
 
 
-def schedule_of(config: Any) -> BudgetSchedule:
-    """The server's schedule, from its resolved arguments, where `auto` is spelled out."""
+def schedule_of(config: SpecArgs) -> BudgetSchedule:
+    """The server's schedule. Its resolved arguments have `auto` spelled out."""
     return parse_schedule(
         config.speculative_ddtree_schedule,
         ceiling=config.speculative_ddtree_budget,
@@ -111,10 +119,23 @@ def schedule_of(config: Any) -> BudgetSchedule:
     )
 
 
+def chain_only_reason(schedule: BudgetSchedule, topk_cap: int | None) -> str | None:
+    """Why no step of this server can have a branch, or None if some can."""
+    if schedule.tiers[0].chain:
+        return f"--speculative-ddtree-schedule is {CHAIN}"
+    if topk_cap == 1:
+        return "--speculative-ddtree-topk-cap is 1"
+    if schedule.tiers[0].budget == 1:
+        return "the budget is 1"
+    return None
+
+
 def _read_tiers(text: str) -> list[Tier]:
     entries = text.split(",")
     if len(entries) > MAX_TIERS:
-        raise _bad_schedule(text, f"it has {len(entries)} entries and the limit is {MAX_TIERS}")
+        raise _bad_schedule(
+            text, f"it has {len(entries)} entries and the limit is {MAX_TIERS}"
+        )
     tiers: list[Tier] = []
     for entry in entries:
         match = _ENTRY.fullmatch(entry)
@@ -122,7 +143,9 @@ def _read_tiers(text: str) -> list[Tier]:
             raise _bad_schedule(text, f"{entry[:40]!r} is not BATCH:BUDGET")
         tier = Tier(None if match[1] == "*" else int(match[1]), int(match[2]))
         if tier.max_batch == 0 or not 1 <= tier.budget <= MAX_BUDGET:
-            raise _bad_schedule(text, f"a batch starts at 1 and a budget is 1 to {MAX_BUDGET}")
+            raise _bad_schedule(
+                text, f"a batch starts at 1 and a budget is 1 to {MAX_BUDGET}"
+            )
         if tiers and not _follows(tiers[-1], tier):
             raise _bad_schedule(text, "batch sizes must rise and budgets must not")
         tiers.append(tier)
@@ -138,6 +161,6 @@ def _follows(before: Tier, after: Tier) -> bool:
 def _bad_schedule(text: str, problem: str) -> ValueError:
     return ValueError(
         f"--speculative-ddtree-schedule {text[:80]!r} is not valid: {problem}. "
-        f"Pass {AUTO}, {FIXED}, {CHAIN}, or a list such as 4:64,16:16 (budget 64 for up to 4 "
-        "requests, 16 for up to 16, then the chain)."
+        f"Pass {AUTO}, {FIXED}, {CHAIN}, or a list such as 4:64,16:16 (budget 64 for "
+        "up to 4 requests, 16 for up to 16, then the chain)."
     )

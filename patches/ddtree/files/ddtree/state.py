@@ -1,15 +1,20 @@
-"""Keep the target's state for the accepted path: its KV, and a hybrid model's recurrent state."""
+"""Keep the target's KV and recurrent state for the accepted path of a tree."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
 from .kernels.move_kv import KVMover
 
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.memory_pool import KVCache, MambaPool
+
+# Each kind of pool has some of these: a list with one tensor a layer, indexed by slot.
 _KV_BUFFERS = (
     "k_buffer",
     "v_buffer",
@@ -21,47 +26,60 @@ _KV_BUFFERS = (
 
 
 class PathMover:
-    """Moves the accepted nodes' KV to the first slots of the step, where a chain's would be."""
+    """Moves the accepted nodes' KV to the step's first slots, where a chain's is.
 
-    def __init__(self, pool: Any) -> None:
-        window_pool = getattr(pool, "swa_kv_pool", None)
-        self._to_window = None if window_pool is None else pool.translate_loc_from_full_to_swa
-        self._mover = KVMover(
-            _buffers_of(getattr(pool, "full_kv_pool", pool)),
-            () if window_pool is None else _buffers_of(window_pool),
-        )
+    SGLang's `move_kv_cache` would do for a plain pool. This takes one launch for all
+    layers of the full and the sliding-window pool, and no list of moves.
+    """
+
+    def __init__(
+        self,
+        buffers: Sequence[torch.Tensor],
+        window_buffers: Sequence[torch.Tensor] = (),
+        to_window_slots: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        self._mover = KVMover(buffers, window_buffers)
+        self._to_window_slots = to_window_slots
 
     def move(self, path: torch.Tensor, slots: torch.Tensor) -> None:
         """`path` is [batch, length] and `slots` is the step's flat `out_cache_loc`."""
-        shape = (len(path), -1)
-        window_slots = None if self._to_window is None else self._to_window(slots).view(shape)
+        shape, window_slots = (len(path), -1), None
+        if self._to_window_slots is not None:
+            window_slots = self._to_window_slots(slots).view(shape)
         self._mover.move(path, slots.view(shape), window_slots)
 
 
-def _buffers_of(pool: Any) -> list[torch.Tensor]:
+def kv_buffers(pool: KVCache) -> list[torch.Tensor]:
+    """Every tensor in which `pool` keeps something for a slot."""
     lists = [getattr(pool, name, None) for name in _KV_BUFFERS]
     by_slot = getattr(pool, "kv_cache_layout", "nhd") == "nhd"
     if not by_slot or all(layers is None for layers in lists):
         raise ValueError(
-            f"DDTREE cannot move KV in a {type(pool).__name__}. Use --speculative-algorithm DFLASH."
+            f"DDTREE cannot move KV in a {type(pool).__name__}. "
+            "Use --speculative-algorithm DFLASH."
         )
     return [layer for layers in lists if layers is not None for layer in layers]
 
 
-def node_state_view(mamba_cache: Any, rows: int, width: int) -> Any:
+def node_state_view(
+    mamba_cache: MambaPool.SpeculativeState, rows: int, width: int
+) -> MambaPool.SpeculativeState:
     """`mamba_cache` with its per-node states shaped [layers, rows, width, ...].
 
-    They are dead between steps, so every tier of the schedule views the same memory.
+    Nothing reads them between steps, so every tier can view the same memory.
     """
 
     def view(states: torch.Tensor) -> torch.Tensor:
         shape = (states.shape[0], rows, width, *states.shape[3:])
         return states.view(-1)[: math.prod(shape)].view(shape)
 
+    assert mamba_cache.intermediate_ssm is not None
     return dataclasses.replace(
         mamba_cache,
         intermediate_ssm=view(mamba_cache.intermediate_ssm),
-        intermediate_conv_window=[view(w) for w in mamba_cache.intermediate_conv_window],
+        intermediate_conv_window=[
+            view(w) for w in mamba_cache.intermediate_conv_window
+        ],
     )
 
 
@@ -73,6 +91,6 @@ def last_node(path: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
 def checkpoint_node(
     path: torch.Tensor, lengths: torch.Tensor, prefix_lens: torch.Tensor, interval: int
 ) -> torch.Tensor:
-    """[batch]: the node that ends the last multiple of `interval` reached in this step, or -1."""
+    """[batch]: the node at which this step reaches a multiple of `interval`, or -1."""
     to_boundary = (prefix_lens + lengths) // interval * interval - prefix_lens
     return torch.where(to_boundary > 0, last_node(path, to_boundary.clamp(min=1)), -1)

@@ -1,12 +1,13 @@
 """The two halves of a DDTree step, on either side of the target's forward pass.
 
-Neither waits for the device, and each takes a fixed number of launches. Shapes use B for the
-batch, W for the tree's width, D for the drafted positions and V for the vocabulary.
+Neither synchronizes with the device, and each takes a fixed number of kernel launches.
+Shapes use B for the batch, W for the tree's width, D for the drafted positions and V
+for the vocabulary.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,36 +18,28 @@ from .kernels.tree import Tree
 from .kernels.walk import Accepted, walk
 from .sampling import Sampling
 
-__all__ = [
-    "Sampling",
-    "accept_tree",
-    "draft_tree",
-    "path_logprobs",
-    "token_logprobs",
-    "tree_from_logits",
-]
+if TYPE_CHECKING:
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 _UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def _is_split(tp_group: Any) -> bool:
-    return tp_group is not None and tp_group.world_size > 1
-
-
 def draft_tree(
     draft_hidden: torch.Tensor,
-    lm_head: Any,
+    lm_head: VocabParallelEmbedding,
     root_tokens: torch.Tensor,
     budget: int,
     topk_cap: int | None = None,
-    tp_group: Any = None,
+    tp_group: GroupCoordinator | None = None,
 ) -> Tree:
-    """The trees for the drafter's hidden states [B, D, H], through the target's output layer.
+    """The trees for the drafter's hidden states [B, D, H], by the target's LM head.
 
-    Tokens that an adapter added to the vocabulary are never drafted; the target can still pick
-    them.
+    Tokens that an adapter added to the vocabulary are never drafted. The target can
+    still pick them.
     """
     shard = lm_head.shard_indices
+    # A quantized head may have no `weight`.
     hidden, weight = draft_hidden.flatten(0, 1), getattr(lm_head, "weight", None)
     if weight is not None and weight.dtype in _UNQUANTIZED:
         logits = torch.matmul(hidden.to(weight.dtype), weight.T)
@@ -70,20 +63,24 @@ def tree_from_logits(
     root_tokens: torch.Tensor,
     budget: int,
     topk_cap: int | None = None,
-    tp_group: Any = None,
+    tp_group: GroupCoordinator | None = None,
     first_token: int = 0,
     valid: int | None = None,
 ) -> Tree:
     """The trees for draft logits [B, D, columns], the same on every rank.
 
-    This rank's first `valid` columns are the tokens from `first_token` on. All ranks have the
-    same number of columns.
+    This rank's first `valid` columns are the tokens from `first_token` on. All ranks
+    have the same number of columns.
     """
     k = budget if topk_cap is None else min(budget, topk_cap)
     found = shortlist(logits.flatten(0, 1), k, first_token, valid)
-    if _is_split(tp_group):
-        found = Shortlist(*(tp_group.all_gather(part, dim=-1) for part in found)).best(k)
-    log_probs, token_ids = (part.unflatten(0, logits.shape[:2]) for part in normalize(found))
+    if tp_group is not None and tp_group.world_size > 1:
+        found = Shortlist(*(tp_group.all_gather(part, dim=-1) for part in found)).best(
+            k
+        )
+    log_probs, token_ids = (
+        part.unflatten(0, logits.shape[:2]) for part in normalize(found)
+    )
     return build_ddtree_tree_from_topk(log_probs, token_ids, budget, root_tokens)
 
 
@@ -93,22 +90,22 @@ def accept_tree(
     sampling: Sampling | None = None,
     penalties: Penalties | None = None,
     logit_bias: torch.Tensor | None = None,
-    tp_group: Any = None,
+    tp_group: GroupCoordinator | None = None,
     width: int | None = None,
 ) -> Accepted:
     """Let the target pick a token at every node, and follow its picks from the root.
 
     Args:
-        logits: [B * W, V]. Penalties and bias are applied in place; temperature is not.
+        logits: [B * W, V]. Penalties and bias are applied in place, temperature not.
         sampling: None when every request is greedy.
-        penalties: from `PenaltyLedger.rows`. The accepted path is added to their histories.
+        penalties: the requests' histories, to which the accepted path is added.
         logit_bias: [B, V].
         width: the columns of the result, by default the longest possible path.
     """
     if len(logits) != tree.batch * tree.width:
         raise ValueError(
-            f"{tree.batch} trees of {tree.width} nodes need a row of logits for each node, "
-            f"got {len(logits)} rows"
+            f"{tree.batch} trees of {tree.width} nodes need a row of logits for each "
+            f"node, got {len(logits)} rows"
         )
     if penalties is not None:
         penalize(logits, tree, penalties)
@@ -118,7 +115,7 @@ def accept_tree(
         picks = logits.argmax(dim=-1)
     else:
         picks = sampling.draw(logits)
-        if _is_split(tp_group):
+        if tp_group is not None and tp_group.world_size > 1:
             # Ranks hold equal logits, but nothing keeps their generators in step.
             tp_group.broadcast(picks, src=0)
     accepted = walk(tree, picks, width)
@@ -130,7 +127,7 @@ def accept_tree(
 def path_logprobs(
     logits: torch.Tensor, accepted: Accepted, sampling: Sampling | None = None
 ) -> torch.Tensor:
-    """Log-probabilities [B, L, V] at each accepted node, from the logits that `accept_tree` left.
+    """Log-probabilities [B, L, V] along each path. Call it after `accept_tree`.
 
     As in plain decoding, they follow the temperature but not top-k, top-p or min-p.
     """

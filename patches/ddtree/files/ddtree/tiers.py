@@ -1,21 +1,28 @@
-"""What a tier of the budget schedule needs from the target: a backend, graphs and node states.
+"""What the target needs to verify one tier: a backend, CUDA graphs and node states.
 
-SGLang's backends and graphs fix the verify width when they are built, and follow a tree only if
-`speculative_eagle_topk` exceeds 1 at that moment. So each tier is built under arguments of its own,
-and stands in the model runner while it verifies.
+SGLang's backends and graphs fix the verify width when they are built, and follow a tree
+only if `speculative_eagle_topk` exceeds 1 at that moment. So each tier is built under
+arguments of its own, and is installed in the model runner while it verifies.
+
+Adaptive speculation switches its `SpecRuntimeState` in the same way. That class is not
+used here: it describes EAGLE's draft stages, and has no place for a tree's layout.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
-
-from .schedule import Tier
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+    from sglang.srt.mem_cache.memory_pool import MambaPool, ReqToTokenPool
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
     from .layout import TreeLayout
+    from .schedule import Tier
+    from .stages import GraphRunner
 
 TREE_TOPK = 2
 
@@ -25,53 +32,51 @@ class Stage:
     """What the target runs one tier's verify steps with."""
 
     tier: Tier
-    attn_backend: Any
-    graph_runner: Any
+    attn_backend: AttentionBackend
+    graph_runner: GraphRunner | None
     layout: TreeLayout | None  # None for the chain.
-    mamba_cache: Any  # None for a dense model.
+    mamba_cache: MambaPool.SpeculativeState | None  # None for a dense model.
 
-    def with_graphs(self, graph_runner: Any) -> Stage:
+    def with_graphs(self, graph_runner: GraphRunner | None) -> Stage:
         """This stage, once its graphs are captured."""
         if self.layout is not None:
             self.layout.after_capture()
         return replace(self, graph_runner=graph_runner)
 
-    @contextmanager
-    def installed(self, runner: Any, *, graphs: bool = True) -> Iterator[None]:
-        """Put this stage in the model runner for a while."""
-        name = "graph_runner" if "graph_runner" in vars(runner) else "decode_cuda_graph_runner"
-        parts = {"attn_backend": self.attn_backend, name: self.graph_runner if graphs else None}
-        with ExitStack() as stack:
-            stack.enter_context(overridden(runner, **parts))
-            if self.mamba_cache is not None:
-                pool = runner.req_to_token_pool.mamba_pool
-                stack.enter_context(overridden(pool, mamba_cache=self.mamba_cache))
-            yield
 
-
-def is_tree_target(runner: Any) -> bool:
+def is_tree_target(runner: ModelRunner) -> bool:
     """Whether this model runner verifies trees. The drafter's runs as plain DFlash."""
-    return bool(runner.spec_algorithm.is_ddtree() and not runner.is_draft_worker)
+    return runner.spec_algorithm.is_ddtree() and not runner.is_draft_worker
 
 
-def largest_batch(runner: Any, tier: Tier) -> int:
+def request_pool(runner: ModelRunner) -> ReqToTokenPool:
+    assert runner.req_to_token_pool is not None
+    return runner.req_to_token_pool
+
+
+def largest_batch(runner: ModelRunner, tier: Tier) -> int:
     """The most requests that one step of this tier can hold."""
-    requests: int = runner.req_to_token_pool.size
+    requests: int = request_pool(runner).size
     return min(tier.max_batch or requests, requests)
 
 
 def graph_sizes(configured: list[int], smallest: int, largest: int) -> list[int]:
-    """The configured sizes that fall in a tier, and its end: no batch is padded out of its tier."""
+    """The configured batch sizes that fall in a tier, and the tier's largest.
+
+    With the largest, no batch has to be padded to a size of the next tier.
+    """
     end = min(largest, max(configured, default=0))
     return sorted(size for size in {*configured, end} if smallest <= size <= end)
 
 
 @contextmanager
-def overridden(owner: Any, **values: Any) -> Iterator[None]:
-    """Set attributes for a while, past any guard against writing them."""
-    before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
+def overridden(settings: object, **values: object) -> Iterator[None]:
+    """Change fields of ServerArgs or of a graph config while something is built."""
+    before = {name: getattr(settings, name) for name in values}
     try:
+        for name, value in values.items():
+            setattr(settings, name, value)
         yield
     finally:
-        vars(owner).update(before)
+        for name, value in before.items():
+            setattr(settings, name, value)

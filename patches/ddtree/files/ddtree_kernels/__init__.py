@@ -1,1 +1,1 @@
-"""Keeps the documented `python -m sglang.srt.speculative.ddtree_kernels.gpu_check` working."""
+"""The module path at which DDTree's manual runs `gpu_check` with `python -m`."""

@@ -1,38 +1,48 @@
-"""What DDTree asks of SGLang's memory pools: by the schedule, not by ceiling times batch."""
+"""Size SGLang's memory pools by the budget schedule.
+
+Stock sizing would give every request the widest tree, but wide trees run only in small
+batches.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from .schedule import schedule_of
+from .settings import SpecArgs
 from .tiers import is_tree_target
 
-
-def slots_to_reserve(server_args: Any) -> int:
-    """KV slots that a request needs for a step. A wider tree runs only if more are free."""
-    narrowest = schedule_of(server_args).tiers[-1]
-    return max(narrowest.width, server_args.speculative_dflash_block_size)
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.server_args import ServerArgs
 
 
-def sized_by_schedule(runner: Any, hybrid_pool: Callable[..., Any]) -> Callable[..., Any]:
-    """The hybrid pool's constructor, with room for the schedule's largest step and no more."""
+def spec_args(server_args: ServerArgs) -> SpecArgs:
+    """The speculative arguments, which are all set once a server runs."""
+    return cast(SpecArgs, server_args)
+
+
+def slots_to_reserve(server_args: ServerArgs) -> int:
+    """KV slots that a request needs for a step. A wider tree runs if more are free."""
+    args = spec_args(server_args)
+    return max(schedule_of(args).tiers[-1].width, args.speculative_dflash_block_size)
+
+
+def node_state_width(
+    runner: ModelRunner, requests: int, width: int | None
+) -> int | None:
+    """The width at which a hybrid model's pool holds the schedule's largest step."""
     if not is_tree_target(runner):
-        return hybrid_pool
-
-    def sized(**options: Any) -> Any:
-        schedule, requests = schedule_of(runner.server_args), options["mamba_spec_state_size"]
-        # The pool has a row for each request and a spare one. Each tier views them in its shape.
-        options["speculative_num_draft_tokens"] = schedule.pool_width(requests)
-        return hybrid_pool(**options)
-
-    return sized
+        return width
+    return schedule_of(spec_args(runner.server_args)).pool_width(requests)
 
 
-def extra_node_state_gb(runner: Any) -> float:
+def extra_node_state_gb(runner: ModelRunner) -> float:
     """What the wider tiers need beyond the narrowest width for every request."""
     if not is_tree_target(runner):
         return 0.0
-    extra = schedule_of(runner.server_args).extra_nodes(runner.server_args.max_running_requests)
-    node_bytes = runner.mambaish_config.mamba2_cache_params.mamba_cache_per_req
+    requests = runner.server_args.max_running_requests
+    assert requests is not None
+    extra = schedule_of(spec_args(runner.server_args)).extra_nodes(requests)
+    node_bytes: int = runner.mambaish_config.mamba2_cache_params.mamba_cache_per_req
     return extra * node_bytes / (1 << 30)

@@ -6,10 +6,11 @@ The runner itself starts as the narrowest tier's chain, and that backend serves 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeAlias, TypeVar
 
-from .backends import stage_without_graphs
+from .memory import spec_args
 from .schedule import Tier, schedule_of
 from .tiers import (
     TREE_TOPK,
@@ -20,53 +21,93 @@ from .tiers import (
     overridden,
 )
 
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.cuda_graph_runner import CudaGraphRunner
+    from sglang.srt.model_executor.model_runner import ModelRunner
 
-def at_narrowest_width(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorates a step of ModelRunner's start-up that sizes something as batch times width."""
+GraphRunner: TypeAlias = "CudaGraphRunner"
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def at_narrowest_width(
+    method: Callable[Concatenate[ModelRunner, P], T],
+) -> Callable[Concatenate[ModelRunner, P], T]:
+    """Decorates a start-up method of ModelRunner that sizes by batch times width."""
 
     @functools.wraps(method)
-    def wrapper(runner: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(runner: ModelRunner, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if not is_tree_target(runner):
             return method(runner, *args, **kwargs)
-        width = schedule_of(runner.server_args).tiers[-1].width
+        width = schedule_of(spec_args(runner.server_args)).tiers[-1].width
         with overridden(runner.server_args, speculative_num_draft_tokens=width):
             return method(runner, *args, **kwargs)
 
     return wrapper
 
 
-def for_each_tier(init_device_graphs: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Decorates ModelRunner.init_device_graphs, which then fills `runner.ddtree_stages`."""
+def for_each_tier(
+    init_device_graphs: Callable[[ModelRunner], None],
+) -> Callable[[ModelRunner], None]:
+    """Decorates ModelRunner.init_device_graphs, which then fills `ddtree_stages`."""
 
     @functools.wraps(init_device_graphs)
-    def wrapper(runner: Any) -> None:
+    def wrapper(runner: ModelRunner) -> None:
         if not is_tree_target(runner):
             init_device_graphs(runner)
             return
-        runner.graph_runner, runner.ddtree_stages = None, []
-        tiers, graph_memory = schedule_of(runner.server_args).tiers, 0.0
-        smallest_batches = [1, *(tier.max_batch + 1 for tier in tiers[:-1])]
+        runner.graph_runner = None
+        tiers = schedule_of(spec_args(runner.server_args)).tiers
+        smallest_batches = [1, *((tier.max_batch or 0) + 1 for tier in tiers[:-1])]
+        stages: list[Stage] = []
+        graph_memory = 0
         # The largest batches first, so that the other tiers reuse their buffers.
         for tier, smallest in reversed(list(zip(tiers, smallest_batches, strict=True))):
-            runner.graph_mem_usage = 0.0
-            runner.ddtree_stages.insert(0, _build_stage(runner, tier, smallest, init_device_graphs))
+            runner.graph_mem_usage = 0
+            stages.insert(0, _build_stage(runner, tier, smallest, init_device_graphs))
             graph_memory += runner.graph_mem_usage
-        runner.graph_mem_usage = graph_memory
+        runner.ddtree_stages, runner.graph_mem_usage = tuple(stages), graph_memory
 
     return wrapper
 
 
-def _build_stage(runner: Any, tier: Tier, smallest: int, capture: Callable[[Any], None]) -> Stage:
-    largest = largest_batch(runner, tier)
-    sizes = graph_sizes(runner.server_args.cuda_graph_bs or [], smallest, largest)
+@contextmanager
+def installed(
+    stage: Stage, runner: ModelRunner, *, graphs: bool = True
+) -> Iterator[None]:
+    """Have the model runner verify with this stage."""
+    from .pools import using_node_states
+
+    before = runner.attn_backend, runner.graph_runner
+    runner.attn_backend = stage.attn_backend
+    runner.graph_runner = stage.graph_runner if graphs else None  # type: ignore[assignment]
+    try:
+        with using_node_states(runner, stage.mamba_cache):
+            yield
+    finally:
+        runner.attn_backend, runner.graph_runner = before
+
+
+def _build_stage(
+    runner: ModelRunner,
+    tier: Tier,
+    smallest: int,
+    capture: Callable[[ModelRunner], None],
+) -> Stage:
+    # Not at the top: every server imports this module, and only DDTREE needs kernels.
+    from .backends import stage_without_graphs
+
+    args = runner.server_args
+    sizes = graph_sizes(args.cuda_graph_bs or [], smallest, largest_batch(runner, tier))
+    backend = None if tier.chain else args.speculative_ddtree_attention_backend
     with overridden(
-        runner.server_args,
+        args,
         speculative_num_draft_tokens=tier.width,
         speculative_eagle_topk=1 if tier.chain else TREE_TOPK,
         cuda_graph_bs=sizes,
     ):
-        stage = stage_without_graphs(runner, tier, causal=tier.chain)
-        with stage.installed(runner):
+        stage = stage_without_graphs(runner, tier, tree_backend=backend)
+        with installed(stage, runner):
             if sizes:
                 capture(runner)
             return stage.with_graphs(runner.graph_runner)

@@ -1,75 +1,108 @@
 """DDTree in SGLang's first DFlash worker.
 
-The stock worker drafts a block and commits a chain. This one turns the block into a tree, and
-after the target's pass makes the accepted path look like a chain, so that stock code commits it.
+The stock worker drafts a block and commits a chain. This one turns the block into a
+tree. After the target's forward pass it rearranges the accepted path to look like a
+chain, so that the stock code commits it.
 """
 
 from __future__ import annotations
 
 import copy
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.nn.functional as F
-from sglang.srt.distributed import get_tp_group
+
+from sglang.srt.distributed.parallel_state import get_tp_group
 from sglang.srt.mem_cache.common import evict_from_tree_cache
 from sglang.srt.speculative.dflash_info import DDTreeDraftInput, DDTreeVerifyInput
 from sglang.srt.speculative.dflash_worker import DFlashWorker
 from sglang.srt.utils.common import ceil_align
 
+from .compat.acceptor import Acceptor
+from .compat.sampling_info import sampling_of
 from .layout import chain_layout
 from .logprobs import add_logprobs
-from .penalties import PenaltyLedger
+from .memory import spec_args
+from .pools import path_mover
 from .report import Reporter
-from .state import PathMover, checkpoint_node, last_node
-from .step import Sampling, accept_tree, draft_tree
-from .tiers import Stage
+from .stages import installed
+from .state import checkpoint_node, last_node
+from .step import draft_tree
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
+        HybridLinearAttnBackend,
+    )
+    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+    from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.utils import GenerationBatchResult
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.server_args import ServerArgs
+
+    from .compat.names import Req
+    from .tiers import Stage
 
 _NO_TOKEN = -1
 
 
 class DDTreeWorker(DFlashWorker):
-    """DFlashWorker calls the public methods below where `verifies_trees` is set."""
+    """DFlashWorker calls `draft_tree`, `accept_path` and `commit_path` in each step."""
 
     verifies_trees = True
+    model_runner: ModelRunner
 
-    def __init__(self, server_args: Any, **options: Any) -> None:
-        super().__init__(server_args=_as_chain(server_args), **options)
+    def __init__(self, server_args: ServerArgs, **options: Any) -> None:
+        super().__init__(server_args=_as_dflash(server_args), **options)
         self.server_args = server_args
-        # The tree samples by itself, so stock's warning of a greedy fallback would be false.
+        # The tree's own sampler serves every request, so nothing falls back to greedy.
         self._warned_sampling_fallback = True
-        self.ddtree_report = Reporter(server_args, self.tp_rank)
-        self._mover = PathMover(self.model_runner.token_to_kv_pool)
-        self._penalties = PenaltyLedger(
-            len(self.model_runner.req_to_token_pool.req_to_token),
-            self.model_runner.model_config.vocab_size,
-            self.device,
+        self._args = spec_args(server_args)
+        self._mover = path_mover(self.model_runner.token_to_kv_pool)
+        self._acceptor = Acceptor(self.model_runner, get_tp_group())
+        self.ddtree_report = Reporter(
+            self._args, server_args, str(server_args.served_model_name), self.tp_rank
         )
 
-    def forward_batch_generation(self, batch: Any, **options: Any) -> Any:
+    def forward_batch_generation(  # type: ignore[override]  # Never a ModelWorkerBatch.
+        self, batch: ScheduleBatch, **options: Any
+    ) -> GenerationBatchResult:
         if batch.forward_mode.is_extend():
-            self._penalties.admit(batch.reqs)
+            self._acceptor.admit(batch)
             return super().forward_batch_generation(batch, **options)
         # These still describe the prefill, and the backend would act on them.
-        batch.mamba_track_indices = batch.mamba_track_mask = batch.mamba_track_seqlens = None
+        batch.mamba_track_indices = None  # type: ignore[assignment]
+        batch.mamba_track_mask = None  # type: ignore[assignment]
+        batch.mamba_track_seqlens = None  # type: ignore[assignment]
         self._stage = self._stage_for(batch)
-        with self._installed(batch):
+        # Under a graph, the recurrent backend takes a one-token prefix for padding.
+        looks_like_padding = self._stage.mamba_cache is not None and any(
+            req.kv_committed_len == 1 for req in batch.reqs
+        )
+        with installed(self._stage, self.model_runner, graphs=not looks_like_padding):
             return super().forward_batch_generation(batch, **options)
 
     def draft_tree(
-        self, batch: Any, draft_hidden: torch.Tensor, lm_head: Any, root_tokens: torch.Tensor
+        self,
+        batch: ScheduleBatch,
+        draft_hidden: torch.Tensor,
+        lm_head: VocabParallelEmbedding,
+        root_tokens: torch.Tensor,
     ) -> DDTreeDraftInput:
-        """The best tree within this step's budget. `draft_hidden` is [batch, block - 1, hidden]."""
+        """The best trees for `draft_hidden` [batch, block - 1, hidden size]."""
         tier, tree_layout = self._stage.tier, self._stage.layout
-        topk_cap = tier.topk_cap(self.server_args.speculative_ddtree_topk_cap)
-        tree = draft_tree(draft_hidden, lm_head, root_tokens, tier.budget, topk_cap, get_tp_group())
+        topk_cap = tier.topk_cap(self._args.speculative_ddtree_topk_cap)
+        self._tree = tree = draft_tree(
+            draft_hidden, lm_head, root_tokens, tier.budget, topk_cap, get_tp_group()
+        )
         if tree_layout is None:
             layout = chain_layout(tree, batch.seq_lens)
         else:
-            # Not `batch.seq_lens_sum`, which 0.5.13 leaves unset until the forward pass.
-            layout = tree_layout.write(tree, batch.seq_lens, sum(req.seqlen for req in batch.reqs))
-        self._tree = tree
+            # Not `batch.seq_lens_sum`, which 0.5.13 sets only in the forward pass.
+            prefix_sum = sum(req.seqlen for req in batch.reqs)
+            layout = tree_layout.write(tree, batch.seq_lens, prefix_sum)
+        self._positions = layout.positions
         return DDTreeDraftInput(
             token_ids=tree.token_ids,
             parents=tree.parents,
@@ -80,77 +113,87 @@ class DDTreeWorker(DFlashWorker):
             next_sibling=layout.next_sibling,
         )
 
-    def accept_path(self, batch: Any, verify_input: DDTreeVerifyInput, output: Any) -> None:
-        """Walk the tree, and put the accepted path first in tokens, KV and hidden states."""
-        tree, info = self._tree, batch.sampling_info
-        self._sampling = Sampling.of(info, verify_input.positions)
-        self._accepted = accepted = accept_tree(
-            tree,
-            output.next_token_logits,
-            self._sampling,
-            self._penalties.rows(batch.req_pool_indices),
-            info.logit_bias,
-            get_tp_group(),
-        )
+    def accept_path(
+        self,
+        batch: ScheduleBatch,
+        verify_input: DDTreeVerifyInput,
+        output: LogitsProcessorOutput,
+    ) -> None:
+        """Walk the trees, and put each path first in tokens, KV and hidden states."""
+        tree = self._tree
+        accepted = self._acceptor.accept(batch, tree, self._positions, output)
+        self._accepted = accepted
         self.ddtree_report.record(tree, accepted, self._stage.tier)
 
         requests, length = accepted.path.shape
         self._mover.move(accepted.path, batch.out_cache_loc)
         hidden = output.hidden_states
+        assert hidden is not None
         hidden.view(requests, tree.width, -1)[:, :length] = hidden[accepted.rows]
-        # The stock walk then matches each token of the path, and stops at the first _NO_TOKEN.
+        # The stock code then matches each token of the path, and stops at _NO_TOKEN.
         rest = (0, tree.width - length)
         inputs = accepted.inputs.masked_fill(accepted.path < 0, _NO_TOKEN)
         verify_input.draft_token = F.pad(inputs, rest, value=_NO_TOKEN).view(-1)
         verify_input.target_tokens = F.pad(accepted.tokens, rest)
 
-    def commit_path(self, batch: Any, output: Any, commit_lens: torch.Tensor) -> None:
-        """Finish a step whose tokens are on the requests; a stop may have cut a path short."""
+    def commit_path(
+        self,
+        batch: ScheduleBatch,
+        output: LogitsProcessorOutput,
+        commit_lens: torch.Tensor,
+    ) -> None:
+        """Finish the step. A stop may have cut a path short, to `commit_lens`."""
         if self._stage.mamba_cache is not None:
             self._commit_recurrent_state(batch, commit_lens)
         if batch.return_logprob:
-            counts = commit_lens.tolist()
-            logits = output.next_token_logits
-            add_logprobs(batch.reqs, counts, logits, self._accepted, self._sampling)
+            assert output.next_token_logits is not None
+            add_logprobs(
+                batch.reqs,
+                commit_lens.tolist(),
+                output.next_token_logits,
+                self._accepted,
+                sampling_of(batch.sampling_info, self._positions),
+            )
 
-    def _commit_recurrent_state(self, batch: Any, commit_lens: torch.Tensor) -> None:
+    def _commit_recurrent_state(
+        self, batch: ScheduleBatch, commit_lens: torch.Tensor
+    ) -> None:
         path, slots, nodes = self._accepted.path, None, None
         if self.server_args.enable_mamba_extra_buffer():
-            slots = torch.stack(
-                [req.mamba_ping_pong_track_buffer[req.mamba_next_track_idx] for req in batch.reqs]
-            )
+            slots = torch.stack([_checkpoint_slot(req) for req in batch.reqs])
+            prefix_lens = batch.seq_lens - commit_lens
             interval = self.server_args.mamba_track_interval
-            nodes = checkpoint_node(path, commit_lens, batch.seq_lens - commit_lens, interval)
-        self._stage.attn_backend.update_mamba_state_after_mtp_verify(
+            nodes = checkpoint_node(path, commit_lens, prefix_lens, interval)
+        backend = cast("HybridLinearAttnBackend", self._stage.attn_backend)
+        backend.update_mamba_state_after_mtp_verify(
             last_node(path, commit_lens), slots, nodes, self.model_runner.model
         )
 
-    def _stage_for(self, batch: Any) -> Stage:
-        """The schedule's tier for this batch, or a narrower one while KV slots are short."""
+    def _stage_for(self, batch: ScheduleBatch) -> Stage:
+        """The schedule's tier for this batch, or a narrower one if KV is short."""
         requests = batch.batch_size()
         allocator = batch.token_to_kv_pool_allocator
-        # The scheduler reserves for the narrowest tier, and the drafter's block is part of that.
+        # The scheduler reserves slots for the narrowest tier and the drafter's block.
         *wider, narrowest = self.model_runner.ddtree_stages
         for stage in wider:
-            if requests <= stage.tier.max_batch:
-                slots = requests * ceil_align(stage.tier.width, self.page_size)
+            if requests <= (stage.tier.max_batch or requests):
+                slots = requests * ceil_align(stage.tier.width, allocator.page_size)
                 evict_from_tree_cache(batch.tree_cache, slots)
                 if allocator.available_size() >= slots:
                     return stage
         return narrowest
 
-    def _installed(self, batch: Any) -> AbstractContextManager[None]:
-        # Under a graph, the recurrent backend takes a prefix of one token for a padding row.
-        looks_like_padding = self._stage.mamba_cache is not None and any(
-            req.kv_committed_len == 1 for req in batch.reqs
-        )
-        return self._stage.installed(self.model_runner, graphs=not looks_like_padding)
+
+def _checkpoint_slot(req: Req) -> torch.Tensor:
+    """Where the radix cache expects this request's next recurrent state."""
+    assert req.mamba_ping_pong_track_buffer is not None
+    return req.mamba_ping_pong_track_buffer[req.mamba_next_track_idx]
 
 
-def _as_chain(server_args: Any) -> Any:
-    """The arguments of the drafter, whose block the budget must not widen."""
-    chain = copy.copy(server_args)
-    chain.speculative_algorithm = "DFLASH"
-    chain.speculative_num_draft_tokens = server_args.speculative_dflash_block_size
-    vars(chain).pop("max_speculative_num_draft_tokens", None)  # A cached property.
-    return chain
+def _as_dflash(server_args: ServerArgs) -> ServerArgs:
+    """The drafter's arguments. The budget must not widen its block."""
+    dflash = copy.copy(server_args)
+    dflash.speculative_algorithm = "DFLASH"
+    dflash.speculative_num_draft_tokens = server_args.speculative_dflash_block_size
+    vars(dflash).pop("max_speculative_num_draft_tokens", None)  # A cached property.
+    return dflash

@@ -1,41 +1,83 @@
-"""Build the target's attention backend and CUDA graphs for each tier of the budget schedule."""
+"""Build the target's attention backend and CUDA graphs for each tier."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeAlias
 
 from .backends import stage_without_graphs
-from .runtime import decode_graph_config, spec_config, speculating
+from .compat.runtime import decode_graph_config, spec_args, speculating
+from .pools import using_node_states
 from .schedule import Tier, schedule_of
 from .tiers import Stage, graph_sizes, largest_batch, overridden
 
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.model_executor.runner.decode_cuda_graph_runner import (
+        DecodeCudaGraphRunner,
+    )
 
-def build_stages(runner: Any) -> None:
-    """Fill `runner.ddtree_stages`: one for each tier that the server's batch sizes can reach."""
-    replaced = {stage.tier: stage.graph_runner for stage in getattr(runner, "ddtree_stages", ())}
+GraphRunner: TypeAlias = "DecodeCudaGraphRunner"
+
+
+def build_stages(runner: ModelRunner) -> None:
+    """Fill `runner.ddtree_stages` with each tier that a batch can reach."""
+    old_graphs = {stage.tier: stage.graph_runner for stage in runner.ddtree_stages}
+    runner.ddtree_stages = ()
     stages, smallest = [], 1
-    for tier in schedule_of(spec_config()).tiers:
+    for tier in schedule_of(spec_args()).tiers:
         largest = largest_batch(runner, tier)
         if smallest <= largest:
-            stages.append(_build_stage(runner, tier, smallest, largest, replaced.get(tier)))
+            old = old_graphs.get(tier)
+            stages.append(_build_stage(runner, tier, smallest, largest, old))
         smallest = largest + 1
-    captured = [stage.graph_runner for stage in stages if stage.graph_runner is not None]
-    # The drafter's own graphs for appending hidden states follow this list.
-    runner.decode_cuda_graph_capture_bs = [bs for graphs in captured for bs in graphs.capture_bs]
-    runner.ddtree_stages = stages
+    # The drafter's graphs for appending hidden states are captured at these sizes.
+    runner.decode_cuda_graph_capture_bs = [
+        batch_size
+        for stage in stages
+        if stage.graph_runner is not None
+        for batch_size in stage.graph_runner.capture_bs
+    ]
+    runner.ddtree_stages = tuple(stages)
 
 
-def _build_stage(runner: Any, tier: Tier, smallest: int, largest: int, replaced: Any) -> Stage:
-    block = spec_config().speculative_dflash_block_size
-    # The causal path plans for a whole block, so a chain cut shorter than that goes by a mask.
+@contextmanager
+def installed(stage: Stage, runner: ModelRunner) -> Iterator[None]:
+    """Have the model runner verify with this stage."""
+    before = runner.attn_backend, runner.decode_cuda_graph_runner
+    runner.attn_backend = stage.attn_backend
+    runner.decode_cuda_graph_runner = stage.graph_runner
+    try:
+        with using_node_states(runner, stage.mamba_cache):
+            yield
+    finally:
+        runner.attn_backend, runner.decode_cuda_graph_runner = before
+
+
+def _build_stage(
+    runner: ModelRunner,
+    tier: Tier,
+    smallest: int,
+    largest: int,
+    old_graphs: GraphRunner | None,
+) -> Stage:
+    args, graphs = spec_args(), decode_graph_config()
+    block = args.speculative_dflash_block_size
+    # Causal attention is planned for a whole block, so a shorter chain needs a mask.
     causal = tier.chain and tier.width == block
-    graphs = decode_graph_config()
+    backend = None if causal else args.speculative_ddtree_attention_backend
     sizes = graph_sizes(graphs.bs or [], smallest, largest)
-    with speculating(tier.width, tree=not causal), overridden(graphs, bs=sizes or graphs.bs):
-        # Overlap scheduling runs one more step for a request that has just reached the limit.
-        stage = stage_without_graphs(runner, tier, causal=causal, overshoot=block)
-        with stage.installed(runner):
+    with (
+        speculating(tier.width, tree=not causal),
+        overridden(graphs, bs=sizes or graphs.bs),
+    ):
+        # Overlap scheduling runs one more step for a request at the context limit.
+        stage = stage_without_graphs(
+            runner, tier, tree_backend=backend, overshoot=block
+        )
+        with installed(stage, runner):
             if sizes:
-                runner.decode_cuda_graph_runner = replaced  # SGLang frees what it finds here.
+                runner.decode_cuda_graph_runner = old_graphs  # For SGLang to free.
                 runner.init_decode_cuda_graph()
             return stage.with_graphs(runner.decode_cuda_graph_runner)

@@ -5,13 +5,13 @@ from patchkit.codemods import Tree
 DRAFT_INPUT = '''
 @dataclass
 class DDTreeDraftInput:
-    """The tree drafted for one step. Node 0 is the root, and a parent precedes its children."""
+    """The trees drafted for one step. Node 0 is the root; parents precede children."""
 
     token_ids: torch.Tensor  # [bs, width]
     parents: torch.Tensor  # [bs, width]; -1 for the root and for unfilled slots.
     depths: torch.Tensor  # [bs, width]
     positions: torch.Tensor  # [bs * width]; the prefix length plus the depth.
-    # None for a chain, which the backends' causal path serves.
+    # None for a chain, which causal attention serves.
     custom_mask: torch.Tensor | None = None
     next_token: torch.Tensor | None = None
     next_sibling: torch.Tensor | None = None
@@ -20,31 +20,26 @@ class DDTreeDraftInput:
 VERIFY_INPUT = '''
 @dataclass
 class DDTreeVerifyInput(DFlashVerifyInput):
-    """A drafted tree as the target's attention backends read it."""
+    """DFlash's verify input, with one row for each node of each request's tree."""
 
     parents: torch.Tensor | None = None
     depths: torch.Tensor | None = None
-    # Each node's first child and next sibling, for recurrent layers.
+    # Each node's first child and next sibling, under the names that EAGLE uses.
     retrieve_next_token: torch.Tensor | None = None
     retrieve_next_sibling: torch.Tensor | None = None
 
     @classmethod
-    def prepared(
-        cls, draft: DDTreeDraftInput, batch: ScheduleBatch, page_size: int
-    ) -> DDTreeVerifyInput:
-        """Allocate a KV slot for each node, and carry the tree's mask in place of the chain's."""
-        verify_input = cls(
-            draft_token=draft.token_ids.reshape(-1),
+    def from_draft(cls, draft: DDTreeDraftInput) -> DDTreeVerifyInput:
+        return cls(
+            draft_token=draft.token_ids.view(-1),
             positions=draft.positions,
             draft_token_num=draft.token_ids.shape[1],
+            custom_mask=draft.custom_mask,
             parents=draft.parents,
             depths=draft.depths,
             retrieve_next_token=draft.next_token,
             retrieve_next_sibling=draft.next_sibling,
         )
-        verify_input.prepare_for_verify(batch, page_size, build_custom_mask=False)
-        verify_input.custom_mask = draft.custom_mask
-        return verify_input
 '''
 
 

@@ -1,23 +1,27 @@
 """The output history of each request that has a penalty, kept on the device.
 
-Before 1.0.1 SGLang's own penalizers take one token a step, and speculative steps do not feed
-them. Nor can a step read the history from the host, which lags under overlap scheduling.
+SGLang's own penalizers take one token a step, and speculative steps do not feed them.
+Nor can a step read the history on the host, which lags under overlap scheduling.
 """
 
 from __future__ import annotations
 
-import functools
-import inspect
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from .compat.requests import pool_index, stop_tokens
 from .kernels.penalties import Penalties
 
+if TYPE_CHECKING:
+    from sglang.srt.sampling.sampling_params import SamplingParams
 
-def _has_penalty(params: Any) -> bool:
+    from .compat.names import Req
+
+
+def _has_penalty(params: SamplingParams) -> bool:
     return (
         params.frequency_penalty != 0
         or params.presence_penalty != 0
@@ -26,37 +30,16 @@ def _has_penalty(params: Any) -> bool:
     )
 
 
-def _slot(req: Any) -> int | None:
-    """The request's row of `req_to_token`; None once it has given that back."""
-    return (req if hasattr(req, "req_pool_idx") else req.kv).req_pool_idx
-
-
-@functools.cache
-def _bans_model_eos() -> bool:
-    """Whether `min_new_tokens` also holds back the model's own end tokens, as from 0.5.19."""
-    try:
-        from sglang.srt.sampling.penaltylib import min_new_tokens
-    except ImportError:
-        return True
-    return "eos_token_ids" in inspect.getsource(min_new_tokens)
-
-
-def _stop_tokens(req: Any) -> set[int]:
-    tokens = set(req.sampling_params.stop_token_ids or ())
-    if req.tokenizer is not None:
-        tokens |= {req.tokenizer.eos_token_id, *(req.tokenizer.additional_stop_token_ids or ())}
-    if _bans_model_eos():
-        tokens |= set(req.eos_token_ids or ())
-    return tokens - {None}
-
-
 class PenaltyLedger:
     """Tables that grow to the most penalized requests that ever ran at once."""
 
-    def __init__(self, num_slots: int, vocab_size: int, device: torch.device | str) -> None:
+    def __init__(
+        self, num_slots: int, vocab_size: int, device: torch.device | str
+    ) -> None:
         self._vocab_size = vocab_size
         self._device = torch.device(device)
-        self._holders: dict[int, tuple[Any, int]] = {}  # Slot: its request and table entry.
+        # By row of `req_to_token`: the request, and its entry in the tables.
+        self._holders: dict[int, tuple[Req, int]] = {}
         self._entries = torch.full((num_slots,), -1, dtype=torch.int64, device=device)
         self._tables = [
             torch.empty((0, vocab_size), dtype=torch.int32, device=device),
@@ -65,15 +48,17 @@ class PenaltyLedger:
             torch.empty((0, 3), dtype=torch.float32, device=device),
         ]
 
-    def admit(self, reqs: Sequence[Any]) -> None:
-        """Start the histories of a prefill batch. The token that it samples is the first root."""
+    def admit(self, reqs: Sequence[Req]) -> None:
+        """Start the histories of a prefill batch, without the token that it samples."""
         for slot, (req, _) in list(self._holders.items()):
-            if req.finished() or _slot(req) != slot:
+            if req.finished() or pool_index(req) != slot:
                 self._release(slot)
         for req in reqs:
-            if (own := _slot(req)) in self._holders:
+            if (own := pool_index(req)) is None:
+                continue
+            if own in self._holders:
                 self._release(own)
-            if own is not None and _has_penalty(req.sampling_params):
+            if _has_penalty(req.sampling_params):
                 self._enter(own, req)
 
     def rows(self, req_pool_indices: torch.Tensor) -> Penalties | None:
@@ -86,7 +71,7 @@ class PenaltyLedger:
         del self._holders[slot]
         self._entries[slot].fill_(-1)
 
-    def _enter(self, slot: int, req: Any) -> None:
+    def _enter(self, slot: int, req: Req) -> None:
         taken = {entry for _, entry in self._holders.values()}
         entry = next(index for index in itertools.count() if index not in taken)
         if entry == len(self._tables[0]):
@@ -97,10 +82,14 @@ class PenaltyLedger:
         params = req.sampling_params
         values = (
             self._histogram(req.output_ids),
-            self._histogram(list(_stop_tokens(req))),
+            self._histogram(list(stop_tokens(req))),
             torch.tensor(params.min_new_tokens - len(req.output_ids)),
             torch.tensor(
-                [params.frequency_penalty, params.presence_penalty, params.repetition_penalty]
+                [
+                    params.frequency_penalty,
+                    params.presence_penalty,
+                    params.repetition_penalty,
+                ]
             ),
         )
         for table, value in zip(self._tables, values, strict=True):
@@ -113,4 +102,6 @@ class PenaltyLedger:
 
     def _histogram(self, tokens: Sequence[int]) -> torch.Tensor:
         known = [token for token in tokens if 0 <= token < self._vocab_size]
-        return torch.tensor(known, dtype=torch.int64).bincount(minlength=self._vocab_size)
+        return torch.tensor(known, dtype=torch.int64).bincount(
+            minlength=self._vocab_size
+        )

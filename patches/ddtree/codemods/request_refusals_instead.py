@@ -1,0 +1,15 @@
+"""Put DDTree's refusals of requests in place of DFlash's, which refuses more."""
+
+from patchkit.codemods import Tree
+
+from .request_refusals import add_check
+
+DDTREE_CHECK = """
+if self.spec_algorithm.is_ddtree():
+    # DDTree serves some of the requests that DFlash refuses.
+    error_msg = validate_ddtree_request(req)
+"""
+
+
+def apply(tree: Tree) -> None:
+    add_check(tree, DDTREE_CHECK)

@@ -1,0 +1,20 @@
+"""Let the backend of a tier say whether its CUDA graphs are captured with a mask."""
+
+from patchkit.codemods import Tree
+
+from .editing import add_field, prepend_below_imports
+
+FIELD = """
+# Set on the backends that DDTree builds: whether this one verifies a tree.
+needs_tree_mask: Optional[bool] = None
+"""
+POLICY = """
+if attn_backend.needs_tree_mask is not None:
+    # A tree needs its mask on every backend, FlashInfer and FlashAttention too.
+    return type(attn_backend).__name__, attn_backend.needs_tree_mask
+"""
+
+
+def apply(tree: Tree) -> None:
+    add_field(tree.find_class("AttentionBackend", file="srt/*/base_attn_backend.py"), FIELD)
+    prepend_below_imports(tree.find_function("resolve_dflash_verify_mask_policy"), POLICY)

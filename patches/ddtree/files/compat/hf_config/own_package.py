@@ -1,0 +1,5 @@
+"""SGLang's reader of Hugging Face configs."""
+
+from sglang.srt.hf_transformers.config import get_config
+
+__all__ = ["get_config"]

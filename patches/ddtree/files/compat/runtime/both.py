@@ -1,0 +1,68 @@
+"""Read the running server's arguments, and change some while a tier is built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from sglang.srt.model_executor.cuda_graph_config import PhaseConfig
+from sglang.srt.runtime_context import (
+    get_exec,
+    get_observability,
+    get_schedule,
+    get_server_args,
+    get_serving,
+    get_spec,
+)
+
+from ..settings import LoggingArgs, SchedulerArgs, SpecArgs
+from ..tiers import TREE_TOPK
+
+
+def spec_args() -> SpecArgs:
+    return cast(SpecArgs, get_spec())
+
+
+def scheduler_args() -> SchedulerArgs:
+    return cast(SchedulerArgs, get_schedule())
+
+
+def logging_args() -> LoggingArgs:
+    return cast(LoggingArgs, get_observability())
+
+
+def served_model_name() -> str:
+    return str(get_serving().served_model_name)
+
+
+def decode_graph_config() -> PhaseConfig:
+    """Its `bs` lists the batch sizes to capture."""
+    config = get_exec().graph.cuda_graph_config
+    assert config is not None
+    return config.decode
+
+
+@contextmanager
+def speculating(width: int, *, tree: bool = False) -> Iterator[None]:
+    """Have backends and graphs built for `width` tokens a request.
+
+    Adaptive speculation builds its runtime states in the same way.
+    """
+    fields = {
+        "speculative_num_draft_tokens": width,
+        "speculative_eagle_topk": TREE_TOPK if tree else 1,
+    }
+    # Some backends still read ServerArgs, which refuses assignments by now.
+    args = get_server_args()
+    before = {
+        "speculative_num_draft_tokens": args.speculative_num_draft_tokens,
+        "speculative_eagle_topk": args.speculative_eagle_topk,
+        "max_speculative_num_draft_tokens": args.max_speculative_num_draft_tokens,
+    }
+    vars(args).update(fields, max_speculative_num_draft_tokens=width)
+    try:
+        with get_spec().override(**fields):
+            yield
+    finally:
+        vars(args).update(before)
