@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Protocol
 from patchkit.errors import BadInput, DoesNotFit
 from patchkit.remote.limits import MAX_FILE_BYTES as MAX_FILE_BYTES
 from patchkit.remote.limits import check_size as check_size
+from patchkit.remote.package.walk import files_in, is_source
 
 PACKAGE = "sglang"
 # The name of a file while it is being written. If the process is killed, the tilde makes what is
@@ -74,7 +75,7 @@ class FolderFiles:
 
     def paths(self) -> Collection[str]:
         if self._paths is None:
-            self._paths = sorted(_walk(str(self.folder), "", ()))
+            self._paths = sorted(path for path, _ in files_in(self.folder))
         return self._paths
 
     def get(self, path: str) -> File | None:
@@ -88,20 +89,6 @@ def read_file(path: str | Path) -> File:
         status = os.fstat(stream.fileno())
         check_size(path, status.st_size)
         return File(stream.readall(), bool(status.st_mode & stat.S_IXUSR))
-
-
-def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in above:  # A link back to a folder that holds it.
-        return
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if not belongs_in_package(entry.name):
-                continue
-            if entry.is_dir():
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
-            elif entry.is_file():
-                yield prefix + entry.name
 
 
 class Overlay:
@@ -137,7 +124,7 @@ class Overlay:
 
 def belongs_in_package(path: str) -> bool:
     """False for bytecode and for git's own files, which no snapshot holds."""
-    return not any(part.lower() in ("__pycache__", ".git") for part in path.split("/"))
+    return all(map(is_source, path.split("/")))
 
 
 def check_path(path: str) -> None:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import csv
-import hashlib
 import platform
 import re
 import subprocess
@@ -21,6 +18,8 @@ from packaging.version import InvalidVersion, Version
 from patchkit import progress
 from patchkit.errors import BadInput, PatchkitError, Unreachable
 from patchkit.files import PACKAGE, File, Files, belongs_in_package, check_path, check_size
+from patchkit.remote.package import record
+from patchkit.remote.package.manifest import sha256
 from patchkit.workspace import cache_dir
 
 MAX_UNPACKED_BYTES = 4 << 30
@@ -84,19 +83,14 @@ def version_in(metadata: dict[str, bytes]) -> str | None:
 
 def differing_from_record(files: Files, metadata: dict[str, bytes]) -> list[str]:
     """The Python files that the dist-info's RECORD lacks or knows with other content."""
-    rows = csv.reader(metadata.get("RECORD", b"").decode(errors="replace").splitlines())
-    recorded = {row[0]: row[1] for row in rows if len(row) > 1 and row[0].startswith(f"{PACKAGE}/")}
+    recorded = record.hashes(metadata.get("RECORD", b""))
     return [
         path
         for path in (files.paths() if recorded else ())
         if path.endswith(".py")
         and (file := files.get(path))
-        and recorded.get(f"{PACKAGE}/{path}") != record_hash(file.data)
+        and recorded.get(path) != sha256(file.data)
     ]
-
-
-def record_hash(data: bytes) -> str:
-    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
 
 
 def fetch(version: str, python: str | None = None) -> Path:

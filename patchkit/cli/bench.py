@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from patchkit.cli.common import (
-    complete_hosts,
     complete_series,
     echo_table,
     emit_json,
@@ -18,14 +17,14 @@ from patchkit.cli.common import (
     json_option,
     pass_workspace,
 )
-from patchkit.errors import BadInput, CheckFailed
+from patchkit.cli.launch_options import launch_options, take_launch_options
+from patchkit.errors import CheckFailed
 
 if TYPE_CHECKING:
     from patchkit.workflows.bench.results import Point, Results
     from patchkit.workspace import Workspace
 
 _MOST_VALUES, _LARGEST = 16, 4096
-_LAUNCH = ("on", "gpu", "python", "model", "draft", "flags")
 
 
 def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
@@ -47,11 +46,7 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> l
         "    --prompts prompts.txt -- --attention-backend triton",
     )
 )
-@click.option("--on", metavar="HOST", shell_complete=complete_hosts, help="Measure on this host.")
-@click.option("--gpu", metavar="ID,ID", help="The GPUs to load. Default: those with most room.")
-@click.option("--python", type=Path, metavar="PATH", help="Serve with this venv or Python.")
-@click.option("--model", metavar="PATH", help="The target model. Default: the series' own.")
-@click.option("--draft", metavar="PATH", help="The target's drafter.")
+@launch_options
 @click.option("--prompts", type=Path, metavar="FILE", help="A prompt a line; text or .jsonl.")
 @click.option("--budgets", callback=_numbers, metavar="N,N", help="Default: the series' own.")
 @click.option("--concurrency", callback=_numbers, metavar="N,N", help="Default: 1,4,16.")
@@ -61,18 +56,13 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> l
 @click.option("--repeats", type=click.IntRange(1, 100), help="Timed rounds. Default: 3.")
 @click.option("--series", metavar="NAME", shell_complete=complete_series, help="Whose sweep.")
 @click.option("--out", type=Path, metavar="DIR", help="Default: a folder in .patchkit/bench.")
-@click.argument("flags", nargs=-1, metavar="[-- SERVER_FLAGS...]")
 @json_option
 @pass_workspace
 def bench(workspace: Workspace, as_json: bool, **chosen: Any) -> None:
     """Sweep budgets and concurrency against the baselines, and recommend flags."""
     from patchkit.workflows.bench import workflow
-    from patchkit.workflows.verify.options import LaunchOptions
 
-    chosen = {name: value for name, value in chosen.items() if value is not None}
-    if blank := next((name for name, value in chosen.items() if value == ""), None):
-        raise BadInput(f"--{blank} was given no value", "give it one, or leave it out.")
-    launch = LaunchOptions(**{name: chosen.pop(name) for name in _LAUNCH if name in chosen})
+    launch = take_launch_options(chosen)
     results, files = workflow.bench(workspace, workflow.BenchOptions(**chosen), launch)
     if as_json:
         emit_json(results)

@@ -17,32 +17,46 @@ from patchkit import __version__
 from patchkit.errors import PatchkitError
 from patchkit.progress import say
 
-# Command -> "module:function" in this package, in the order of the help page.
-COMMANDS = {
-    "pull": "snapshot:pull",
-    "apply": "snapshot:apply",
-    "verify": "verify:verify",
-    "push": "deploy:push",
-    "rollback": "deploy:rollback",
-    "unapply": "snapshot:unapply",
-    "status": "snapshot:status",
-    "diff": "snapshot:diff",
-    "blame": "steps:blame",
-    "bisect": "steps:bisect",
-    "new": "series:new",
-    "save": "series:save",
-    "import": "exchange:import_",
-    "export": "exchange:export",
-    "matrix": "series:matrix",
-    "upgrade": "upgrade:upgrade",
-    "grep": "look:grep",
-    "show": "look:show",
-    "doctor": "look:doctor",
-    "adopt": "deploy:adopt",
-    "bundle": "deploy:bundle",
-    "check-args": "check_args:check_args",
-    "bench": "bench:bench",
+# Task -> command -> "module:function" in this package, in the order of the help page.
+TASKS = {
+    "The main job": {
+        "pull": "snapshot:pull",
+        "apply": "snapshot:apply",
+        "verify": "verify:verify",
+        "push": "deploy:push",
+        "rollback": "deploy:rollback",
+    },
+    "Look at the tree": {
+        "status": "snapshot:status",
+        "diff": "snapshot:diff",
+        "blame": "steps:blame",
+        "grep": "look:grep",
+        "show": "look:show",
+    },
+    "Write a series": {
+        "new": "series:new",
+        "save": "series:save",
+        "unapply": "snapshot:unapply",
+        "bisect": "steps:bisect",
+        "import": "exchange:import_",
+        "export": "exchange:export",
+    },
+    "Follow SGLang's releases": {
+        "upgrade": "upgrade:upgrade",
+        "matrix": "series:matrix",
+    },
+    "Run and measure": {
+        "serve": "serve:serve",
+        "check-args": "check_args:check_args",
+        "bench": "bench:bench",
+    },
+    "Look after hosts": {
+        "doctor": "look:doctor",
+        "adopt": "deploy:adopt",
+        "bundle": "deploy:bundle",
+    },
 }
+COMMANDS = {name: place for commands in TASKS.values() for name, place in commands.items()}
 
 
 class Commands(click.Group):
@@ -53,6 +67,17 @@ class Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for task, names in TASKS.items():
+            rows = [
+                (name.ljust(width), command.get_short_help_str(formatter.width - width - 4))
+                for name in names
+                if (command := self.get_command(ctx, name))
+            ]
+            with formatter.section(task):
+                formatter.write_dl(rows)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:

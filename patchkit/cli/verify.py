@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from patchkit.cli.common import (
-    complete_hosts,
     count,
     emit_json,
     example,
     json_option,
     pass_workspace,
 )
+from patchkit.cli.launch_options import launch_options, take_launch_options
 
 if TYPE_CHECKING:
     from patchkit.remote.jobs.rungs import Rung
@@ -32,43 +32,27 @@ _MOST_PROBLEMS = 30
     )
 )
 @click.option("--launch", is_flag=True, help="Also import the tree and test a real server.")
-@click.option(
-    "--on",
-    metavar="HOST",
-    shell_complete=complete_hosts,
-    help="Launch a staged copy with this host's environment and GPU.",
-)
-@click.option("--gpu", metavar="ID,ID", help="The GPUs to use. Default: those with most room.")
-@click.option("--python", metavar="PATH", help="Launch with this venv or Python.")
-@click.option("--model", metavar="PATH", help="A target model, in place of the generated one.")
-@click.option("--draft", metavar="PATH", help="Its drafter.")
+@launch_options
 @click.option(
     "--timeout",
     type=click.IntRange(1, 86400),
     metavar="SECONDS",
     help="For the imports, the start and each request. Default: 900.",
 )
-@click.argument("flags", nargs=-1, metavar="[-- SERVER_FLAGS...]")
 @json_option
 @pass_workspace
 def verify(workspace: Workspace, launch: bool, as_json: bool, **chosen: Any) -> None:
     """Check the tree, rung by rung, and write a receipt if it passes."""
-    import os
-    from pathlib import Path
 
     from patchkit.errors import BadInput
     from patchkit.workflows.verify import workflow
-    from patchkit.workflows.verify.options import LaunchOptions
 
-    chosen = {name: value for name, value in chosen.items() if value not in (None, ())}
-    if empty := [name for name, value in chosen.items() if value == ""]:
-        raise BadInput(f"--{empty[0]} is empty", "give it a value, or leave it out.")
-    if chosen and not launch:
-        what = next((f"--{name}" for name in chosen if name != "flags"), "a server flag")
-        raise BadInput(f"{what} applies only to a launch", "add --launch.")
-    if "python" in chosen:
-        chosen["python"] = Path(os.path.expanduser(chosen["python"]))
-    report = workflow.verify(workspace, launch, LaunchOptions(**chosen), None if as_json else show)
+    given = [name for name, value in chosen.items() if value]
+    options = take_launch_options(chosen)
+    if given and not launch:
+        what = "a server flag" if given == ["flags"] else f"--{min(set(given) - {'flags'})}"
+        raise BadInput(f"{what.replace('_', '-')} applies only to a launch", "add --launch.")
+    report = workflow.verify(workspace, launch, options, None if as_json else show)
     if as_json:
         emit_json(report)
     _conclude(report, quiet=as_json)

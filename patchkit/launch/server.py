@@ -76,9 +76,12 @@ class Server:
         self._stopped = self.alive()
         self._process.stop()
 
+    def is_ready(self) -> bool:
+        return _READY in self.log() and self._is_listening()
+
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._timeout
-        while not (_READY in self.log() and self._is_listening()):
+        while not self.is_ready():
             if not self.alive():
                 raise LaunchFailed("the server exited while starting", self.log())
             if time.monotonic() > deadline:

@@ -20,11 +20,12 @@ def transferable(service_env: Mapping[str, str]) -> dict[str, str]:
     return {n: value for n, value in service_env.items() if not _ONLY_THE_SERVICES.fullmatch(n)}
 
 
-def environ_with(env: Mapping[str, str], code: Path) -> dict[str, str]:
+def environ_with(env: Mapping[str, str], code: Path | None = None) -> dict[str, str]:
     """This process's variables with `env` over them, and `code` first on the module path."""
     environ = {**os.environ, **env}
     environ["PATH"] = path_for(sys.executable, env.get("PATH"), os.environ.get("PATH"))
-    environ["PYTHONPATH"] = search_path(str(code), environ.get("PYTHONPATH"))
+    if code:
+        environ["PYTHONPATH"] = search_path(str(code), environ.get("PYTHONPATH"))
     return environ
 
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import csv
+import importlib.util
 import mmap
+import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from patchkit.errors import PatchkitError
+from patchkit.remote import nvidia_smi, processes
+from patchkit.remote.environ import environ_with
 from patchkit.remote.package.install import PACKAGE
 from patchkit.remote.session import Session
 
@@ -25,7 +29,45 @@ _GPU_FIELDS = ("index", "name", "compute_cap", "memory.total", "driver_version")
 _ASK_TORCH = "import torch; print(torch.version.cuda and torch._C._cuda_getArchFlags() or '')"
 
 
-def gather(session: Session) -> dict[str, Any]:
+class Gpu(NamedTuple):
+    number: str
+    name: str
+    capability: str
+    mib: str
+    driver: str
+
+
+class Tools(NamedTuple):
+    """What builds kernels on first use, and what installs packages."""
+
+    ninja: str | None = None
+    nvcc: str | None = None
+    nvcc_release: str | None = None
+    has_pip: bool = True
+    uv: str | None = None  # Set if uv made the environment.
+
+
+class MachineFacts(NamedTuple):
+    python: str
+    executable: str
+    machine: str
+    sglang: str | None
+    package: str | None
+    shadowed: list[str]  # Other copies of the package on the path, which Python does not import.
+    requires: list[str]
+    packages: dict[str, str]
+    cuda: dict[str, str]  # The CUDA release that each package was built for, where that shows.
+    torch_archs: list[str]
+    torch_error: str | None
+    gpus: list[Gpu]
+    gpu_error: str | None
+    free_bytes: int
+    tools: Tools = Tools()
+
+
+def gather(session: Session, env: dict[str, str]) -> MachineFacts:
+    """`env` holds the variables that a launch would get."""
+    environ = environ_with(env)
     installed: dict[str, metadata.Distribution] = {}
     for found in metadata.distributions():
         # The first on the path is the one that Python imports.
@@ -33,24 +75,27 @@ def gather(session: Session) -> dict[str, Any]:
     version = package = None
     with suppress(PatchkitError):
         version, package = session.install.version, session.install.package
-    archs, torch_error = _torch_archs() if "torch" in installed else ([], None)
-    gpus, gpu_error = _gpus()
-    return {
-        "python": platform.python_version(),
-        "executable": sys.executable,
-        "machine": platform.machine(),
-        "sglang": version,
-        "package": package and str(package),
-        "shadowed": [str(copy) for copy in _copies() if package and copy != package],
-        "requires": (installed[PACKAGE].requires or []) if PACKAGE in installed else [],
-        "packages": {name: found.version or "" for name, found in installed.items()},
-        "cuda": {name: b for name, found in installed.items() if (b := _cuda_build(name, found))},
-        "torch_archs": archs,
-        "torch_error": torch_error,
-        "gpus": gpus,
-        "gpu_error": gpu_error,
-        "free_bytes": shutil.disk_usage(package or sys.prefix).free,
-    }
+    archs, torch_error = "", None
+    if "torch" in installed:
+        archs, torch_error = _run([sys.executable, "-B", "-c", _ASK_TORCH], environ)
+    table = nvidia_smi.query(*_GPU_FIELDS)
+    return MachineFacts(
+        python=platform.python_version(),
+        executable=sys.executable,
+        machine=platform.machine(),
+        sglang=version,
+        package=str(package) if package else None,
+        shadowed=[str(copy) for copy in _copies() if package and copy != package],
+        requires=(installed[PACKAGE].requires or []) if PACKAGE in installed else [],
+        packages={name: found.version or "" for name, found in installed.items()},
+        cuda={name: b for name, found in installed.items() if (b := _cuda_build(name, found))},
+        torch_archs=re.findall(r"\b(?:sm|compute)_\w+", archs),
+        torch_error=torch_error,
+        gpus=[Gpu(*row.values()) for row in table.rows],
+        gpu_error=table.error,
+        free_bytes=shutil.disk_usage(package or sys.prefix).free,
+        tools=_tools(environ),
+    )
 
 
 def _copies() -> list[Path]:
@@ -84,40 +129,26 @@ def _linked_runtime(library: Path) -> str | None:
     return None
 
 
-def _torch_archs() -> tuple[list[str], str | None]:
-    output, error = _run([sys.executable, "-B", "-c", _ASK_TORCH], 120)
-    return re.findall(r"\b(?:sm|compute)_\w+", output), error
+def _tools(environ: Mapping[str, str]) -> Tools:
+    # As FlashInfer and tvm-ffi look for it: a CUDA_HOME that is set is the only place.
+    home = environ.get("CUDA_HOME") or environ.get("CUDA_PATH")
+    places = f"{home}/bin" if home else f"{environ['PATH']}:/usr/local/cuda/bin"
+    nvcc = shutil.which("nvcc", path=places)
+    release = re.search(r"release ([\d.]+)", _run([nvcc, "--version"], environ)[0] if nvcc else "")
+    uv = None
+    with suppress(OSError):
+        if re.search(rb"(?m)^uv *=", Path(sys.prefix, "pyvenv.cfg").read_bytes()):
+            own = os.path.expanduser("~/.local/bin")  # Its installer's choice; ssh's PATH lacks it.
+            uv = shutil.which("uv", path=f"{environ['PATH']}:{own}") or "uv"
+    ninja, has_pip = shutil.which("ninja", path=environ["PATH"]), importlib.util.find_spec("pip")
+    return Tools(ninja, nvcc, release[1] if release else None, has_pip is not None, uv)
 
 
-def _gpus() -> tuple[list[dict[str, str]], str | None]:
-    if not shutil.which("nvidia-smi"):
-        return [], None
-    query = [f"--query-gpu={','.join(_GPU_FIELDS)}", "--format=csv,noheader,nounits"]
-    output, error = _run(["nvidia-smi", *query], 30)
-    gpus = []
-    for line in filter(str.strip, output.splitlines()):
-        row = next(csv.reader([line], skipinitialspace=True))
-        if len(row) == len(_GPU_FIELDS) and not re.search("ERR!|Error|reset|lost", line):
-            gpus.append(
-                dict(zip(("index", "name", "capability", "mib", "driver"), row, strict=True))
-            )
-        else:  # A failed GPU shows as a sentence among the rows, even with exit status 0.
-            error = line.strip()
-    return gpus, error
-
-
-def _run(command: list[str], seconds: int) -> tuple[str, str | None]:
-    """What the command printed, and its last words if it failed."""
+def _run(command: list[str], environ: Mapping[str, str]) -> tuple[str, str | None]:
+    """What the command printed, and its last line if it failed."""
     try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=seconds,
-            cwd="/",
-        )
+        done = processes.run(command, timeout=120, cwd="/", env=environ)
     except subprocess.TimeoutExpired:
-        return "", f"no answer in {seconds} s"
+        return "", "no answer in 120 s"
     said = (done.stdout + done.stderr).strip().splitlines() or [f"exit status {done.returncode}"]
     return done.stdout, said[-1] if done.returncode else None

@@ -22,6 +22,7 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in imported and all(name in result.stdout for name in COMMANDS)
+    assert "Run and measure:\n  serve" in result.stdout
     assert not imported & {"git", "libcst", "unidiff", "tomlkit", "torch"}
 
 

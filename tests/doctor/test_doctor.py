@@ -1,13 +1,19 @@
 """Real hosts, whose torch and nvidia-smi are small programs that answer as the real ones do."""
 
 import json
+import os
+import shlex
+import subprocess
+import sys
 
 import pytest
 
 from patchkit.files import File
-from patchkit.workflows.doctor.facts import Facts, Gpu
+from patchkit.remote.machine_facts import Gpu, MachineFacts
 from patchkit.workflows.doctor.findings import findings
 from tests.support import small
+from tests.support.deploying import configure
+from tests.support.fake_sglang import build_wheel
 from tests.support.ssh import Network, make_venv
 
 A6000 = "0, NVIDIA RTX A6000, 8.6, 49140, 580.65.06"
@@ -19,7 +25,8 @@ def install(site, name, version, files, requires=""):
     info = f"{name}-{version}.dist-info"
     small.write(site, files)
     metadata = f"Name: {name}\nVersion: {version}\n{requires}"
-    small.write(site / info, {"METADATA": metadata, "RECORD": "".join(f"{p},,\n" for p in files)})
+    record = "".join(f"{path},,\n" for path in (*files, f"{info}/METADATA", f"{info}/RECORD"))
+    small.write(site / info, {"METADATA": metadata, "RECORD": record})
 
 
 def gpu_host(network, name, *, torch, cuda, archs, smi):
@@ -78,5 +85,54 @@ def test_hosts_stand_side_by_side_and_each_fault_has_a_fix(patchkit, tmp_path, m
 def test_a_card_needs_code_and_a_driver_that_it_can_run(archs, capability, driver, says):
     gpus = [Gpu("0", "card", capability, "1", driver)]
     torch = {"torch": "2.11.0"}, {"torch": "13.0"}, archs.split(), None
-    facts = Facts("3.12.1", "python", "x86_64", "1", "sglang", [], [], *torch, gpus, None, 1 << 40)
+    facts = MachineFacts(
+        "3.12.1", "python", "x86_64", "1", "sglang", [], [], *torch, gpus, None, 1 << 40
+    )
     assert [says in finding.problem for finding in findings(facts)] == ([True] if says else [])
+
+
+@pytest.mark.slow
+def test_compilers_are_checked_in_the_hosts_env_and_a_fix_runs_in_a_uv_venv(patchkit, tmp_path):
+    venv, uv = tmp_path / "venv", os.path.join(os.path.dirname(sys.executable), "uv")
+    subprocess.run([uv, "venv", "-q", "--python", sys.executable, venv], check=True)
+    site = next(venv.glob("lib/*/site-packages"))
+    torch = {
+        "torch/__init__.py": "raise OSError('no libcudnn')",
+        "torch/version.py": "cuda = '13.0'",
+    }
+    install(site, "torch", "2.11.0", torch)
+    install(site, "flashinfer_python", "0.6", {})
+    install(site, "sglang", "0.9", {"sglang/__init__.py": ""}, "Requires-Dist: sglang==1.0\n")
+    mismatch = (
+        "Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 580"
+    )
+    programs = {
+        "bin/nvidia-smi": f"echo '{A6000}'; echo '{mismatch}'; exit 18",
+        "bin/uv": f'exec {uv} "$@"',
+        "cuda/bin/nvcc": "echo 'Cuda compilation tools, release 12.4, V12.4.131'",
+    }
+    small.write(
+        tmp_path, {p: File(f"#!/bin/sh\n{t}\n".encode(), True) for p, t in programs.items()}
+    )
+    configure(patchkit, "box", exec=["env", f"PATH={tmp_path}/bin:/bin"], python=venv)
+
+    def examine():
+        [report] = json.loads(patchkit("doctor", "box", "--json", status=1).stdout)
+        return {finding["problem"]: finding["fix"] for finding in report["findings"]}
+
+    with patchkit.workspace.config_file.open("a") as config:
+        config.write(f'env = {{ CUDA_HOME = "{tmp_path}/cuda" }}\n')
+    found = examine()
+    assert "nvcc is of CUDA 12.4, and torch of CUDA 13.0" in found
+    assert all(line in "".join(found) for line in mismatch.splitlines())
+    assert ("ninja is neither" in "".join(found)) != os.path.exists("/bin/ninja")
+
+    links = ["--no-index", "--find-links", build_wheel(tmp_path / "wheels").parent, "--no-cache"]
+    subprocess.run(
+        [*shlex.split(found["sglang is 0.9, and SGLang pins sglang==1.0"]), *links], check=True
+    )
+    (tmp_path / "cuda/bin/nvcc").unlink()
+    small.write(venv, {"bin/ninja": File(b"", True)})
+    problems = "".join(examine())
+    assert "there is no nvcc" in problems
+    assert "pins" not in problems and "ninja" not in problems

@@ -111,10 +111,10 @@ def edited(path, old, new):
     return {path: FILES[path].replace(old, new)}
 
 
-def toy_series(patchkit, files=None, own=None, name="toy"):
+def toy_series(patchkit, files=None, own=None, name="toy", header=""):
     """Apply a series that ships `files`; `own` adds its checks.py or smoke/."""
     files = files or {"srt/extra.py": "EXTRA = 1\n"}
-    steps = ""
+    steps = f"{header}\n"
     for number, path in enumerate(files):
         action = f'files = {{ "{path}" = "files/{path}" }}'
         if (patchkit.package / path).exists():
@@ -138,6 +138,14 @@ def make_environment(folder, gpu=False):
     venv.create(folder, symlinks=True)
     site = next(Path(folder).glob("lib/python*/site-packages"))
     return small.write(site, {"torch.py": fake_torch(gpu)})
+
+
+def install_in(venv, gpu=False):
+    """Make a host's venv hold the stock toy server."""
+    small.source(venv.site, FILES)
+    metadata = {"sglang-1.2.3.dist-info/METADATA": "Name: sglang\nVersion: 1.2.3\n"}
+    small.write(venv.site, metadata | {"torch.py": fake_torch(gpu)})
+    return venv
 
 
 def fake_torch(gpu):

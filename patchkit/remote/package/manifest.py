@@ -12,6 +12,7 @@ from pathlib import Path
 
 from patchkit.errors import BadInput
 from patchkit.remote.limits import check_size
+from patchkit.remote.package.walk import files_in
 
 Manifest = dict[str, str]
 """SHA-256 in hex, by path inside the package."""
@@ -24,27 +25,8 @@ def is_compiled(path: str) -> bool:
     return ".so" in path and _COMPILED.search(path) is not None
 
 
-def is_source(name: str) -> bool:
-    return name.lower() not in ("__pycache__", ".git")
-
-
 def walk(package: Path) -> dict[str, os.stat_result]:
-    """The regular files below `package`, without bytecode. Links are read through."""
-    found = {}
-
-    def visit(folder: str, prefix: str, above: tuple[tuple[int, int], ...]) -> None:
-        info = os.stat(folder)
-        if (identity := (info.st_dev, info.st_ino)) in above:
-            return
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.is_file() and is_source(entry.name):
-                    found[prefix + entry.name] = entry.stat()
-                elif entry.is_dir() and is_source(entry.name):
-                    visit(entry.path, f"{prefix}{entry.name}/", (*above, identity))
-
-    visit(str(package), "", ())
-    return found
+    return {path: entry.stat() for path, entry in files_in(package)}
 
 
 def scan(package: Path) -> Manifest:

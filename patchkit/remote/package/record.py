@@ -24,6 +24,11 @@ def hashes(record: bytes) -> Manifest:
     }
 
 
+def row_for(name: str, data: bytes) -> list[str]:
+    digest = base64.urlsafe_b64encode(bytes.fromhex(sha256(data))).rstrip(b"=").decode()
+    return [name, f"sha256={digest}", str(len(data))]
+
+
 def rewritten(record: bytes, files: Mapping[str, bytes | None]) -> bytes:
     """`record` as it would be had the installer written `files`."""
     if not files:
@@ -36,8 +41,7 @@ def rewritten(record: bytes, files: Mapping[str, bytes | None]) -> bytes:
             rows.pop(stale, None)
         if data is not None:
             rows.update({name: [name, "", ""] for name in names})
-            digest = base64.urlsafe_b64encode(bytes.fromhex(sha256(data))).rstrip(b"=").decode()
-            rows[name] = [name, f"sha256={digest}", str(len(data))]
+            rows[name] = row_for(name, data)
     text = io.StringIO()
     csv.writer(text).writerows(rows.values())
     return text.getvalue().encode(errors="surrogateescape")

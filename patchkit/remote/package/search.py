@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from patchkit.remote.limits import check_size
 from patchkit.remote.package import manifest
+from patchkit.remote.package.walk import files_in
 from patchkit.remote.session import Session
 
 MAX_MATCHES = 10_000
@@ -48,14 +48,12 @@ def matching_lines(package: Path, pattern: str, globs: list[str]) -> list[tuple[
 
 
 def _text_files(package: Path, globs: list[str]) -> Iterator[tuple[str, bytes]]:
-    for folder, folders, names in os.walk(package):
-        folders[:] = sorted(set(folders) - {"__pycache__", ".git"})
-        for file in (Path(folder, name) for name in sorted(names)):
-            path = file.relative_to(package).as_posix()
-            wanted = any(fnmatchcase(path, glob) or path.startswith(f"{glob}/") for glob in globs)
-            if (wanted or not globs) and file.is_file():
-                with file.open("rb") as stream:
-                    start = stream.read(8192)
-                    if b"\0" not in start:
-                        check_size(file, file.stat().st_size)
-                        yield path, start + stream.read()
+    paths = (path for path, _ in files_in(package))
+    for path in sorted(paths, key=lambda path: (path.split("/")[:-1], path)):
+        if not globs or any(fnmatchcase(path, g) or path.startswith(f"{g}/") for g in globs):
+            file = package / path
+            with file.open("rb") as stream:
+                start = stream.read(8192)
+                if b"\0" not in start:
+                    check_size(file, file.stat().st_size)
+                    yield path, start + stream.read()

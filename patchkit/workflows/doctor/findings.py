@@ -11,7 +11,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
-from patchkit.workflows.doctor.facts import Facts
+from patchkit.remote.errors import indent
+from patchkit.remote.machine_facts import MachineFacts
 
 # The oldest Linux driver that runs each major CUDA release.
 _DRIVERS = {"11": 450, "12": 525, "13": 580}
@@ -24,12 +25,12 @@ class Finding:
     fix: str
 
 
-def findings(facts: Facts) -> list[Finding]:
-    checks = (_install, _cuda_builds, _gpus, _card_code, _pins, _disk)
+def findings(facts: MachineFacts) -> list[Finding]:
+    checks = (_install, _cuda_builds, _gpus, _card_code, _compilers, _pins, _disk)
     return [finding for check in checks for finding in check(facts)]
 
 
-def _install(facts: Facts) -> Iterator[Finding]:
+def _install(facts: MachineFacts) -> Iterator[Finding]:
     if facts.sglang is None:
         yield Finding(f"{facts.executable} has no SGLang", "name its venv, as HOST:/path/to/venv")
     for copy in facts.shadowed:
@@ -43,7 +44,7 @@ def _install(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _cuda_builds(facts: Facts) -> Iterator[Finding]:
+def _cuda_builds(facts: MachineFacts) -> Iterator[Finding]:
     """Builds for one major CUDA release work together; those for two do not."""
     ours = facts.cuda.get("torch")
     if facts.gpus and "torch" in facts.packages and ours is None:
@@ -56,10 +57,11 @@ def _cuda_builds(facts: Facts) -> Iterator[Finding]:
             )
 
 
-def _gpus(facts: Facts) -> Iterator[Finding]:
+def _gpus(facts: MachineFacts) -> Iterator[Finding]:
     if facts.gpu_error:
+        said = indent(facts.gpu_error.splitlines())
         yield Finding(
-            f"a GPU or its driver has failed: nvidia-smi says {facts.gpu_error}",
+            f"a GPU or its driver has failed: nvidia-smi says\n{said}",
             "look for Xid errors in dmesg; reboot, or leave the GPU out of CUDA_VISIBLE_DEVICES",
         )
     cuda = facts.cuda.get("torch", "")
@@ -72,7 +74,7 @@ def _gpus(facts: Facts) -> Iterator[Finding]:
             )
 
 
-def _card_code(facts: Facts) -> Iterator[Finding]:
+def _card_code(facts: MachineFacts) -> Iterator[Finding]:
     for name, capability in sorted({(gpu.name, gpu.capability) for gpu in facts.gpus}):
         card = capability.replace(".", "")
         if not (facts.torch_archs and card.isdecimal()):
@@ -85,6 +87,23 @@ def _card_code(facts: Facts) -> Iterator[Finding]:
             )
 
 
+def _compilers(facts: MachineFacts) -> Iterator[Finding]:
+    """FlashInfer and SGLang build kernels on first use, so a server fails late without these."""
+    if not (facts.gpus and facts.packages.keys() & {"flashinfer-python", "apache-tvm-ffi"}):
+        return
+    tools, cuda = facts.tools, facts.cuda.get("torch")
+    if not tools.ninja:
+        problem = "ninja is neither in the environment's bin/ nor on PATH"
+        yield Finding(problem, _pip(facts, "ninja", force="ninja" in facts.packages))
+    toolkit = " ".join(filter(None, ["install the CUDA", cuda, "toolkit"]))
+    fix = f"{toolkit}, or set CUDA_HOME to it in the service and in the host's `env`"
+    if not tools.nvcc_release:
+        found = f"{tools.nvcc} does not run" if tools.nvcc else "there is no nvcc"
+        yield Finding(f"{found}; looked in CUDA_HOME or, if unset, on PATH and in /usr/local", fix)
+    elif cuda and _major(tools.nvcc_release) != _major(cuda):
+        yield Finding(f"nvcc is of CUDA {tools.nvcc_release}, and torch of CUDA {cuda}", fix)
+
+
 def _runs_on(arch: str, card: int) -> bool:
     """Machine code runs on later cards of its major version, and PTX on any later card."""
     if not (match := re.fullmatch(r"(sm|compute)_(\d+)([af]?)", arch)):
@@ -95,7 +114,7 @@ def _runs_on(arch: str, card: int) -> bool:
     return built <= card and (built // 10 == card // 10 or (kind, suffix) == ("compute", ""))
 
 
-def _pins(facts: Facts) -> Iterator[Finding]:
+def _pins(facts: MachineFacts) -> Iterator[Finding]:
     environment = {
         "extra": "",
         "sys_platform": "linux",
@@ -126,7 +145,7 @@ def _pins(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _disk(facts: Facts) -> Iterator[Finding]:
+def _disk(facts: MachineFacts) -> Iterator[Finding]:
     if facts.free_bytes < _LEAST_FREE_BYTES:
         yield Finding(f"only {facts.free_bytes >> 20} MiB of disk are free", "free at least 1 GiB")
 
@@ -135,8 +154,15 @@ def _major(version: str) -> str:
     return version.partition(".")[0]
 
 
-def _pip(facts: Facts, requirement: str, *, force: bool = False) -> str:
-    options = ["--force-reinstall"] if force else []
+def _pip(facts: MachineFacts, requirement: str, *, force: bool = False) -> str:
+    """A command that installs it. An environment that uv made has no pip."""
+    python, tools = facts.executable, facts.tools
+    if tools.uv and not tools.has_pip:
+        command = [tools.uv, "pip", "install", "--python", python]
+        command += ["--reinstall-package", requirement] if force else []
+    else:
+        command = [python, "-m", "pip", "install", *(["--force-reinstall"] if force else [])]
     if force and (version := facts.packages.get(requirement)):
         requirement += f"=={version}"
-    return shlex.join([facts.executable, "-m", "pip", "install", *options, requirement])
+    first = "" if tools.has_pip or tools.uv else f"{shlex.quote(python)} -m ensurepip && "
+    return first + shlex.join([*command, requirement])

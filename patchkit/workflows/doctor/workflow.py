@@ -11,7 +11,7 @@ from patchkit.hosts.connection import connect
 from patchkit.hosts.host import Host
 from patchkit.hosts.parallel import each
 from patchkit.remote import machine_facts
-from patchkit.workflows.doctor.facts import Facts
+from patchkit.remote.redact import printable
 from patchkit.workflows.doctor.findings import Finding, findings
 from patchkit.workspace import Workspace
 
@@ -34,11 +34,13 @@ def examine(workspace: Workspace, specs: Sequence[str]) -> list[Examination]:
 
 def _examine(host: Host) -> Examination:
     with connect(host) as connection:
-        facts = Facts.from_reply(connection.call(machine_facts.gather))
-        return Examination(host.name, _summary(facts), findings(facts))
+        facts = connection.call(machine_facts.gather, dict(host.env))
+    summary = {printable(topic): printable(text) for topic, text in _summary(facts).items()}
+    found = [Finding(printable(one.problem), printable(one.fix)) for one in findings(facts)]
+    return Examination(host.name, summary, found)
 
 
-def _summary(facts: Facts) -> dict[str, str]:
+def _summary(facts: machine_facts.MachineFacts) -> dict[str, str]:
     def package(*names: str) -> str:
         name = next((name for name in names if name in facts.packages), "")
         build = f" (CUDA {facts.cuda[name]})" if name in facts.cuda else ""
@@ -52,9 +54,11 @@ def _summary(facts: Facts) -> dict[str, str]:
         "triton": package("triton"),
         "flashinfer": package("flashinfer-python"),
         "kernels": package("sglang-kernel", "sgl-kernel"),
+        "ninja": facts.tools.ninja or "none",
+        "nvcc": facts.tools.nvcc_release or "none",
         "driver": facts.gpus[0].driver if facts.gpus else "none",
         **{
-            f"gpu {gpu.index}": f"{gpu.name}, sm_{gpu.capability.replace('.', '')}, {gpu.mib} MiB"
+            f"gpu {gpu.number}": f"{gpu.name}, sm_{gpu.capability.replace('.', '')}, {gpu.mib} MiB"
             for gpu in facts.gpus
         },
         "disk": f"{facts.free_bytes / 2**30:.1f} GiB free",

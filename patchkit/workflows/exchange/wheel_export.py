@@ -17,8 +17,8 @@ from packaging.version import InvalidVersion, Version
 from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.files import PACKAGE, Changes, File, write_atomically
+from patchkit.remote.package.record import row_for
 from patchkit.snapshot import Lock
-from patchkit.wheels import record_hash
 from patchkit.workflows.exchange.exporting import plan_export
 from patchkit.workspace import Workspace
 
@@ -75,7 +75,7 @@ def _record(files: dict[str, File], own_name: str) -> bytes:
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
     for name, file in files.items():
-        rows.writerow([name, record_hash(file.data), len(file.data)])
+        rows.writerow(row_for(name, file.data))
     rows.writerow([own_name, "", ""])
     return text.getvalue().encode()
 

@@ -9,12 +9,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-
 from sglang.srt.layers.attention.utils import create_flashinfer_kv_indices_triton
 
 if TYPE_CHECKING:
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
-
     from sglang.srt.layers.attention.flashinfer_backend import (
         FlashInferIndicesUpdaterPrefill,
     )
@@ -62,9 +60,7 @@ def plan_draft_block(
         kv_lens = visible + block_size
         kv_indptr = torch.zeros(batch + 1, dtype=torch.int32, device=device)
         kv_indptr[1:] = kv_lens.cumsum(0)
-        kv_indices = torch.empty(
-            at_most + batch * block_size, dtype=torch.int32, device=device
-        )
+        kv_indices = torch.empty(at_most + batch * block_size, dtype=torch.int32, device=device)
         create_flashinfer_kv_indices_triton[(batch,)](
             updater.req_to_token,
             req_pool_indices,

@@ -1,0 +1,86 @@
+"""The job behind `patchkit serve`: run one server, and pass on its log until it is stopped."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from patchkit.launch.flags import ALGORITHM
+from patchkit.launch.server import LaunchFailed, Server
+from patchkit.launch.smoke import Launch, Setup
+from patchkit.remote.jobs import stock_model
+from patchkit.remote.jobs.model_paths import locate_model
+from patchkit.remote.jobs.runner import Job
+from patchkit.remote.launch_command.command import Command
+from patchkit.remote.loading import load_by_location
+
+
+class ServeRequest(NamedTuple):
+    model: str | None
+    draft: str | None
+    enabled_by: list[str]  # The flags that switch the series on.
+    port: int | None  # None is any free one.
+
+
+class Serving(NamedTuple):
+    port: int
+    model: str
+    device_name: str
+    has_tokenizer: bool
+
+
+ServeJob = Job[Serving | str]
+"""A string is whole lines of the log. An empty one comes every second."""
+
+
+def run_server(job: ServeJob, request: ServeRequest) -> None:
+    runtime = job.runtime
+    model, draft = locate_model("--model", request.model), locate_model("--draft", request.draft)
+    if model and not is_generated(model):
+        flags = ["--speculative-draft-model-path", draft] if draft else []
+        if draft and Command(runtime.user_flags).value_of(ALGORITHM) is None:
+            flags += request.enabled_by
+        setup = Setup(model, flags, tokenizer=True, warmup=runtime.device != "cpu")
+        runtime = replace(runtime, small_pools=False)
+    else:
+        smoke = job.folders.get("smoke")
+        series = load_by_location("series_smoke", smoke / "smoke.py") if smoke else stock_model
+        setup = series.prepare(Launch(runtime, model, draft, job.note, "serve"))
+    folder = Path(setup.model)
+    tokenizer = any(folder.glob("*tokenizer*")) or not folder.is_dir()
+    # This server is the user's own, so it gets all their flags, whether or not it speculates.
+    with replace(runtime, user_flags=()).starting_server(
+        setup.model,
+        [*setup.flags, *runtime.user_flags],
+        setup.env,
+        tokenizer=tokenizer,
+        warmup=setup.warmup,
+        port=request.port,
+    ) as server:
+        _follow(job, server, Serving(server.port, str(setup.model), runtime.device_name, tokenizer))
+
+
+def is_generated(model: str) -> bool:
+    """Whether it names one of a series' own models, such as toy:hybrid."""
+    return ":" in model and "/" not in model
+
+
+def _follow(job: ServeJob, server: Server, serving: Serving) -> None:
+    offset, announced, last = 0, False, time.monotonic()
+    while True:
+        alive, is_ready = server.alive(), not announced and server.is_ready()
+        new = server.log_from(offset)
+        if alive:  # A secret cannot be masked in half a line.
+            new = new[: max(new.rfind(b"\n"), new.rfind(b"\r")) + 1]
+        if new or time.monotonic() - last > 1:
+            job.emit(new.decode(errors="replace"))
+            offset, last = offset + len(new), time.monotonic()
+        if not alive:
+            what = "the server exited" + ("" if announced else " while starting")
+            raise LaunchFailed(what, server.log()[-200_000:])
+        if is_ready:
+            job.emit(serving)
+            announced = True
+        time.sleep(0.1)

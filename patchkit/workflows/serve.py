@@ -1,0 +1,118 @@
+"""serve: run the tree as a server in the foreground, here or on a host."""
+
+from __future__ import annotations
+
+import errno
+import math
+import shlex
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from patchkit.errors import BadInput
+from patchkit.hosts.connection import connect
+from patchkit.hosts.forwarding import Forwarder
+from patchkit.launch.server import LOOPBACK, free_port
+from patchkit.remote.jobs.serve import ServeRequest, Serving, is_generated, run_server
+from patchkit.remote.launch_command.command import DEFAULT_PORT, MODEL_FLAGS, Command, flag_values
+from patchkit.remote.redact import printable, redact, secrets_in
+from patchkit.series import Series
+from patchkit.snapshot import Snapshot
+from patchkit.workflows.jobs import OnHost, run_job
+from patchkit.workflows.tree_state import require_current
+from patchkit.workflows.verify.options import LaunchOptions
+from patchkit.workspace import Workspace
+
+
+def serve(
+    workspace: Workspace,
+    options: LaunchOptions,
+    *,
+    port: int | None,
+    series: str | None,
+    on_log: Callable[[str], object],
+    on_ready: Callable[[Serving], object],
+) -> None:
+    """Ends only by an exception: an interrupt, or the server's exit. `on_ready` gets our port."""
+    options = _own_flags_taken_out(options).checked()
+    secrets = secrets_in(flag_values(options.flags))
+    snapshot = Snapshot.open(workspace)
+    chosen = _series_to_serve(require_current(snapshot).stack, series, options)
+    enabled_by = shlex.split(chosen.enabled_by or "") if chosen else []
+    folders = {"smoke": chosen.folder / "smoke"} if chosen and _has_smoke(chosen) else {}
+    with ExitStack() as stack:
+        listener = stack.enter_context(_bound(port))
+        port, place = listener.getsockname()[1], options.place(snapshot)
+        connection = stack.enter_context(connect(place.host)) if isinstance(place, OnHost) else None
+        if not connection:
+            listener.close()  # The server itself takes the port.
+        forwarders: list[Forwarder] = []
+
+        def take(event: Serving | str) -> None:
+            if forwarders and forwarders[0].error:
+                raise forwarders[0].error
+            if isinstance(event, str):
+                for line in filter(None, event.splitlines()):
+                    on_log(printable(redact(line, secrets)))
+                return
+            if connection:
+                listener.listen()
+                forwarders.append(Forwarder(connection, listener, event.port))
+                forwarders[0].start()
+                stack.callback(forwarders[0].stop)
+            on_ready(event._replace(port=port))
+
+        request = ServeRequest(
+            options.model, options.draft, enabled_by, None if connection else port
+        )
+        run_job(place, run_server, request, folders=folders, on_event=take, timeout=math.inf)
+
+
+def _own_flags_taken_out(options: LaunchOptions) -> LaunchOptions:
+    """A pasted launch command names its model among the flags."""
+    command = Command(options.flags)
+    if command.value_of("--host", "--port") is not None:
+        raise BadInput(
+            "serve chooses the server's --host and --port, and listens on loopback only",
+            "take them out of the flags. To choose the port, put --port before `--`.",
+        )
+    model = command.value_of(*MODEL_FLAGS) or options.model
+    return replace(options, model=model, flags=command.edited(remove=MODEL_FLAGS).flags)
+
+
+def _series_to_serve(
+    stack: Sequence[Series], name: str | None, options: LaunchOptions
+) -> Series | None:
+    """The one whose toy is served, or which a drafter switches on."""
+    if name and name not in [one.name for one in stack]:
+        raise BadInput(f"{name} is not applied", "`patchkit status` lists what is.")
+    stack = [one for one in stack if name in (None, one.name)]
+    if not options.model or is_generated(options.model):
+        offering = [one for one in stack if _has_smoke(one)]
+    else:
+        offering = [one for one in stack if one.enabled_by and options.draft]
+    if len(offering) > 1:
+        names = " and ".join(one.name for one in offering)
+        raise BadInput(f"{names} could each be served", "choose one with --series.")
+    return offering[0] if offering else None
+
+
+def _has_smoke(series: Series) -> bool:
+    return (series.folder / "smoke" / "smoke.py").is_file()
+
+
+def _bound(port: int | None) -> socket.socket:
+    """On the port that was asked for; else on SGLang's usual one, or any that is free."""
+    bound = socket.socket()
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        bound.bind((LOOPBACK, port or int(DEFAULT_PORT)))
+    except OSError as error:
+        bound.close()
+        if port is None and error.errno == errno.EADDRINUSE:
+            return _bound(free_port())
+        raise BadInput(
+            f"cannot use port {port}: {error.strerror}", "give another --port."
+        ) from error
+    return bound
