@@ -1,4 +1,4 @@
-"""Kill a command before each of its renames and git calls, and look at what the next one finds."""
+"""Kill a command's process group before each change that it makes, and run it again."""
 
 import itertools
 import os
@@ -9,20 +9,38 @@ import sys
 import pytest
 
 from patchkit.errors import Refused
-from patchkit.snapshot import Lock, Snapshot, exclusive
+from patchkit.snapshot import Snapshot, exclusive, is_upgrading
 from patchkit.workflows.apply import apply
+from patchkit.workflows.exchange.importing import import_patches
+from patchkit.workflows.new import new
 from patchkit.workflows.pull import pull
+from patchkit.workflows.save import save
+from patchkit.workflows.upgrade import workflow as upgrade
 from tests.support import small
+from tests.support.team import ARGS, git
+
+WRITING_GIT = {"fast-import", "update-ref", "symbolic-ref", "read-tree", "update-index"}
+# What a git that is killed in the middle of each of those leaves behind.
+GITS_LOCKS = "index.lock HEAD.lock packed-refs.lock refs/heads/main.lock refs/tags/applied.lock"
+
+
+def changes_something(event, arguments):
+    if event == "subprocess.Popen":
+        return bool(WRITING_GIT & set(arguments[1]))
+    if event == "open":
+        return arguments[1] == "a"
+    return event in ("os.rename", "os.remove", "shutil.rmtree")
 
 
 def killed_at(number, action):
-    """Run `action` in a child that dies at its `number`th operation. False if it got to the end."""
+    """Run `action` in a child whose group dies at its `number`th change. False if it finished."""
     if (child := os.fork()) == 0:
-        operations = itertools.count(1)
+        os.setsid()
+        changes = itertools.count(1)
 
-        def hook(event, _):
-            if event in ("os.rename", "subprocess.Popen") and next(operations) == number:
-                os.kill(os.getpid(), signal.SIGKILL)
+        def hook(event, arguments):
+            if changes_something(event, arguments) and next(changes) == number:
+                os.killpg(0, signal.SIGKILL)
 
         sys.addaudithook(hook)
         try:
@@ -36,40 +54,109 @@ def killed_at(number, action):
 
 
 def state(patchkit):
-    snapshot = Snapshot.open(patchkit.workspace)
-    assert snapshot.edits() == {}
-    assert snapshot.has_base_of(Lock.read(patchkit.workspace.snapshot))
-    return snapshot.lock, snapshot.applied(), small.read(patchkit.package)
+    """All that the user can see, once the next command has cleaned up."""
+    snapshot = Snapshot.find(patchkit.workspace)
+    files = small.read(patchkit.root)
+    seen = {path: file for path, file in files.items() if not path.startswith((".", "snapshot/."))}
+    applied = snapshot and (snapshot.lock, snapshot.record.steps, snapshot.edits())
+    return seen, applied, is_upgrading(patchkit.workspace)
+
+
+def prepared(command, patchkit, tmp_path):
+    workspace, source = patchkit.workspace, str(small.source(tmp_path / "source"))
+    if command == "first pull":
+        return lambda: pull(workspace, source)
+    pull(workspace, source)
+    small.three_kinds(patchkit.root)
+    if command == "apply":
+        return lambda: apply(workspace, ["toy"])
+    apply(workspace, ["toy"])
+    small.write(patchkit.package, {"version.py": "A day's work.\n"})
+    git(patchkit.package, "stash", "-q")
+    if command == "pull":
+        newer = small.source(tmp_path / "newer", {"version.py": '__version__ = "2"\n'})
+        return lambda: pull(workspace, str(newer))
+    if command == "save":
+        small.edit(patchkit.package / ARGS, "return 2", "return 20")
+        small.edit(patchkit.package / "srt/extra/helper.py", "1", "2")
+        return lambda: save(workspace, None, step="twenty", why="More.")
+    if command == "new":
+        return lambda: new(workspace, "mine", requires=(), codemod=None, check=True)
+    if command == "import":
+        patches = {
+            "1.patch": small.returning("second", 2, 20),
+            "2.patch": small.returning("third", 3, 30),
+        }
+        folder = small.write(tmp_path / "vendor", patches)
+        return lambda: import_patches(workspace, [str(folder)], "vendor")
+    old = "def first():" if command == "upgrade" else "return 1"
+    files = {
+        ARGS: small.ARGS.replace(old, f"{old}  # Changed."),
+        "version.py": '__version__ = "2"\n',
+    }
+    newer = str(small.source(tmp_path / "newer", files))
+    if command == "upgrade":
+        return lambda: upgrade.start(workspace, newer)
+    assert upgrade.start(workspace, newer).conflicts
+    if command == "abort":
+        return lambda: upgrade.abort(workspace)
+    resolved = files[ARGS].replace("return 1  #", "return 10  #")
+    small.write(patchkit.package, {ARGS: resolved})
+    return lambda: upgrade.resume(workspace)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", ["pull", "apply"])
-def test_a_killed_command_leaves_the_old_snapshot_or_the_new(pulled, tmp_path, command):
-    small.three_kinds(pulled.root)
-    newer = small.source(tmp_path / "newer", {"version.py": '__version__ = "2"\n'})
-    action = {
-        "pull": lambda: pull(pulled.workspace, str(newer)),
-        "apply": lambda: apply(pulled.workspace, ["toy"]),
-    }[command]
-    old, seen = state(pulled), []
-    shutil.copytree(pulled.workspace.snapshot, tmp_path / "kept")
-    for number in itertools.count(1):
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.releases)])
+@pytest.mark.parametrize(
+    "command",
+    ["first pull", "pull", "apply", "save", "new", "import", "upgrade", "continue", "abort"],
+)
+def test_after_a_kill_the_same_command_works_again(patchkit, tmp_path, command, stride):
+    action = prepared(command, patchkit, tmp_path)
+    shutil.copytree(patchkit.root, kept := tmp_path / "kept")
+    old = state(patchkit)
+    action()
+    new, repeated = state(patchkit), 0
+    assert old != new
+    for number in itertools.count(min(stride, 4), stride):
+        shutil.rmtree(patchkit.root)
+        shutil.copytree(kept, patchkit.root)
         if not killed_at(number, action):
             break
-        seen.append(state(pulled))
-        shutil.rmtree(pulled.workspace.snapshot)
-        shutil.copytree(tmp_path / "kept", pulled.workspace.snapshot)
-    new = state(pulled)
-    assert old != new and old in seen
-    assert all(found in (old, new) for found in seen)
+        if (repository := patchkit.package.parent / ".git").exists():
+            for name in GITS_LOCKS.split():
+                (repository / name).touch()
+        if (found := state(patchkit)) != new:
+            # An upgrade has stages between. A first pull may have its tree before its lock.
+            assert found == old or found[2] or command == "first pull", number
+            action()
+            repeated += 1
+        assert state(patchkit) == new, number
+        if command not in ("first pull", "apply"):
+            assert "A day's work" in git(patchkit.package, "stash", "show", "-p")
+    assert repeated
 
 
-def test_a_failed_write_puts_every_file_back(pulled, monkeypatch):
+def test_an_edit_made_after_the_kill_outlives_the_clean_up(pulled, tmp_path):
+    small.three_kinds(pulled.root)
+    helper = pulled.package / "srt/extra/helper.py"
+    for number in itertools.count(1):
+        assert killed_at(number, lambda: apply(pulled.workspace, ["toy"]))
+        if helper.exists():
+            break
+        Snapshot.open(pulled.workspace)
+    helper.write_text("MINE = 1\n")
+    snapshot = Snapshot.open(pulled.workspace)
+    assert (snapshot.applied(), list(snapshot.edits())) == ([], ["srt/extra/helper.py"])
+
+
+@pytest.mark.parametrize("victim", ["server_args.py", "lock.toml"])
+def test_a_failed_write_puts_every_file_back(pulled, monkeypatch, victim):
     small.three_kinds(pulled.root)
     old, replace = state(pulled), os.replace
 
     def full_disk(source, target):
-        if str(target).endswith("server_args.py"):
+        if str(target).endswith(victim):
             raise OSError(28, "No space left on device")
         replace(source, target)
 
@@ -77,8 +164,13 @@ def test_a_failed_write_puts_every_file_back(pulled, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         apply(pulled.workspace, ["toy"])
     assert state(pulled) == old
+    assert git(pulled.package, "status", "--porcelain") == ""
 
 
+@pytest.mark.slow
 def test_a_second_command_is_refused_while_one_changes_the_snapshot(pulled):
     with exclusive(pulled.workspace):
-        assert "another patchkit command" in pulled("unapply", status=Refused.exit_status).stderr
+        assert (
+            "another patchkit command" in pulled("new", "late", status=Refused.exit_status).stderr
+        )
+    assert not pulled.workspace.patches.exists()

@@ -1,6 +1,7 @@
 """A receipt stands for one exact tree, and only while that tree passes."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -10,10 +11,10 @@ from patchkit.snapshot import Snapshot
 from patchkit.workflows.tree_state import applied_stack
 from patchkit.workflows.verify import receipts, verify
 from patchkit.workflows.verify.gate import require_verified
-from patchkit.workflows.verify.receipts import Receipt
+from patchkit.workflows.verify.receipts import FailedLaunch, Receipt
 from patchkit.workspace import Workspace
 from tests.support import small
-from tests.support.toy_server import SMOKE, toy_series
+from tests.support.toy_server import SMOKE, edited, toy_series
 
 STATIC = Receipt("abc", "2026-01-01T00:00:00+00:00", ("compile", "names"))
 CPU = replace(STATIC, rungs=("compile", "start", "smoke"), smoked=("toy",), device="cpu")
@@ -87,6 +88,86 @@ def test_the_gate_wants_a_smoke_test_to_have_passed(toy):
     with pytest.raises(Refused, match="smoke test of toy"):
         gate(toy)
     assert not gate(toy, skip_launch=True).launched
+
+
+CHECKS = "def check_it(tree): pass\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "stands"),
+    [
+        ({"checks.py": CHECKS + "def check_more(tree): pass\n"}, False),
+        ({"checks.py": None}, False),
+        ({"smoke/smoke.py": SMOKE + "# Stricter.\n"}, False),
+        ({"smoke/prompts.txt": "Data of the smoke test."}, False),
+        ({"sites.toml": "# Data of a check."}, False),
+        ({"README.md": "Words.", "checks.py~": ""}, True),
+    ],
+)
+def test_a_receipt_is_void_once_the_checks_or_the_smoke_test_change(toy, change, stands):
+    toy_series(toy, own={"checks.py": CHECKS, "smoke/smoke.py": SMOKE})
+    verify(toy.workspace)
+    small.write(toy.root / "patches/toy", change)
+    assert bool(current(toy)) == stands
+
+
+def test_a_check_added_after_verify_stops_the_push(toy):
+    toy_series(toy)
+    verify(toy.workspace)
+    small.write(toy.root / "patches/toy", {"checks.py": "def check_it(tree): return 'bad'\n"})
+    with pytest.raises(CheckFailed, match="structure: bad"):
+        gate(toy)
+
+
+def test_a_receipt_of_the_first_release_stands_until_a_test_is_written_to(toy):
+    toy_series(toy, own={"smoke/smoke.py": SMOKE})
+    receipts.record(toy.workspace, replace(CPU, tree_id=Snapshot.open(toy.workspace).tree_id))
+    assert gate(toy).launched
+    (receipt,) = (toy.workspace.state / "receipts").iterdir()
+    os.utime(toy.root / "patches/toy/smoke/smoke.py", (receipt.stat().st_mtime + 1,) * 2)
+    with pytest.raises(Refused, match="smoke test of toy"):
+        gate(toy)
+
+
+@pytest.mark.slow
+def test_a_failed_launch_refuses_the_tree_until_a_launch_passes(toy, launch, tmp_path):
+    flaky = edited("srt/engine.py", "return os, time", "assert 'FAIL' not in os.environ")
+    toy_series(toy, flaky)
+    report = launch(status=1, env={"FAIL": "1"})
+    assert 'was written by step "step-0" of toy' in report["start"]["notes"][-1]
+    assert verify(toy.workspace).passed
+    with pytest.raises(Refused, match="a launch on a CPU failed at the start rung"):
+        gate(toy)
+    assert not gate(toy, skip_launch=True).launched
+    launch()
+    assert gate(toy).launched
+
+
+FAILED = FailedLaunch("2026-01-01T00:00:00+00:00", "smoke", "cuda", "ct200")
+
+
+@pytest.mark.parametrize(
+    ("failure", "weaker", "as_strong"),
+    [
+        (replace(FAILED, device="cpu"), STATIC, CPU),
+        (FAILED, replace(CPU, host="ct200"), GPU),
+        (replace(FAILED, device=None), CPU, replace(CPU, host="ct200")),
+        (replace(FAILED, ranks=2), GPU, replace(GPU, ranks=4)),
+        (
+            replace(FAILED, model="/m/a"),
+            replace(GPU, model="toy:dense"),
+            replace(GPU, model="/m/b"),
+        ),
+        (replace(FAILED, with_flags=True), GPU, replace(GPU, flags=("--page-size", "8"))),
+    ],
+)
+def test_only_a_launch_as_strong_outweighs_a_failure(tmp_path, failure, weaker, as_strong):
+    workspace = Workspace(tmp_path)
+    receipts.keep_failures(workspace, "abc", [failure])
+    receipts.record(workspace, weaker)
+    assert receipts.failed_launches(workspace, "abc") == [failure]
+    receipts.record(workspace, as_strong)
+    assert receipts.failed_launches(workspace, "abc") == []
 
 
 @pytest.mark.parametrize(
