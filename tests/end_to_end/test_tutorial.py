@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from patchkit.snapshot import Snapshot
+from patchkit.workspace import Workspace
+
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 
 
@@ -22,5 +25,8 @@ def test_the_tutorial_runs_as_written(tmp_path, wheel):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"srt/server_args.py:\d+: +watchdog_timeout: float = 900", done.stdout)
+    assert "unchanged" in done.stdout  # The second person's push.
+    first, second = (Snapshot.open(Workspace(root)) for root in (tmp_path, tmp_path / "colleague"))
+    assert first.tree_id == second.tree_id and second.applied() == ["myfixes"]
     (installed,) = tmp_path.glob("host/lib/*/site-packages/sglang/srt/server_args.py")
     assert "watchdog_timeout: float = 300" in installed.read_text()
