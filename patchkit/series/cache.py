@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import hashlib
 import marshal
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -63,7 +64,7 @@ class StepCache:
         self._new[self._path(series, step)] = marshal.dumps(
             (
                 self._key(series, step, code),
-                [str(path) for path in code],
+                [os.path.relpath(path, series.folder) for path in code],
                 [(_plain(question), self._answer(question, tree)) for question in questions],
                 details,
                 {path: file and (file.data, file.executable) for path, file in changes.items()},
@@ -79,7 +80,8 @@ class StepCache:
         return self._folder / hash_text(series.name, step.name)[:32]
 
     def _key(self, series: Series, step: Step, code: set[Path]) -> str:
-        definition = step.when, step.unless, step.actions
+        """It is the same wherever the series lies, so a copy of a bundled one shares it."""
+        definition = repr((step.when, step.unless, step.actions)).replace(str(series.folder), "")
         sources = hash_files(series, code | sources_of([step]))
         return hash_text(
             engine_hash("codemods", "diffs", "series"), self._base_id, definition, sources

@@ -54,8 +54,9 @@ def sources_of(steps: Iterable[Step]) -> set[Path]:
 
 def hash_files(series: Series, paths: Iterable[Path]) -> str:
     """It covers each file's name below patches/, its content and whether it is executable."""
-    start = series.folder.parent
-    return hash_text(*sorted(f"{os.path.relpath(p, start)} {_hash_file(p)}" for p in paths))
+    start = f"{series.folder.parent}/"
+    named = {os.path.normpath(str(path).removeprefix(start)): path for path in paths}
+    return hash_text(*(f"{name} {_hash_file(named[name])}" for name in sorted(named)))
 
 
 @functools.cache

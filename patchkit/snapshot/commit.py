@@ -24,13 +24,13 @@ class CommitFiles:
         return self._git.line("rev-parse", f"{self.commit}^{{tree}}")
 
     @cached_property
-    def entries(self) -> dict[str, tuple[str, bool]]:
-        """Each file's git blob id and whether it is executable."""
-        lines = (line.split("\t", 1) for line in self._git.names("ls-tree", "-r", self.commit))
-        return {
-            path[len(PACKAGE) + 1 :]: (info.rpartition(" ")[2], info.startswith("100755"))
-            for info, path in lines
-        }
+    def entries(self) -> dict[str, str]:
+        """Each file's mode and blob id, as git lists them: `100644 blob ID`."""
+        lines = (
+            line.partition(f"\t{PACKAGE}/")
+            for line in self._git.names("ls-tree", "-r", self.commit)
+        )
+        return {path: entry for entry, _, path in lines}
 
     def paths(self) -> Collection[str]:
         return self.entries.keys()
@@ -38,7 +38,8 @@ class CommitFiles:
     def get(self, path: str) -> File | None:
         if path not in self.entries:
             return None
-        blob, executable = self.entries[path]
+        mode, _, blob = self.entries[path].split()
+        executable = mode == "100755"
         # Most working files are this very blob, and hashing one is quicker than asking git.
         with suppress(BadInput):  # The working file is too large to read.
             if (file := self._working.get(path)) and _blob_id(file.data) == blob:

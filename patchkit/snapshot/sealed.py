@@ -117,8 +117,7 @@ class SealedGit(git.Git):
 
     def names(self, command: str, *arguments: str) -> list[str]:
         """The entries that a command lists."""
-        output = self.run(command, "-z", *arguments)
-        return [os.fsdecode(name) for name in output.split(b"\0") if name]
+        return os.fsdecode(self.run(command, "-z", *arguments)).split("\0")[:-1]
 
     def blob(self, name: str) -> bytes:
         try:

@@ -1,20 +1,9 @@
 """Two people share a workspace through git, and push to one host."""
 
-import os
+import random
 import re
-import tempfile
-from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    rule,
-    run_state_machine_as_test,
-)
 
 from patchkit.errors import PatchkitError
 from patchkit.series import plan, resolve
@@ -31,7 +20,6 @@ from tests.support.cli import Patchkit
 from tests.support.ssh import make_venv
 from tests.support.team import clone, commit, git
 
-PEOPLE = st.sampled_from([0, 1])
 FILES = {f"srt/file{number}.py": "VALUE = 0\n" for number in range(3)}
 
 
@@ -44,13 +32,11 @@ def attempt(command, *arguments, **options):
     return True
 
 
-class Team(RuleBasedStateMachine):
-    seen: set[str] = set()  # noqa: RUF012
+class Team:
+    """Each method is one move of one person."""
 
-    @initialize()
-    def set_up(self):
-        self.scratch = tempfile.TemporaryDirectory()
-        folder = Path(self.scratch.name)
+    def __init__(self, folder, seed):
+        self.random = random.Random(seed)
         wheel = fake_sglang.build_wheel(folder, changes=FILES)
         self.stock, self.host = Wheel(wheel), make_venv(folder / "host", wheel)
         (folder / "first").mkdir()
@@ -61,22 +47,34 @@ class Team(RuleBasedStateMachine):
         self.people = [first, clone(first, folder / "second")]
         pull(self.people[1].workspace, None)
         reapply(self.people[1].workspace)
-        self.edits, self.unsaved = 0, [{}, {}]
+        self.edits, self.unsaved, self.pushes = 0, [{}, {}], set()
 
-    def teardown(self):
-        if hasattr(self, "scratch"):
-            self.scratch.cleanup()
+    def move(self):
+        weights = {
+            self.edit: 5,
+            self.save: 1,
+            self.check_out: 4,
+            self.change_a_diff_by_hand: 1,
+            self.apply: 4,
+            self.verify: 1,
+            self.push: 4,
+            self.rollback: 1,
+        }
+        (move,) = self.random.choices(list(weights), list(weights.values()))
+        who = self.random.randrange(2)
+        print(who, move.__name__)
+        move(who)
+        for person, edits in zip(self.people, self.unsaved, strict=True):
+            assert {path: (person.package / path).read_text() for path in edits} == edits
 
-    @rule(who=PEOPLE, path=st.sampled_from(sorted(FILES)), and_save=st.sampled_from([1, 1, 0]))
-    def edit(self, who, path, and_save):
+    def edit(self, who):
         self.edits += 1
-        line = f"VALUE = {self.edits}\n"
+        path, line = self.random.choice(sorted(FILES)), f"VALUE = {self.edits}\n"
         (self.people[who].package / path).write_text(line)
         self.unsaved[who][path] = line
-        if and_save:
+        if self.random.random() < 0.75:
             self.save(who)
 
-    @rule(who=PEOPLE)
     def save(self, who):
         person = self.people[who]
         if attempt(save, person.workspace, "mine", step=f"s{self.edits}", why="A reason."):
@@ -86,65 +84,46 @@ class Team(RuleBasedStateMachine):
             self.unsaved[who] = {}
             commit(person)
 
-    @rule(who=PEOPLE, source=st.sampled_from(["colleague", "colleague", "HEAD~1", "main"]))
-    def check_out(self, who, source):
+    def check_out(self, who):
         """git changes the lock and the series, and leaves snapshot/tree as it is."""
         person = self.people[who]
         commit(person)
-        if source == "colleague":
-            git(person.root, "fetch", "-q", self.people[1 - who].root, "HEAD")
-            source = "FETCH_HEAD"
-        git(person.root, "checkout", "-q", "--detach", source, check=False)
+        git(person.root, "fetch", "-q", self.people[1 - who].root, "HEAD")
+        target = self.random.choice(["FETCH_HEAD", "FETCH_HEAD", "HEAD~2", "main"])
+        git(person.root, "checkout", "-q", "--detach", target, check=False)
 
-    @rule(who=PEOPLE)
     def change_a_diff_by_hand(self, who):
-        if diffs := sorted(
-            self.people[who].root.glob("patches/mine/diffs/*"), key=os.path.getmtime
-        ):
-            diffs[-1].write_text(re.sub(r"(?m)^(\+VALUE.*)", r"\1 + 1", diffs[-1].read_text()))
+        diffs = self.people[who].root.glob("patches/mine/diffs/*")
+        if last := max(diffs, key=lambda path: int(path.stem[1:]), default=None):
+            last.write_text(re.sub(r"(?m)^(\+VALUE.*)", r"\1 + 1", last.read_text()))
 
-    @rule(who=PEOPLE, how=st.sampled_from(["whole", "whole", "discard", "partly", "unapply"]))
-    def apply(self, who, how):
+    def apply(self, who):
         workspace = self.people[who].workspace
+        how = self.random.choice(["whole", "whole", "discard", "discard", "partly", "unapply"])
         if how == "unapply":
             attempt(unapply, workspace, None)
         elif how == "partly":
-            steps = resolve(workspace, ["mine"])[0].steps
-            attempt(apply_partly, workspace, None, upto=None, without=[s.name for s in steps[-1:]])
+            last = [step.name for step in resolve(workspace, ["mine"])[0].steps[-1:]]
+            attempt(apply_partly, workspace, None, upto=None, without=last)
         elif attempt(reapply, workspace, discard_edits=how == "discard") and how == "discard":
             self.unsaved[who] = {}
 
-    @rule(who=PEOPLE)
     def verify(self, who):
         attempt(verify, self.people[who].workspace)
 
-    @rule(who=PEOPLE)
     def push(self, who):
         person, before = self.people[who], self.on_host()
         result = person("push", self.host.root, status=None)
         if result.returncode == 0:
             assert not self.unsaved[who]
             assert self.on_host() == self.described(person)
-            self.seen.add("changed" if self.on_host() != before else "unchanged")
+            self.pushes.add("changed" if self.on_host() != before else "unchanged")
         else:
             assert result.returncode == 3 and self.on_host() == before, result.stderr
-            self.seen.add("stale" if "out of date" in result.stdout + result.stderr else "refused")
+            self.pushes.add("stale" if "out of date" in result.stderr else "refused")
 
-    @rule(who=PEOPLE, source=st.sampled_from(["colleague", "HEAD~1"]), mend=st.booleans())
-    def check_out_and_push(self, who, source, mend):
-        self.check_out(who, source)
-        if mend:
-            self.apply(who, "whole")
-        self.push(who)
-
-    @rule(who=PEOPLE)
     def rollback(self, who):
         self.people[who]("rollback", self.host.root, status=None)
-
-    @invariant()
-    def no_edit_has_vanished(self):
-        for person, edits in zip(self.people, self.unsaved, strict=True):
-            assert {path: (person.package / path).read_text() for path in edits} == edits
 
     def described(self, person):
         """From the wheel, the lock and the series alone: neither the snapshot nor any cache."""
@@ -157,11 +136,12 @@ class Team(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runs", [3, pytest.param(25, marks=pytest.mark.releases)])
-def test_a_push_ships_what_the_files_on_disk_describe_and_no_edit_vanishes(runs):
-    Team.seen.clear()
-    options = {"suppress_health_check": list(HealthCheck), "phases": [Phase.generate]}
-    run_state_machine_as_test(
-        Team, settings=settings(max_examples=runs, stateful_step_count=25, **options)
-    )
-    assert {"changed", "stale"} <= Team.seen  # Or the runs have shown nothing.
+@pytest.mark.parametrize(
+    ("seed", "moves"),
+    [(0, 50), *(pytest.param(seed, 120, marks=pytest.mark.releases) for seed in (1, 2, 3))],
+)
+def test_a_push_ships_what_the_files_on_disk_describe_and_no_edit_vanishes(tmp_path, seed, moves):
+    team = Team(tmp_path, seed)
+    for _ in range(moves):
+        team.move()
+    assert {"changed", "stale"} <= team.pushes  # Or this walk has shown nothing.

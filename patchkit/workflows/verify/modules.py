@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from patchkit.files import PACKAGE, Files
+from patchkit.workflows.verify.file_cache import FileCache
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPOUND = tuple(kind for kind in ast.stmt.__subclasses__() if {"body", "cases"} & {*kind._fields})
@@ -86,8 +88,9 @@ def _stored(node: ast.AST) -> Iterator[str]:
 
 
 class Modules:
-    def __init__(self, files: Files) -> None:
-        self.files = files
+    def __init__(self, files: Files, cache: FileCache) -> None:
+        self.files, self.cache = files, cache
+        self._paths = files.paths()
         self._last: tuple[str, ast.Module | None] = ("", None)
         self._summaries: dict[str, tuple[list[Import], Bindings]] = {}
 
@@ -108,7 +111,14 @@ class Modules:
 
     def _summary(self, path: str) -> tuple[list[Import], Bindings]:
         if path not in self._summaries:
-            self._summaries[path] = (self._read_imports(path), self._read_bindings(path))
+
+            def read() -> tuple[list[Any], dict[str, Any]]:
+                return [vars(one) for one in self._read_imports(path)], vars(
+                    self._read_bindings(path)
+                )
+
+            imports, bindings = self.cache.get("summary", path, self.files.get(path), read)
+            self._summaries[path] = [Import(**one) for one in imports], Bindings(**bindings)
         return self._summaries[path]
 
     def _read_imports(self, path: str) -> list[Import]:
@@ -131,7 +141,7 @@ class Modules:
     def path_of(self, module: str) -> str | None:
         stem = "/".join(module.split(".")[1:])
         candidates = [posixpath.join(stem, "__init__.py"), f"{stem}.py"]
-        return next((path for path in candidates if self.files.get(path)), None)
+        return next((path for path in candidates if path in self._paths), None)
 
     def provides(self, module: str, name: str, typing_only: bool = False) -> bool:
         return self._binds(module, name, typing_only, ()) or self.exists(f"{module}.{name}")
@@ -172,7 +182,7 @@ class Modules:
     @cached_property
     def _sourceless(self) -> dict[str, bool]:
         """Namespace packages, which define nothing, and compiled modules, which may."""
-        paths = self.files.paths()
+        paths = self._paths
         found = {}
         for folder in {posixpath.dirname(path) for path in paths}:
             while folder:

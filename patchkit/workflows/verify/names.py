@@ -10,19 +10,18 @@ import difflib
 from collections import Counter
 from collections.abc import Iterator
 
-from pyflakes import checker, messages
-
 from patchkit.codemods.source import deep_recursion
 from patchkit.files import File, Files, Overlay
 from patchkit.remote.jobs.rungs import Rung, count
+from patchkit.workflows.verify.file_cache import FileCache
 from patchkit.workflows.verify.modules import Import, Modules, module_of
-
-_UNDEFINED = (messages.UndefinedName, messages.UndefinedLocal, messages.UndefinedExport)
 
 
 @deep_recursion()
-def check(rung: Rung, base: Files, tree: Overlay, sources: dict[str, File]) -> None:
-    before, after = Modules(base), Modules(tree)
+def check(
+    rung: Rung, base: Files, tree: Overlay, sources: dict[str, File], cache: FileCache
+) -> None:
+    before, after = Modules(base, cache), Modules(tree, cache)
     for path in sources:
         rung.problems += _new_undefined_names(before, after, path)
         after.imports(path)  # While its syntax tree is at hand.
@@ -89,22 +88,30 @@ def _new_undefined_names(before: Modules, after: Modules, path: str) -> Iterator
 
 def _undefined_names(modules: Modules, path: str) -> Iterator[tuple[int, tuple[str, bytes]]]:
     """Each with its line's text, which tells a new use from an old one that has moved."""
+    file = modules.files.get(path)
+    found = modules.cache.get("pyflakes", path, file, lambda: list(_pyflakes(modules, path)))
+    for line, text, name, may_be_starred in found:
+        if not (may_be_starred and modules.provides(module_of(path), name)):
+            # Not pyflakes' own text, which may hold a line number.
+            yield line, (f"undefined name {name!r}", text)
+
+
+def _pyflakes(modules: Modules, path: str) -> Iterator[tuple[int, bytes, str, bool]]:
+    """The line, its text, the name, and whether an `import *` might provide that name."""
+    from pyflakes import checker, messages
+
     module, file = modules.parse(path), modules.files.get(path)
     if module is None or file is None:
         return
+    undefined = (messages.UndefinedName, messages.UndefinedLocal, messages.UndefinedExport)
     lines, texts = file.data.splitlines(), set[tuple[int, int]]()
     for message in sorted(checker.Checker(module, path).messages, key=lambda m: m.lineno):
-        if isinstance(message, messages.ImportStarUsage):
-            if modules.provides(module_of(path), message.message_args[0]):
-                continue
-        elif not isinstance(message, _UNDEFINED):
-            continue
-        texts = texts or _text_arguments(module)
-        if (message.lineno, message.col) in texts:
-            continue
-        # Not pyflakes' own text, which may hold a line number.
-        what = f"undefined name {message.message_args[0]!r}"
-        yield message.lineno, (what, lines[message.lineno - 1].strip())
+        starred = isinstance(message, messages.ImportStarUsage)
+        if starred or isinstance(message, undefined):
+            texts = texts or _text_arguments(module)
+            if (message.lineno, message.col) not in texts:
+                text = lines[message.lineno - 1].strip()
+                yield message.lineno, text, message.message_args[0], starred
 
 
 def _text_arguments(module: ast.Module) -> set[tuple[int, int]]:

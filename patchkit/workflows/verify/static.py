@@ -10,6 +10,7 @@ from patchkit.files import File, Files, Overlay
 from patchkit.remote.jobs.rungs import STATIC, Rung, climbing, count, not_reached
 from patchkit.series import Series
 from patchkit.workflows.verify import names, structure
+from patchkit.workflows.verify.file_cache import FileCache
 
 
 def climb(
@@ -17,14 +18,16 @@ def climb(
     tree: Overlay,
     series: Sequence[Series],
     on_rung: Callable[[Rung], object] | None = None,
+    cache: FileCache | None = None,
 ) -> list[Rung]:
     """Judge `tree.changes`, in memory. The rungs above a failed one are skipped."""
     sources = {
         path: file for path, file in sorted(tree.changes.items()) if file and path.endswith(".py")
     }
+    cache = cache or FileCache()
     checks = (
-        partial(_compile, base=base, sources=sources),
-        partial(names.check, base=base, tree=tree, sources=sources),
+        partial(_compile, base=base, sources=sources, cache=cache),
+        partial(names.check, base=base, tree=tree, sources=sources, cache=cache),
         partial(structure.check, tree=tree, series=series),
     )
     rungs: list[Rung] = []
@@ -38,19 +41,25 @@ def climb(
         rungs.append(rung)
         if on_rung:
             on_rung(rung)
+    cache.save(complete=not rungs[0].failed)
     return rungs
 
 
-def _compile(rung: Rung, base: Files, sources: dict[str, File]) -> None:
+def _compile(rung: Rung, base: Files, sources: dict[str, File], cache: FileCache) -> None:
     rung.detail = count(len(sources), "changed file")
     for path, file in sources.items():
-        if error := _syntax_error(path, file):
+        compiles = cache.get("compiles", path, file, partial(_compiles, path, file))
+        if not compiles and (error := _syntax_error(path, file)):
             original = base.get(path)
             before = original and _syntax_error(path, original)
             if before and (before.msg, before.text) == (error.msg, error.text):
                 rung.notes.append(f"{path} not shown: it does not compile in the base either")
             else:
                 rung.problems.append(f"{path}:{error.lineno or 1}: {error.msg}")
+
+
+def _compiles(path: str, file: File) -> bool:
+    return _syntax_error(path, file) is None
 
 
 def _syntax_error(path: str, file: File) -> SyntaxError | None:

@@ -1,0 +1,51 @@
+"""Keep what the static rungs learn from each file, so that only changed files are read again."""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyflakes
+
+from patchkit.files import File, write_atomically
+from patchkit.series.hashing import engine_hash
+from patchkit.workspace import Workspace
+
+T = TypeVar("T")
+
+
+class FileCache:
+    """It holds only facts that follow from one file's path and bytes. Losing it costs only time."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._version = f"{engine_hash('workflows/verify')} {pyflakes.__version__}"
+        self._stored: dict[tuple[str, str, bytes], Any] = {}
+        self._used: dict[tuple[str, str, bytes], Any] = {}
+        with suppress(OSError, EOFError, ValueError, TypeError):
+            version, stored = marshal.loads(path.read_bytes() if path else b"")
+            self._stored = stored if version == self._version else {}
+
+    @classmethod
+    def of(cls, workspace: Workspace) -> FileCache:
+        return cls(workspace.state / "cache" / "files")
+
+    def get(self, fact: str, path: str, file: File | None, compute: Callable[[], T]) -> T:
+        """`compute` must return plain values: tuples, lists, sets, strings and numbers."""
+        if file is None:
+            return compute()
+        key = fact, path, hashlib.sha256(file.data).digest()
+        if key not in self._used:
+            self._used[key] = self._stored[key] if key in self._stored else compute()
+        return self._used[key]
+
+    def save(self, *, complete: bool) -> None:
+        """After a `complete` run, the facts that it had no use for are dropped."""
+        if self._path and not self._used.keys() <= self._stored.keys():
+            kept = self._used if complete else self._stored | self._used
+            with suppress(OSError):
+                write_atomically(self._path, marshal.dumps((self._version, kept)))
