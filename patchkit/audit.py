@@ -10,9 +10,11 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
@@ -21,6 +23,7 @@ from patchkit.codemods import Tree
 from patchkit.codemods.index import search
 from patchkit.codemods.source import DefinitionNode, first_line, last_line, parse
 from patchkit.errors import DoesNotFit
+from patchkit.files import File
 
 __all__ = ["Audit", "Entry", "Site"]
 
@@ -90,14 +93,19 @@ class Audit:
         quoted, names = "|".join(sorted(spellings)), "|".join(sorted(self.names))
         # Quoted, after a dot or called: a name in prose costs no parse.
         in_code = re.compile(rf"""["'](?:{quoted})["']|\.(?:{names})\b|(?:{names})\(""".encode())
-        sites: list[Site] = []
-        for path, data in sorted(files.items()):
-            if any(fnmatchcase(path, glob) for glob in self.skip):
-                continue
+
+        def read(path: str, data: bytes) -> list[tuple[Any, ...]]:
             lines = {len(data[: match.end()].splitlines()) for match in in_code.finditer(data)}
-            if lines:
-                sites += self._sites_below([parse(path, data).module], path, lines)
-        return sites
+            sites = self._sites_below([parse(path, data).module], path, lines) if lines else ()
+            return list(map(astuple, sites))
+
+        fact = f"sites of {sorted(self.names)}, covered by {sorted(self.covered_by)}"
+        return [
+            Site(*site)
+            for path, data in sorted(files.items())
+            if not any(fnmatchcase(path, glob) for glob in self.skip)
+            for site in tree.file_cache.get(fact, path, File(data), partial(read, path, data))
+        ]
 
     def problems(self, tree: Tree) -> list[str]:
         """A line "path:line: what" for each site that is neither covered nor recorded."""

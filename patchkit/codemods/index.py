@@ -25,8 +25,11 @@ class _Sources:
     """The Python files of a base, read once however many steps search them."""
 
     def __init__(self, base: Files) -> None:
-        found = ((path, base.get(path)) for path in base.paths() if path.endswith(".py"))
-        self.data = {path: file.data for path, file in found if file}
+        paths = [path for path in base.paths() if path.endswith(".py")]
+        if read_all := getattr(base, "read_all", None):  # A commit has a much quicker way.
+            self.data: dict[str, bytes] = read_all(paths)
+        else:
+            self.data = {path: file.data for path in paths if (file := base.get(path))}
         self._holding: dict[bytes, list[str]] = {}
 
     def holding(self, needle: bytes) -> list[str]:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from patchkit.files import Changes, File, Overlay, write_atomically
-from patchkit.series.hashing import engine_hash, hash_files, hash_text, sources_of
+from patchkit.series.hashing import STEP_ENGINE, engine_hash, hash_files, hash_text, sources_of
 from patchkit.series.model import Series, Step
 from patchkit.watching import Question, Search
 
@@ -83,9 +83,7 @@ class StepCache:
         """It is the same wherever the series lies, so a copy of a bundled one shares it."""
         definition = repr((step.when, step.unless, step.actions)).replace(str(series.folder), "")
         sources = hash_files(series, code | sources_of([step]))
-        return hash_text(
-            engine_hash("codemods", "diffs", "series"), self._base_id, definition, sources
-        )
+        return hash_text(engine_hash(*STEP_ENGINE), self._base_id, definition, sources)
 
     def _answer(self, question: Any, tree: Overlay) -> object:
         """How the answer on `tree` differs from the one on its base."""

@@ -13,11 +13,12 @@ from patchkit.files import MAX_FILE_BYTES, FolderFiles
 from patchkit.series.model import MANIFEST, Series, Step
 
 _TOOLKIT = Path(__file__).resolve().parent.parent
+STEP_ENGINE = ("codemods/*.py", "diffs/*.py", "series/*.py", "files.py", "watching.py")
 
 
 def fingerprint(stack: Sequence[Series]) -> str:
     """A hash of the series and of the code that runs them: equal hashes give equal steps."""
-    return hash_text(engine_hash("codemods", "diffs", "series"), series_hash(stack))
+    return hash_text(engine_hash(*STEP_ENGINE), series_hash(stack))
 
 
 def series_hash(stack: Sequence[Series]) -> str:
@@ -60,9 +61,9 @@ def hash_files(series: Series, paths: Iterable[Path]) -> str:
 
 
 @functools.cache
-def engine_hash(*folders: str) -> str:
-    """A hash of this Python's version, and of patchkit's own code in those folders."""
-    paths = (path for folder in folders for path in sorted((_TOOLKIT / folder).rglob("*.py")))
+def engine_hash(*globs: str) -> str:
+    """A hash of this Python's version, and of patchkit's own files that match."""
+    paths = (path for glob in globs for path in sorted(_TOOLKIT.glob(glob)))
     return hash_text(sys.version, *map(_hash_file, paths))
 
 

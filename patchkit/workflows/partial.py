@@ -81,11 +81,10 @@ def _require_names_resolve(
 ) -> None:
     """A later step may fit, and still use a name that only an omitted step defines."""
     from patchkit.workflows.verify import static
-    from patchkit.workflows.verify.file_cache import FileCache
 
     def problems(leave_out: list[StepName]) -> list[str]:
         tree = compute(snapshot, stack, leave_out=leave_out, keep_going=True).tree
-        rungs = static.climb(tree.base, tree, [], cache=FileCache.of(snapshot.workspace))
+        rungs = static.climb(tree.base, tree, [], cache=static.cache_of(snapshot.workspace))
         return [text for rung in rungs for text in rung.problems]
 
     if not (found := problems([*omitted, *later])):

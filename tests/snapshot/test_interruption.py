@@ -127,8 +127,7 @@ def test_after_a_kill_the_same_command_works_again(patchkit, tmp_path, command, 
             for name in GITS_LOCKS.split():
                 (repository / name).touch()
         if (found := state(patchkit)) != new:
-            # An upgrade has stages between. A first pull may have its tree before its lock.
-            assert found == old or found[2] or command == "first pull", number
+            assert found == old or command == "first pull", number  # Its lock comes last.
             action()
             repeated += 1
         assert state(patchkit) == new, number

@@ -1,5 +1,6 @@
 """The lock and the series on disk are the whole truth. snapshot/tree only follows them."""
 
+import hashlib
 import json
 import shutil
 from dataclasses import replace
@@ -267,3 +268,11 @@ def test_reading_commands_do_not_load_the_toml_writer(first):
     result = first("status", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert json.loads(result.stdout)["series"] == ["mine"]
     assert "patchkit.snapshot.lock" in result.stderr and "tomlkit" not in result.stderr
+
+
+def test_the_hashes_in_the_lock_are_as_the_manual_defines_them(first):
+    lock = Lock.read(first.workspace.snapshot)
+    for tag, found in (("base", lock.source_hash), ("applied", lock.tree_hash)):
+        rows = (row.split("\t") for row in git(first.package, "ls-tree", "-r", tag).splitlines())
+        text = "".join(sorted(f"{path}\0{entry}\n" for entry, path in rows))
+        assert found == f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"

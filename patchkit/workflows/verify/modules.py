@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from patchkit.file_cache import FileCache
 from patchkit.files import PACKAGE, Files
-from patchkit.workflows.verify.file_cache import FileCache
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPOUND = tuple(kind for kind in ast.stmt.__subclasses__() if {"body", "cases"} & {*kind._fields})

@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from patchkit.codemods.source import deep_recursion
+from patchkit.file_cache import FileCache
 from patchkit.files import File, Files, Overlay
 from patchkit.remote.jobs.rungs import Rung, count
-from patchkit.workflows.verify.file_cache import FileCache
 from patchkit.workflows.verify.modules import Import, Modules, module_of
 
 

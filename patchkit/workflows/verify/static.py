@@ -6,11 +6,20 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import pyflakes
+
+from patchkit.file_cache import FileCache
 from patchkit.files import File, Files, Overlay
 from patchkit.remote.jobs.rungs import STATIC, Rung, climbing, count, not_reached
 from patchkit.series import Series
+from patchkit.series.hashing import engine_hash
 from patchkit.workflows.verify import names, structure
-from patchkit.workflows.verify.file_cache import FileCache
+from patchkit.workspace import Workspace
+
+
+def cache_of(workspace: Workspace) -> FileCache:
+    code = engine_hash("workflows/verify/*.py", "codemods/*.py", "audit.py")
+    return FileCache(workspace.state / "cache" / "files", f"{code} {pyflakes.__version__}")
 
 
 def climb(
@@ -28,7 +37,7 @@ def climb(
     checks = (
         partial(_compile, base=base, sources=sources, cache=cache),
         partial(names.check, base=base, tree=tree, sources=sources, cache=cache),
-        partial(structure.check, tree=tree, series=series),
+        partial(structure.check, tree=tree, series=series, cache=cache),
     )
     rungs: list[Rung] = []
     for name, check in zip(STATIC, checks, strict=True):
@@ -41,7 +50,7 @@ def climb(
         rungs.append(rung)
         if on_rung:
             on_rung(rung)
-    cache.save(complete=not rungs[0].failed)
+    cache.save(complete=not any(rung.failed for rung in rungs))
     return rungs
 
 

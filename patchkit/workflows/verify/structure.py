@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from patchkit.errors import PatchkitError
+from patchkit.file_cache import FileCache
 from patchkit.files import Overlay
 from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.series import Series, load_module
@@ -14,7 +15,7 @@ from patchkit.series import Series, load_module
 CHECKS = "checks.py"
 
 
-def check(rung: Rung, tree: Overlay, series: Sequence[Series]) -> None:
+def check(rung: Rung, tree: Overlay, series: Sequence[Series], cache: FileCache) -> None:
     ran = 0
     for one in series:
         if not (one.folder / CHECKS).is_file():
@@ -32,7 +33,9 @@ def check(rung: Rung, tree: Overlay, series: Sequence[Series]) -> None:
         if not checks:
             rung.problems.append(f"{one.folder / CHECKS} defines no function named check_*")
         for name, function in checks.items():
-            rung.problems += [f"{text} [{one.name}: {name}]" for text in _run(function, tree)]
+            rung.problems += [
+                f"{text} [{one.name}: {name}]" for text in _run(function, tree, cache)
+            ]
         ran += len(checks)
     if ran:
         rung.detail = count(ran, "check")
@@ -40,12 +43,12 @@ def check(rung: Rung, tree: Overlay, series: Sequence[Series]) -> None:
         rung.skip("no series has checks")
 
 
-def _run(function: Callable[[Any], Any], tree: Overlay) -> list[str]:
+def _run(function: Callable[[Any], Any], tree: Overlay, cache: FileCache) -> list[str]:
     from patchkit.codemods import Tree
 
     try:
         # A copy, so that a check that edits the tree misleads no other.
-        found = function(Tree(Overlay(tree.base, tree.changes)))
+        found = function(Tree(Overlay(tree.base, tree.changes), cache))
         if isinstance(found, bool):
             return [f"returned {found}; a check returns or yields its problems as strings"]
         return [found] if found and isinstance(found, str) else list(map(str, found or ()))

@@ -18,7 +18,6 @@ from patchkit.snapshot import Snapshot
 from patchkit.workflows.blame import blame_lines_in
 from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify import receipts
-from patchkit.workflows.verify.file_cache import FileCache
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workflows.verify.receipts import FailedLaunch, Receipt
 from patchkit.workspace import Workspace
@@ -89,7 +88,7 @@ def verify(
         if on_rung:
             on_rung(rung)
 
-    static.climb(tree.base, tree, series, take, FileCache.of(workspace))
+    static.climb(tree.base, tree, series, take, static.cache_of(workspace))
     if launch and any(rung.failed for rung in report.rungs):
         for rung in not_reached(LAUNCH):
             take(rung)

@@ -1,4 +1,4 @@
-"""Keep what the static rungs learn from each file, so that only changed files are read again."""
+"""Keep what `verify` learns from each file, so that it parses only the files that changed."""
 
 from __future__ import annotations
 
@@ -9,11 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pyflakes
-
 from patchkit.files import File, write_atomically
-from patchkit.series.hashing import engine_hash
-from patchkit.workspace import Workspace
 
 T = TypeVar("T")
 
@@ -21,18 +17,14 @@ T = TypeVar("T")
 class FileCache:
     """It holds only facts that follow from one file's path and bytes. Losing it costs only time."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._path = path
-        self._version = f"{engine_hash('workflows/verify')} {pyflakes.__version__}"
+    def __init__(self, path: Path | None = None, version: str = "") -> None:
+        """`version` names the code that computes the facts. Without a path, nothing is stored."""
+        self._path, self._version = path, version
         self._stored: dict[tuple[str, str, bytes], Any] = {}
         self._used: dict[tuple[str, str, bytes], Any] = {}
         with suppress(OSError, EOFError, ValueError, TypeError):
             version, stored = marshal.loads(path.read_bytes() if path else b"")
             self._stored = stored if version == self._version else {}
-
-    @classmethod
-    def of(cls, workspace: Workspace) -> FileCache:
-        return cls(workspace.state / "cache" / "files")
 
     def get(self, fact: str, path: str, file: File | None, compute: Callable[[], T]) -> T:
         """`compute` must return plain values: tuples, lists, sets, strings and numbers."""
