@@ -21,7 +21,7 @@ from packaging.version import InvalidVersion, Version
 from patchkit import tomlfile
 from patchkit.codemods import Tree
 from patchkit.codemods.index import search
-from patchkit.codemods.source import DefinitionNode, first_line, last_line, parse
+from patchkit.codemods.source import DefinitionNode, deep_recursion, first_line, last_line, parse
 from patchkit.errors import DoesNotFit
 from patchkit.files import File
 
@@ -43,7 +43,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Entry:
-    """`count` like sites that need nothing, in the releases from `first` to `last`."""
+    """`count` identical sites that need no change, in the releases from `first` to `last`."""
 
     path: str
     scope: str
@@ -59,7 +59,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Audit:
-    """What to look for, and the record of the sites that need nothing."""
+    """What to look for, and the record of the sites that need no change."""
 
     record: Path
     names: frozenset[str]
@@ -84,6 +84,7 @@ class Audit:
             tuple(entry for reason in table.tables("reason") for entry in _entries(reason)),
         )
 
+    @deep_recursion()
     def sites(self, tree: Tree) -> list[Site]:
         """Every test for one of the names: as a string, an enum member or a predicate."""
         spellings = {form for name in self.names for form in _spellings(name)}
@@ -91,7 +92,7 @@ class Audit:
         needles = [a for a in spellings if not any(b != a and b in a for b in spellings)]
         files = {p: data for needle in needles for p, data in search(tree.files, needle).items()}
         quoted, names = "|".join(sorted(spellings)), "|".join(sorted(self.names))
-        # Quoted, after a dot or called: a name in prose costs no parse.
+        # Parse a file only if a name is quoted, follows a dot or is called there.
         in_code = re.compile(rf"""["'](?:{quoted})["']|\.(?:{names})\b|(?:{names})\(""".encode())
 
         def read(path: str, data: bytes) -> list[tuple[Any, ...]]:

@@ -43,12 +43,12 @@ class Files(Protocol):
 
 @dataclass(frozen=True)
 class Source:
-    """A package as a SOURCE holds it."""
+    """A package that was opened from a SOURCE: a host, a release, a wheel or a folder."""
 
     files: Files
     version: str
     origin: str
-    """A SOURCE that names it again."""
+    """The SOURCE to give in order to get it again."""
     metadata: dict[str, bytes] = field(default_factory=dict)
     """Its dist-info files, by name."""
     python: str | None = None

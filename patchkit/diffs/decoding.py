@@ -1,4 +1,4 @@
-"""From the bytes of a patch file, however it was saved, to its patches in order."""
+"""Read a patch file, however it was saved, and give its commits in the order to apply them."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def _forbid_indented(lines: list[str], parts: list[Part]) -> None:
 
 
 def _newest_first(patches: list[Patch], dates: list[str]) -> bool:
-    """`git log -p` runs backwards unless told otherwise. The files show that best, then dates."""
+    """`git log -p` usually lists the newest first. Tell by the blob ids, or else by the dates."""
     last: dict[str, tuple[str | None, str | None]] = {}
     first: dict[str, str | None] = {}
     votes = 0

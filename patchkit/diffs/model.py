@@ -64,9 +64,9 @@ class Part:
     is_symlink: bool = False  # Then its one line is the link's target.
     unconditional: bool = False  # A deletion that does not say what the file holds.
     flaw: Flaw | None = None
-    # Damage that the patch may have taken on its way. If so, the `index` line gets the last word.
+    # How the patch may have been damaged in transit. If set, the result must match `index`.
     doubt: str | None = None
-    commit: int = 0  # Which one it is from, where the parts of several are applied as one.
+    commit: int = 0  # Its commit's number, where several commits are applied as one step.
 
     @property
     def name(self) -> str:

@@ -15,7 +15,7 @@ _REMAKE = "make the patch again on this release, with more context (`git diff -U
 def place(hunks: list[Hunk], lines: list[str], same_file: bool | None) -> list[int]:
     """Where each hunk starts in `lines`.
 
-    `same_file` says whether this is the very file that the patch was made from, if it tells.
+    `same_file` says whether this is the file that the patch was made from; None if unknown.
     """
     stated = _as_stated(hunks, lines)
     if stated is not None and same_file:
@@ -91,7 +91,7 @@ def _as_stated(hunks: list[Hunk], lines: list[str]) -> list[int] | None:
 
 
 def _search(hunks: list[Hunk], text: _Text) -> list[int]:
-    """The placement is unique if packing the hunks upwards and downwards gives the same."""
+    """Place the hunks as early and as late as they can go. If both agree, the place is unique."""
     size = len(text.lines)
     fixed = {i: at for i, hunk in enumerate(hunks) if (at := _anchor(hunk, size)) is not None}
     backwards = _Text(text.lines[::-1])
@@ -140,7 +140,7 @@ def _latest(hunks: list[Hunk], backwards: _Text, fixed: dict[int, int]) -> list[
 def _trusted_lines(
     hunks: list[Hunk], lines: list[str], first: list[int], last: list[int]
 ) -> dict[int, int]:
-    """Stated lines that choose among matches, unless a neighbour's offset points to another."""
+    """Let a hunk's line number pick among its matches, unless a neighbour's offset disagrees."""
     settled = [
         (index, first[index] - hunk.old_at)
         for index, hunk in enumerate(hunks)
@@ -159,7 +159,7 @@ def _trusted_lines(
 
 
 def _check_not_there(index: int, hunks: list[Hunk], starts: list[int], text: _Text) -> None:
-    """A hunk that is there already can still match: on its own context, or on a twin."""
+    """A hunk that is there already can still match: on its own context, or on similar code."""
     hunk, at = hunks[index], starts[index]
     grows = len(hunk.new) > len(hunk.old)
     there = at if grows and text.lines[at : at + len(hunk.new)] == hunk.new else None

@@ -105,6 +105,7 @@ def test_the_wheel_has_a_true_record_and_a_version_that_follows_its_content(inst
         assert {entry.date_time[0] for entry in archive.infolist()} == {1980}
     assert export_wheel(installed, "my_fixes", "-o", tmp_path).read_bytes() == path.read_bytes()
     installed("import", case_path("new-file"), "--series", "my_fixes")
+    installed("apply")
     assert export_wheel(installed).name != path.name
 
 
