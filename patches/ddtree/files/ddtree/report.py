@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .metrics import TreeMetrics, TreeTotals
 from .schedule import Tier, chain_only_reason, schedule_of
+from .traces import Traces
 
 if TYPE_CHECKING:
     from prometheus_client import Gauge
@@ -36,6 +37,7 @@ class Reporter:
             schedule_of(spec), spec.speculative_ddtree_topk_cap
         )
         self._metrics = TreeMetrics()
+        self.traces = Traces()
         self._steps_by_budget: Counter[int] = Counter()
         self._reports = tp_rank == 0
         self._interval = max(1, logs.decode_log_interval)
@@ -67,6 +69,7 @@ class Reporter:
                 str(budget): n for budget, n in self._steps_by_budget.items()
             },
             "chain_only": self._chain_only,
+            "traces": self.traces.steps,
         }
 
     def _report(self, budget: int) -> None:

@@ -124,6 +124,8 @@ class DDTreeWorker(DFlashWorker):
         accepted = self._acceptor.accept(batch, tree, self._positions, output)
         self._accepted = accepted
         self.ddtree_report.record(tree, accepted, self._stage.tier)
+        if batch.return_logprob:
+            self.ddtree_report.traces.record(batch.reqs, accepted)
 
         requests, length = accepted.path.shape
         self._mover.move(accepted.path, batch.out_cache_loc)

@@ -151,6 +151,7 @@ class DDTreeWorker(DFlashWorkerV2):
         assert output.hidden_states is not None
         output.hidden_states = output.hidden_states[rows]
         if batch.return_logprob:
+            self.ddtree_report.traces.record(batch.reqs, accepted)
             assert output.next_token_logits is not None
             output.next_token_logits = output.next_token_logits[rows]
         # The stock code matches each token of the path, then finds one that differs.
