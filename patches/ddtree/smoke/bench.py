@@ -10,12 +10,13 @@ from patchkit.errors import BadInput
 from patchkit.launch.smoke import Launch
 from patchkit.launch.sweep import Arm, Comparison, Json, Request, Sweep
 
-from . import models
+from . import models, server_flags
 from .replies import judge_tokens, request, tolerance_on
 
 BUDGETS = (16, 32, 64)
 MAX_BUDGET = 1024
 PROMPTS = 8
+STATES_WITH_CACHE = 5  # Recurrent states that SGLang sets aside for a request, at most.
 PLAIN, CHAIN = "plain", "DFLASH"
 BUDGET, SCHEDULE = "--speculative-ddtree-budget", "--speculative-ddtree-schedule"
 # A wider tree costs memory, so it must win by more than repeats usually differ.
@@ -32,16 +33,22 @@ def prepare(launch: Launch, asked: Request) -> Sweep:
     # Under overlap scheduling a request holds two steps' slots, of a tree or of a draft block.
     slots = max(map(len, chosen.prompts)) + asked.tokens + 2 * max(budgets[-1] + 1, 32)
 
+    # With the radix cache, repeats skip their prefill. But SGLang refuses these flags without it.
+    cached = server_flags.user_set(
+        launch, "mamba-scheduler", "radix-cache-strategy", "hierarchical"
+    )
+    shared = server_flags.for_model(launch, chosen) + ([] if cached else ["--disable-radix-cache"])
+    states = STATES_WITH_CACHE if cached else 1
+
     def sized_for(running: int) -> list[str]:
         return [
             f"--max-running-requests={running}",
-            f"--max-mamba-cache-size={running}",
+            f"--max-mamba-cache-size={running * states}",
             f"--max-total-tokens={(running + 1) * slots}",
         ]
 
     def arm(name: str, flags: list[str], budget: int | None = None) -> Arm:
-        # With the radix cache, repeats would skip their prefill.
-        return Arm(name, ["--disable-radix-cache", *flags], budget, sized_for)
+        return Arm(name, [*shared, *flags], budget, sized_for)
 
     tree = [*chosen.flags("DDTREE"), SCHEDULE, "fixed", BUDGET]
     arms = [arm(PLAIN, []), arm(CHAIN, chosen.flags(CHAIN))]

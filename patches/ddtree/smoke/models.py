@@ -6,6 +6,7 @@ import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from patchkit.errors import BadInput
 from patchkit.launch.smoke import Launch, SmokeFailed
@@ -34,24 +35,29 @@ class Models:
     prompts: list[list[int]]
     toy: bool
     sliding: bool  # Some layers attend to a window.
+    hybrid: bool  # Some layers are recurrent.
+    chats: bool  # The tokenizer has a chat template.
 
     def flags(self, algorithm: str) -> list[str]:
         return ["--speculative-algorithm", algorithm, "--speculative-draft-model-path", self.draft]
 
 
-def choose(launch: Launch, count: int, tokens: int, texts: list[str] | None = None) -> Models:
+def choose(
+    launch: Launch, count: int, tokens: int, texts: list[str] | None = None, default: str = "dense"
+) -> Models:
     """Models and `count` built-in prompts, or `texts`, that will be continued for `tokens`."""
-    name = launch.model or f"{TOY}dense"
+    name = launch.model or f"{TOY}{default}"
     if name.startswith(TOY):
         if launch.draft:
             raise BadInput(f"{name} has a drafter of its own", "leave out --draft.")
         folder = toy_pair(launch, name.removeprefix(TOY))
         target = str(folder / "target")
-        prompts = _tokenize(target, texts) if texts else [toy_prompt(i) for i in range(count)]
-        return Models(target, str(folder / "draft"), prompts, True, name == f"{TOY}sliding")
-    prompts = _tokenize(name, texts or list(TEXTS[:count]))
+        prompts = _tokenize(target, texts)[0] if texts else [toy_prompt(i) for i in range(count)]
+        config = json.loads(Path(target, "config.json").read_bytes())
+        return Models(target, str(folder / "draft"), prompts, True, *_layer_kinds(config), True)
+    prompts, chats = _tokenize(name, texts or list(TEXTS[:count]))
     draft = launch.draft or str(_fitted_drafter(launch, name, prompts, tokens))
-    return Models(name, draft, prompts, False, _has_window(name))
+    return Models(name, draft, prompts, False, *_layer_kinds(_config_of(name)), chats)
 
 
 def toy_prompt(seed: int, length: int | None = None) -> list[int]:
@@ -88,16 +94,21 @@ def _make(launch: Launch, what: str, name: str, arguments: list[str], stdin: str
     return launch.cached(f"ddtree-{name}-{device}-{folder_digest(RECIPE)}", build)
 
 
-def _has_window(model: str) -> bool:
+def _config_of(model: str) -> dict[str, Any]:
     from transformers import PretrainedConfig
 
     # As plain JSON, since only SGLang knows some architectures.
-    config, _ = PretrainedConfig.get_config_dict(model)
-    return "sliding_attention" in (config.get("text_config", config).get("layer_types") or ())
+    return PretrainedConfig.get_config_dict(model)[0]
 
 
-def _tokenize(model: str, texts: list[str]) -> list[list[int]]:
-    """Drafters are trained on chats, so each text is a user's turn where the model has those."""
+def _layer_kinds(config: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether some layers slide, and whether some are recurrent."""
+    text = config.get("text_config", config)
+    return "sliding_attention" in (text.get("layer_types") or ()), "linear_num_value_heads" in text
+
+
+def _tokenize(model: str, texts: list[str]) -> tuple[list[list[int]], bool]:
+    """The prompts, and whether they are chats. Drafters are trained on those."""
     from transformers import AutoTokenizer
 
     try:
@@ -107,7 +118,7 @@ def _tokenize(model: str, texts: list[str]) -> list[list[int]]:
         hint = "give --model a folder that holds the tokenizer too, or a name on the hub."
         raise BadInput(f"cannot load the tokenizer of {model}: {reason}", hint) from error
     if not tokenizer.chat_template:
-        return list(tokenizer(texts).input_ids)
+        return list(tokenizer(texts).input_ids), False
     chats = [[{"role": "user", "content": text}] for text in texts]
     encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)
-    return list(encoded["input_ids"])
+    return list(encoded["input_ids"]), True

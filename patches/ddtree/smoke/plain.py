@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -26,7 +26,7 @@ DDTREE_FILES = ("srt/speculative/ddtree",)
 
 
 class Plain(Protocol):
-    def __call__(self, asked: Json, /) -> Json: ...
+    def __call__(self, asked: Json, path: str = "/generate", /) -> Json: ...
 
 
 @contextmanager
@@ -43,7 +43,9 @@ def plain_decoding(
     `remember` keeps replies on disk. It is for models small enough to hash, on a CPU: what a GPU
     computes also depends on the card and its driver.
     """
-    runtime, flags = launch.runtime, [*FLAGS, *flags]
+    runtime = launch.runtime
+    # SGLang refuses some of a service's flags without the radix cache.
+    flags = [*(FLAGS[1:] if launch.flags else FLAGS), *flags]
     store = _store(launch, model, flags, tokenizer) if remember else None
     with ExitStack() as stack:
 
@@ -52,14 +54,22 @@ def plain_decoding(
             launch.note("starting a server for plain decoding")
             return stack.enter_context(runtime.server(model, flags, tokenizer=tokenizer))
 
-        def reply(asked: Json) -> Json:
+        answers: dict[str, Json] = {}
+
+        def reply(asked: Json, path: str = "/generate") -> Json:
+            key = digest(asked)
+            if key not in answers:
+                answers[key] = remembered(asked, path)
+            return answers[key]
+
+        def remembered(asked: Json, path: str) -> Json:
             if store is None:
-                return server().post("/generate", asked)
+                return server().post(path, asked)
             file = store / f"{digest(asked)}.json"
             try:
                 return json.loads(file.read_bytes())["reply"]
             except (OSError, ValueError):
-                answer = server().post("/generate", asked)
+                answer = server().post(path, asked)
             store.mkdir(parents=True, exist_ok=True)
             partial = file.with_suffix(f".{os.getpid()}")
             partial.write_text(json.dumps({"format": FORMAT, "reply": answer}))
@@ -69,7 +79,7 @@ def plain_decoding(
         yield reply
 
 
-def by_prefill(plain: Plain) -> Plain:
+def by_prefill(plain: Plain) -> Callable[[Json], Json]:
     """Greedy decoding to the length limit, in which a prefill of its own gives each token.
 
     With a sliding window, the decode kernel of SGLang's Triton backend sees one key too few. Its

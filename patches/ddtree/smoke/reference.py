@@ -7,6 +7,7 @@ number of verify steps that a reply takes.
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from patchkit.launch.server import Server
 from patchkit.launch.smoke import Launch, SmokeFailed
 
 from .models import Models
-from .replies import send
+from .replies import Json, send
 
 PACKAGE = "dflash==0.1.0"  # Install it with --no-deps: its model needs only transformers.
 CHAIN = ["--speculative-ddtree-schedule", "chain"]
@@ -47,17 +48,26 @@ def count_steps(
 
     `package` is a folder that holds `dflash`, if the server's Python lacks it.
     """
+    return replay(launch, chosen, chain_replies(server, chosen, tokens), package)
+
+
+def chain_replies(server: Server, chosen: Models, tokens: int) -> list[Json]:
     greedy = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
-    replies = send(
-        server, [{"input_ids": ids, "sampling_params": greedy} for ids in chosen.prompts]
-    )
+    return send(server, [{"input_ids": ids, "sampling_params": greedy} for ids in chosen.prompts])
+
+
+def replay(
+    launch: Launch, chosen: Models, replies: list[Json], package: Path | None = None
+) -> StepCounts:
+    """Have the reference drafter draft along the server's replies."""
     texts = [
         {"prompt": prompt, "reply": reply["output_ids"]}
         for prompt, reply in zip(chosen.prompts, replies, strict=True)
     ]
+    path = [launch.runtime.plain_environ()["PYTHONPATH"], *([str(package)] if package else [])]
     done = launch.runtime.run(
         [_SCRIPT, chosen.target, chosen.draft],
-        env={"PYTHONPATH": str(package)} if package else None,
+        env={"PYTHONPATH": os.pathsep.join(path)},
         input=json.dumps(texts),
     )
     if done.returncode:
@@ -70,6 +80,6 @@ def count_steps(
         [result["steps"] for result in results],
         [result["first_block"] for result in results],
     )
-    if sum(counts.reference) >= len(replies) * (tokens - 1):
+    if sum(counts.reference) >= sum(len(reply["output_ids"]) - 1 for reply in replies):
         raise SmokeFailed("no drafted token was right, so the drafters were not compared")
     return counts

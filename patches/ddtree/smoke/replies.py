@@ -7,11 +7,12 @@ log-probabilities, though, so those are compared too.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Json = dict[str, Any]
 RUNNERS_UP = 5
+_NEVER = 1e-9  # The chance at which a right sampler may fail a test.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Verdict:
     problem: str | None = None
     errors: list[float] = field(default_factory=list)  # One for each log-probability compared.
     near_tie: bool = False  # Two tokens swapped, so the rest could not be compared.
+    gap: float = 0.0  # Between those two tokens' logits.
 
 
 def request(prompt: list[int], tokens: int, **sampling: Any) -> Json:
@@ -75,7 +77,7 @@ def judge_tokens(tokens: list[int], plain: Json, tolerance: Tolerance) -> Verdic
     best = {token: value for value, token, *_ in plain["meta_info"]["output_top_logprobs"][at]}
     gap = max(best.values()) - best.get(tokens[at], -math.inf)
     if gap <= tolerance.gap:
-        return Verdict(near_tie=True)
+        return Verdict(near_tie=True, gap=gap)
     rank = f"{gap:.2g} lower" if gap < math.inf else f"outside its best {len(best)}"
     return Verdict(
         f"token {at} is {tokens[at]}, but plain decoding gives {wanted[at]} "
@@ -84,24 +86,51 @@ def judge_tokens(tokens: list[int], plain: Json, tolerance: Tolerance) -> Verdic
 
 
 def judge(reply: Json, plain: Json, tolerance: Tolerance) -> Verdict:
-    tokens = reply["output_ids"]
+    shared = _first_difference(reply["output_ids"], plain["output_ids"])
+    scores = _judge_scores(reply, plain["meta_info"]["output_token_logprobs"][:shared], tolerance)
+    if scores.problem:
+        return scores
+    return replace(judge_tokens(reply["output_ids"], plain, tolerance), errors=scores.errors)
+
+
+def judge_sampled(reply: Json, scored: Json, top_k: int, tolerance: Tolerance) -> Verdict:
+    """A reply drawn at temperature 1, against plain decoding's prefill of its prompt and itself."""
+    tokens, info = reply["output_ids"], scored["meta_info"]
+    wanted = info["input_token_logprobs"][-len(tokens) :]
+    verdict = _judge_scores(reply, wanted, tolerance)
+    if verdict.problem:
+        return verdict
+    greedy_chance = 1.0  # That a right sampler draws the best token every time.
+    tops = info["input_top_logprobs"][-len(tokens) :]
+    for at, ((own, *_), top) in enumerate(zip(wanted, tops, strict=True)):
+        allowed = sorted((value for value, *_ in top), reverse=True)[:top_k]
+        if own < allowed[-1] - tolerance.gap:
+            return replace(verdict, problem=f"token {at} is not among the best {top_k}")
+        share = math.exp(allowed[0]) / sum(map(math.exp, allowed))
+        greedy_chance = greedy_chance * share if own >= allowed[0] else math.inf
+    if greedy_chance < _NEVER:
+        return replace(verdict, problem="every token is the likeliest one, so none was sampled")
+    return verdict
+
+
+def _judge_scores(reply: Json, wanted: list[Any], tolerance: Tolerance) -> Verdict:
+    """Compare the reply's log-probabilities for as many tokens as `wanted` has."""
     scored = reply["meta_info"].get("output_token_logprobs") or []
-    if [entry[1] for entry in scored] != tokens:
+    if [entry[1] for entry in scored] != reply["output_ids"]:
         return Verdict("the log-probabilities that came are not those of the tokens that came")
-    shared = _first_difference(tokens, plain["output_ids"])
-    pairs = zip(scored[:shared], plain["meta_info"]["output_token_logprobs"], strict=False)
-    errors = []
-    for at, ((got, *_), (wanted, *_)) in enumerate(pairs):
-        errors.append(math.inf if got is None else abs(got - wanted))  # JSON has no NaN.
-        if not errors[-1] <= tolerance.error:
-            return Verdict(
-                f"the log-probability of token {at} is off plain decoding's by {errors[-1]:.2g}"
-            )
+    errors = [
+        math.inf if got is None or math.isnan(got) else abs(got - right)  # JSON has null for NaN.
+        for (got, *_), (right, *_) in zip(scored, wanted, strict=False)
+    ]
+    for at, error in enumerate(errors):
+        if error > tolerance.error:
+            problem = f"the log-probability of token {at} is off plain decoding's by {error:.2g}"
+            return Verdict(problem, errors)
     if sum(errors) > tolerance.mean_error * len(errors) + tolerance.error:
         mean = sum(errors) / len(errors)
-        return Verdict(f"the log-probabilities are off plain decoding's by {mean:.2g} on average")
-    verdict = judge_tokens(tokens, plain, tolerance)
-    return Verdict(verdict.problem, errors, verdict.near_tie)
+        problem = f"the log-probabilities are off plain decoding's by {mean:.2g} on average"
+        return Verdict(problem, errors)
+    return Verdict(errors=errors)
 
 
 def _first_difference(ours: list[int], theirs: list[int]) -> int:

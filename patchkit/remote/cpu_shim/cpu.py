@@ -57,6 +57,7 @@ EDITS = (
     (SRT + "mem_cache.memory_pool", r'device="cuda"', 'device="cpu"'),
     # Hybrid: checkpoint indices are put in pinned memory, which needs an accelerator.
     (SRT + "managers.schedule_batch", r"pin_memory=True", "pin_memory=False"),
+    (SRT + "managers.schedule_batch", r"\.pin_memory\(\)", ".cpu()"),
     # Hybrid: the state commit refuses CPU tensors, though its kernel is plain Triton.
     ("sglang.*.mamba_state_scatter_triton", r"\.is_cuda\b", ".is_cpu"),
     # Hybrid: prefill refuses float32, which an exact comparison needs.
