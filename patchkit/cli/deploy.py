@@ -1,4 +1,4 @@
-"""push, rollback, adopt, bundle, and the status of hosts."""
+"""push, rollback, try, logs, adopt, bundle, `verify --live` and the status of hosts."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from patchkit.cli.common import (
 )
 
 if TYPE_CHECKING:
+    from patchkit.workflows.deploy.fleet import RolloutOptions
     from patchkit.workspace import Workspace
 
 skip_launch_option = click.option(
@@ -24,69 +25,128 @@ skip_launch_option = click.option(
 )
 
 
-def fleet_options(command: Callable[..., None]) -> Callable[..., None]:
+_LOG_LINES = 100
+
+
+def deployment_options(command: Callable[..., None]) -> Callable[..., None]:
+    force = "Replace hand edits, keeping a copy there, and override `protect`."
     for decorate in (
         json_option,
-        click.option(
-            "--parallel",
-            type=click.IntRange(1, 256),
-            default=4,
-            metavar="N",
-            help="Hosts at a time, after the first. Default: 4.",
-        ),
         click.option("--no-restart", is_flag=True, help="Leave the service running as it is."),
-        click.option("--force", is_flag=True, help="Replace hand edits, keeping a copy there."),
+        click.option("--force", is_flag=True, help=force),
         click.option("--dry-run", is_flag=True, help="Check everything, and change nothing."),
-        click.argument("hosts", nargs=-1, required=True, shell_complete=complete_hosts),
     ):
         command = decorate(command)
     return command
 
 
+hosts_argument = click.argument("hosts", nargs=-1, required=True, shell_complete=complete_hosts)
+host_argument = click.argument("host", shell_complete=complete_hosts)
+restart_option = click.option(
+    "--restart", is_flag=True, help="Restart the service even if nothing has changed."
+)
+parallel_option = click.option(
+    "--parallel",
+    type=click.IntRange(1, 256),
+    default=4,
+    metavar="N",
+    help="Hosts at a time, after the first. Default: 4.",
+)
+
+
+def _rollout(no_restart: bool, restart: bool = False, **options: Any) -> RolloutOptions:
+    from patchkit.errors import BadInput
+    from patchkit.workflows.deploy.fleet import RolloutOptions
+
+    if restart and no_restart:
+        raise BadInput("--restart and --no-restart contradict each other", "keep one of them.")
+    return RolloutOptions(restart=False if no_restart else restart or None, **options)
+
+
 @click.command(epilog=example("patchkit push ct200", "patchkit push production --dry-run"))
-@fleet_options
+@hosts_argument
+@deployment_options
+@restart_option
+@parallel_option
 @skip_launch_option
 @pass_workspace
 def push(
-    workspace: Workspace,
-    hosts: tuple[str, ...],
-    skip_launch: bool,
-    no_restart: bool,
-    as_json: bool,
-    **options: Any,
+    workspace: Workspace, hosts: tuple[str, ...], skip_launch: bool, as_json: bool, **options: Any
 ) -> None:
     """Deploy the verified tree to hosts or groups."""
     from patchkit.cli.host_reports import print_results
-    from patchkit.workflows.deploy.fleet import Options
     from patchkit.workflows.deploy.push import push
 
-    chosen = Options(restart=not no_restart, **options)
-    print_results(push(workspace, hosts, chosen, skip_launch=skip_launch), "push", as_json)
+    results = push(workspace, hosts, _rollout(**options), skip_launch=skip_launch)
+    print_results(results, "push", as_json)
 
 
 @click.command(epilog=example("patchkit rollback ct200", "patchkit rollback ct200 --original"))
-@fleet_options
+@hosts_argument
+@deployment_options
+@parallel_option
 @click.option("--original", is_flag=True, help="Go back to the bytes that pip installed.")
 @pass_workspace
 def rollback(
-    workspace: Workspace,
-    hosts: tuple[str, ...],
-    original: bool,
-    no_restart: bool,
-    as_json: bool,
-    **options: Any,
+    workspace: Workspace, hosts: tuple[str, ...], original: bool, as_json: bool, **options: Any
 ) -> None:
-    """Take hosts back one deployment."""
+    """Take hosts back one deployment, files and flags."""
     from patchkit.cli.host_reports import print_results
-    from patchkit.workflows.deploy.fleet import Options
     from patchkit.workflows.deploy.rollback import rollback
 
-    chosen = Options(restart=not no_restart, **options)
-    print_results(rollback(workspace, hosts, chosen, original=original), "rollback", as_json)
+    results = rollback(workspace, hosts, _rollout(**options), original=original)
+    print_results(results, "rollback", as_json)
+
+
+@click.command("try", epilog=example("patchkit try ct129 --follow", "patchkit try ct129 --undo"))
+@host_argument
+@click.option("--undo", is_flag=True, help="Remove the scratch deployment.")
+@click.option("-f", "--follow", is_flag=True, help="Then show the service's log, until Ctrl-C.")
+@deployment_options
+@restart_option
+@pass_workspace
+def try_(
+    workspace: Workspace, host: str, undo: bool, follow: bool, as_json: bool, **options: Any
+) -> None:
+    """Deploy the tree as it stands, until the next try or push."""
+    from patchkit.cli.host_reports import echo, print_results
+    from patchkit.errors import BadInput
+    from patchkit.workflows.deploy.logs import read_log
+    from patchkit.workflows.deploy.push import try_on
+    from patchkit.workflows.deploy.rollback import undo_try
+
+    if follow and (as_json or options["dry_run"]):
+        raise BadInput("--follow cannot go with --json or --dry-run", "leave one of them out.")
+    log = read_log(workspace, host, _LOG_LINES, follow=True) if follow else ()
+    results = (undo_try if undo else try_on)(workspace, host, _rollout(**options))
+    print_results(results, "undo" if undo else "try", as_json)
+    for line in log:
+        echo(line)
+
+
+@click.command(epilog=example("patchkit logs ct200", "patchkit logs ct200 -f"))
+@host_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on showing new lines, until Ctrl-C.")
+@click.option(
+    "-n",
+    "--lines",
+    type=click.IntRange(0, 10**6),
+    default=_LOG_LINES,
+    metavar="N",
+    help=f"How many of the last lines to show. Default: {_LOG_LINES}.",
+)
+@pass_workspace
+def logs(workspace: Workspace, host: str, follow: bool, lines: int) -> None:
+    """Show the log of a host's service, with secrets masked."""
+    from patchkit.cli.host_reports import echo
+    from patchkit.workflows.deploy.logs import read_log
+
+    for line in read_log(workspace, host, lines, follow=follow):
+        echo(line)
 
 
 @click.command(epilog=example('patchkit adopt ct200 --series myfixes --why "Stops the OOM."'))
-@click.argument("host", shell_complete=complete_hosts)
+@host_argument
 @click.option("--series", default="adopted", metavar="NAME", help="Default: adopted.")
 @click.option("--step", metavar="NAME", help="A name for the new step.")
 @click.option("--why", metavar="TEXT", help="Why the step exists.")
@@ -110,6 +170,8 @@ def adopt(workspace: Workspace, host: str, as_json: bool, **options: Any) -> Non
         echo(f"{verb} {count(len(adopted.paths), 'file')} into {step}{adopted.series}")
         for path in adopted.paths:
             echo(f"  {path}{' (merged: the next push needs --force)' * (path in adopted.merged)}")
+    if adopted.backups and not as_json:
+        echo(f"left out as backups (--only takes one): {', '.join(adopted.backups)}")
 
 
 @click.command(epilog=example("patchkit bundle roles/patchkit"))
@@ -132,3 +194,19 @@ def show_host_status(workspace: Workspace, specs: Sequence[str], as_json: bool) 
     from patchkit.workflows.deploy.host_status import host_status
 
     print_statuses(host_status(workspace, specs), as_json)
+
+
+def verify_live(workspace: Workspace, as_json: bool, options: dict[str, Any]) -> None:
+    """`options` are the other options of `verify` that were given."""
+    from patchkit.cli.host_reports import print_live_report
+    from patchkit.errors import BadInput
+    from patchkit.workflows.deploy.live import verify_live
+
+    if extra := [
+        name for name, value in options.items() if value and name not in ("on", "timeout")
+    ]:
+        given = "a server's flags" if extra[0] == "flags" else f"--{extra[0].replace('_', '-')}"
+        raise BadInput(f"{given} cannot go with --live", "it tests the service as it runs now.")
+    if not options.get("on"):
+        raise BadInput("--live tests a host's running service", "name the host with --on HOST.")
+    print_live_report(verify_live(workspace, options["on"], options.get("timeout")), as_json)

@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from patchkit.cli.common import count, echo_table, emit_json
-from patchkit.progress import say
+from patchkit.errors import CheckFailed
+from patchkit.progress import say, warn
 from patchkit.remote.errors import indent
 from patchkit.remote.redact import printable
 
 if TYPE_CHECKING:
+    from patchkit.remote.deploy.deployment_status import DeploymentSummary
+    from patchkit.remote.deploy.messages import OldServer
     from patchkit.workflows.deploy.fleet import HostResult
-    from patchkit.workflows.deploy.host_status import Deployment, HostStatus
+    from patchkit.workflows.deploy.host_status import HostStatus
+    from patchkit.workflows.deploy.live import LiveReport
+
+_DONE = {"push": "deployed", "try": "trying", "rollback": "rolled back to", "undo": "back to"}
+_UNCHANGED = {
+    "push": "up to date",
+    "try": "up to date",
+    "rollback": "nothing to roll back",
+    "undo": "no scratch deployment to remove",
+}
+_FLAG_PROBLEMS = {
+    "unit changed": "the unit has changed since they were deployed; push again to take that in",
+    "left over": "left without their files, so the service may not start; push, or roll back",
+    "missing": "deployed, but {path} is gone; push again",
+    "edited": "{path} was edited, and these are not the deployed flags; push again",
+}
 
 
 def echo(text: str) -> None:
@@ -45,6 +64,23 @@ def print_statuses(statuses: Sequence[HostStatus], as_json: bool) -> None:
     _raise_errors(statuses)
 
 
+def print_live_report(report: LiveReport, as_json: bool) -> None:
+    if as_json:
+        emit_json(report)
+    else:
+        for test in report.tests:
+            echo(_live_line(test))
+    what = f"the running service of {report.host}"
+    if report.status == "failed":
+        raise CheckFailed(
+            f"{what} failed its live test", f"`patchkit rollback {report.host}` takes it back."
+        )
+    if report.status == "undecided":
+        warn(f"undecided: the live test showed nothing about {what}")
+    elif not as_json:
+        echo(f"passed: {what}")
+
+
 def _emit(items: Sequence[HostResult | HostStatus]) -> None:
     def plain(item: HostResult | HostStatus) -> dict[str, Any]:
         error = item.error
@@ -56,7 +92,7 @@ def _emit(items: Sequence[HostResult | HostStatus]) -> None:
 
 def _raise_errors(items: Sequence[HostResult | HostStatus]) -> None:
     """Every error is shown, and the first host's decides the exit status."""
-    errors = [item.error for item in items if item.error]
+    errors = list(dict.fromkeys(item.error for item in items if item.error))
     for error in errors[1:]:
         say("error", "red", error.message)
     if errors:
@@ -66,18 +102,24 @@ def _raise_errors(items: Sequence[HostResult | HostStatus]) -> None:
 def _result_lines(result: HostResult, command: str, alone: bool) -> Iterator[str]:
     if result.outcome in ("failed", "skipped"):
         return
-    runs, files = _runs(result.series), count(len(result.files), "file")
-    if result.outcome == "planned":
+    runs, files = _runs(result.series, result.scratch), count(len(result.files), "file")
+    planned = result.outcome == "planned"
+    if planned:
         yield f"{result.host}: would change {files} in {result.package}, and then has {runs}"
         yield from (f"  {action} {path}" for path, action in result.files.items())
     elif alone and result.outcome == "unchanged":
-        nothing = "up to date" if command == "push" else "nothing to roll back"
-        yield f"{result.host}: {nothing}; it has {runs}"
+        yield f"{result.host}: {_UNCHANGED[command]}; it has {runs}"
     elif alone:
-        verb = "deployed" if command == "push" else "rolled back to"
-        yield f"{result.host}: {verb} {runs} ({files} changed in {result.package})"
-    if result.restart and alone:
+        yield f"{result.host}: {_DONE[command]} {runs} ({files} changed in {result.package})"
+    if result.flags != result.flags_before:
+        now = shlex.join(result.flags) or "only the service's own"
+        before = f" (before: {shlex.join(result.flags_before)})" * bool(result.flags_before)
+        yield f"{result.host}: flags {'would be' if planned else 'are now'} {now}{before}"
+    if result.health and result.outcome != "done":
+        yield f"{result.host}: {result.health}"
+    if result.restart and (alone or (planned and result.stopped)):
         yield f"{result.host}: service {_service(result)}"
+    yield from (f"{result.host}: {_live_line(test)}" for test in result.live)
     if result.kept:
         yield f"{result.host}: the replaced hand edits are kept in {result.kept}"
     if result.old_servers and not result.restart:
@@ -98,42 +140,72 @@ def _service(result: HostResult) -> str:
     if not result.restart:
         return "restart due" if result.old_servers else "-"
     if result.outcome == "planned":
-        return "would be restarted"
-    return "restarted, and healthy" if result.healthy else "restarted; no health check is set"
+        return "is stopped, and would be started" if result.stopped else "would be restarted"
+    verb = "started" if result.stopped else "restarted"
+    return f"{verb}, and healthy" if result.healthy else f"{verb}; no health check is set"
+
+
+def _live_line(test: dict[str, Any]) -> str:
+    return f"live test of {test['series']} {test['status']}: {test['detail']}"
 
 
 def _status_lines(status: HostStatus) -> Iterator[str]:
     if status.locked_by:
         yield f"locked:   a deployment is under way, by {status.locked_by}"
-    yield f"deployed: {_deployment(status.deployment) if status.deployment else 'nothing'}"
-    for earlier in status.history:
-        yield f"before:   {_deployment(earlier)}"
-    if status.wiped:
-        since = "SGLang was reinstalled since, so push again"
-        if status.wiped.version != status.version:
-            since = f"it was for SGLang {status.wiped.version}, and the host now has another"
-        yield f"wiped:    {_deployment(status.wiped)}; {since}"
+    yield from _deployment_lines(status)
+    if status.has_this_tree is not None:
+        yield f"tree:     {'the same as' if status.has_this_tree else 'NOT'} this workspace's"
     scope = " (an editable install: only deployed files are compared)" if status.editable else ""
     yield f"drift:    {count(len(status.drift), 'file') if status.drift else 'none'}{scope}"
     yield from (f"  {kind}: {path}" for path, kind in status.drift.items())
+    for entry in status.flags:
+        yield f"flags:    {shlex.join(entry['flags'])} ({entry['service']})"
+        if entry["problem"]:
+            yield "  " + _FLAG_PROBLEMS[entry["problem"]].format(path=entry["path"])
+    for series, is_on in status.switched_on.items():
+        state = {True: "switched on", False: "NOT switched on", None: "the flags are unknown"}[
+            is_on
+        ]
+        yield f"series:   {series}: {state}" + ("" if status.running else "; no server is running")
+        if series in status.summaries:
+            yield f"  {status.summaries[series]}"
     if status.unchecked_restart:
         yield "restart:  due; the last one failed or was cut short, so the service may be down"
     elif status.restart_due:
-        yield f"restart:  due; older than the files: {_servers(status.old_servers)}"
+        yield f"restart:  due; older than the files or flags: {_servers(status.old_servers)}"
     else:
         yield "restart:  not due"
 
 
-def _deployment(deployment: Deployment) -> str:
+def _deployment_lines(status: HostStatus) -> Iterator[str]:
+    deployments = [status.deployment, *status.history] if status.deployment else []
+    if deployments and deployments[0]["scratch"]:
+        yield f"SCRATCH:  {_deployment(deployments.pop(0))}"
+        yield f"  it is what runs now; `patchkit try {status.host} --undo` removes it"
+    if status.history_lost:
+        yield "deployed: unknown; the package is patched, and its .patchkit folder is lost"
+    else:
+        yield f"deployed: {_deployment(deployments[0]) if deployments else 'nothing'}"
+    yield from (f"before:   {_deployment(earlier)}" for earlier in deployments[1:])
+    if status.wiped:
+        since = "SGLang was reinstalled since, so push again"
+        if status.wiped["version"] != status.version:
+            since = f"it was for SGLang {status.wiped['version']}, and the host now has another"
+        yield f"wiped:    {_deployment(status.wiped)}; {since}"
+
+
+def _deployment(deployment: DeploymentSummary) -> str:
+    edits = " with unsaved edits" * any(not step["series"] for step in deployment["steps"])
     return (
-        f"{_runs(deployment.series)}, {count(deployment.files, 'file')}, "
-        f"tree {deployment.tree[:12]}, at {deployment.when} from {deployment.by}"
+        f"{_runs(deployment['series'])}{edits}, {count(deployment['files'], 'file')}, "
+        f"tree {deployment['tree'][:12]}, at {deployment['when']} from {deployment['by']}"
     )
 
 
-def _runs(series: Sequence[str]) -> str:
-    return ", ".join(series) or "the original"
+def _runs(series: Sequence[str], scratch: bool = False) -> str:
+    # Not "the original": a package can be patched in ways that patchkit has no record of.
+    return (", ".join(series) or "no series") + " as a scratch deployment" * scratch
 
 
-def _servers(servers: Sequence[dict[str, Any]]) -> str:
+def _servers(servers: Sequence[OldServer]) -> str:
     return ", ".join(f"process {server['pid']} (port {server['port']})" for server in servers)

@@ -51,6 +51,8 @@ TASKS = {
         "bench": "bench:bench",
     },
     "Look after hosts": {
+        "try": "deploy:try_",
+        "logs": "deploy:logs",
         "doctor": "look:doctor",
         "adopt": "deploy:adopt",
         "bundle": "deploy:bundle",

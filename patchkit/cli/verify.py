@@ -29,9 +29,11 @@ _MOST_PROBLEMS = 30
         "patchkit verify",
         "patchkit verify --launch",
         "patchkit verify --launch --on ct200 --gpu 0,1 -- --tp 2",
+        "patchkit verify --live --on ct200",
     )
 )
 @click.option("--launch", is_flag=True, help="Also import the tree and test a real server.")
+@click.option("--live", is_flag=True, help="Test the running service of --on HOST instead.")
 @launch_options
 @click.option(
     "--timeout",
@@ -41,12 +43,17 @@ _MOST_PROBLEMS = 30
 )
 @json_option
 @pass_workspace
-def verify(workspace: Workspace, launch: bool, as_json: bool, **chosen: Any) -> None:
+def verify(workspace: Workspace, launch: bool, live: bool, as_json: bool, **chosen: Any) -> None:
     """Check the tree, rung by rung, and write a receipt if it passes."""
 
     from patchkit.errors import BadInput
     from patchkit.workflows.verify import workflow
 
+    if live:
+        from patchkit.cli.deploy import verify_live
+
+        verify_live(workspace, as_json, {"launch": launch, **chosen})
+        return
     given = [name for name, value in chosen.items() if value]
     options = take_launch_options(chosen)
     if given and not launch:

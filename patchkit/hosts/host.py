@@ -6,13 +6,17 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from patchkit.errors import BadInput
 from patchkit.tomlfile import Table
 
+if TYPE_CHECKING:
+    from patchkit.remote.service.settings import Service
+
 DEFAULT_TIMEOUT = 30
 DEFAULT_HEALTH_TIMEOUT = 15 * 60  # Large models load slowly.
+DEFAULT_STAY_UP = 5
 _URL = r"(?a)https?://([\w.-]+|\[[\da-fA-F:]+\])(:[1-9]\d{0,3}|:[1-6]\d{4})?([/?][!-~]*)?"
 # As scp does, override what ~/.ssh/config sets up for interactive logins. A RemoteCommand would
 # take the shell's place, and a forwarded port is taken while the user is logged in.
@@ -24,6 +28,7 @@ KEYS = (
     *("ssh", "ssh_options", "exec", "sudo", "python", "timeout", "require_gpu_receipt", "env"),
     "sudo_user",
     *("service", "restart", "health", "health_timeout", "log"),
+    *("flags", "live_check", "stay_up", "protect"),
 )
 
 
@@ -49,6 +54,10 @@ class Host:
     health: str | None = None
     health_timeout: int = DEFAULT_HEALTH_TIMEOUT
     log: str | None = None
+    flags: tuple[str, ...] = field(default=(), repr=False)
+    live_check: bool = False
+    stay_up: int = DEFAULT_STAY_UP
+    protect: bool = False
 
     @property
     def is_local(self) -> bool:
@@ -78,17 +87,22 @@ class Host:
             return ["sh", "-c", f'{prefix}{replacement} "$@"', "ssh", *arguments]
         return ["ssh", *arguments]
 
-    def service_settings(self) -> dict[str, Any] | None:
-        """What the agent needs to restart the service, if one is configured."""
+    def service_settings(self) -> Service | None:
+        """Its service as the agent needs it, if one is configured."""
+        from patchkit.remote.service.settings import Service
+
         if not self.service and not self.restart:
             return None
-        return {
-            "unit": self.service,
-            "restart": self.restart,
-            "health": self.health,
-            "timeout": self.health_timeout,
-            "log": self.log,
-        }
+        return Service(
+            unit=self.service,
+            restart=self.restart,
+            health=self.health,
+            timeout=self.health_timeout,
+            log=self.log,
+            flags=self.flags,
+            live_check=self.live_check,
+            stay_up=self.stay_up,
+        )
 
 
 def check_destination(destination: str) -> str:
@@ -123,8 +137,11 @@ def read_host_table(name: str, table: Table, timeout: int) -> Host:
     health = table.optional("health", str)
     if health is not None and not re.fullmatch(_URL, health):
         raise table.error("health", "must be a URL with no password", "start it with http://.")
-    if health and "service" not in table and "restart" not in table:
-        raise table.error("health", "needs something to restart", "add `service` or `restart`.")
+    for key in ("health", "flags", "live_check"):
+        if table.values.get(key) and "service" not in table and "restart" not in table:
+            raise table.error(key, "needs something to restart", "add `service` or `restart`.")
+    if (stay_up := table.optional("stay_up", int)) is not None and stay_up < 0:
+        raise table.error("stay_up", "cannot be negative", "give it in seconds.")
     return Host(
         name,
         ssh=None if "exec" in table else check_destination(table.optional("ssh", str) or name),
@@ -141,7 +158,20 @@ def read_host_table(name: str, table: Table, timeout: int) -> Host:
         health=health,
         health_timeout=table.optional("health_timeout", int) or DEFAULT_HEALTH_TIMEOUT,
         log=table.optional("log", str),
+        flags=_flags(table),
+        live_check=bool(table.optional("live_check", bool)),
+        stay_up=DEFAULT_STAY_UP if stay_up is None else stay_up,
+        protect=bool(table.optional("protect", bool)),
     )
+
+
+def _flags(table: Table) -> tuple[str, ...]:
+    if flags := table.strings("flags"):
+        from patchkit.remote.service.settings import flags_problem
+
+        if problem := flags_problem(flags):
+            raise table.error("flags", problem, 'write one word an item: ["--tp-size", "2"].')
+    return flags
 
 
 def _variables(table: Table) -> tuple[tuple[str, str], ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MASK = "***"
 # How the name of a secret ends. Not with any `token` or `key`: SGLang's code is full of next_token
@@ -40,6 +40,13 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     for pattern in _PATTERNS:
         text = re.sub(pattern, rf"\1{MASK}", text)
     return text
+
+
+def redact_flags(flags: Sequence[str]) -> list[str]:
+    return [
+        MASK if at and is_secret(flags[at - 1]) and not word.startswith("--") else redact(word)
+        for at, word in enumerate(flags)
+    ]
 
 
 def printable(text: str) -> str:

@@ -20,8 +20,10 @@ class Session:
         self.heartbeat = 0.25
         self.warnings: list[str] = []
         self.completed_rollback = False
-        # The import checks that have passed during this command.
-        self.passed: set[object] = set()
+        # A fleet's hosts are checked first and changed later. These come from that first pass:
+        # what each import check found, and the history that a rollback saw.
+        self.tried: dict[object, list[str] | None] = {}
+        self.first_history: object = None
         # The descriptor that requests arrive on. During an operation only its end can arrive.
         self.line = line
 

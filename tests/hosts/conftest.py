@@ -10,6 +10,7 @@ from patchkit.workflows.verify import verify
 from tests.support import deploying, fake_sglang
 from tests.support.cli import Patchkit
 from tests.support.ssh import Network, make_venv
+from tests.support.systemd import Machine
 
 
 @pytest.fixture(scope="session")
@@ -64,3 +65,14 @@ def service(host, venv):
     service = deploying.Service(host, venv)
     yield service
     service.stop()
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with Machine(tmp_path / "machine") as machine:
+        yield machine
+
+
+@pytest.fixture
+def box(machine, tiny_wheel):
+    return deploying.Box(machine, make_venv(machine.folder / "venv", tiny_wheel))

@@ -5,26 +5,34 @@ Arguments: a file of instructions, in JSON. Prints how often each outcome was se
 
 import collections
 import errno
+import functools
 import gc
 import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 from patchkit.errors import PatchkitError
 from patchkit.remote import agent
 from patchkit.remote.deploy import exchange, import_check, operations
+from patchkit.remote.deploy.compatibility import Release
+from patchkit.remote.deploy.messages import DeployRequest
+from patchkit.remote.launch_command.command import flag_values
+from patchkit.remote.launch_command.unit import read_unit, unit_text
 from patchkit.remote.package import manifest, record
-from patchkit.remote.service import servers
+from patchkit.remote.service import servers, systemd
+from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.values import parse
 
 ORDER = json.loads(Path(sys.argv[1]).read_text())
 SITE = Path(ORDER["site"])
 [RECORD] = SITE.glob("sglang-*.dist-info/RECORD")
 EVENTS = {"os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir", "os.chmod", "os.chown"}
-EVENTS |= {"os.truncate", "os.utime", "os.symlink", "sync", "exchange"}
+EVENTS |= {"os.truncate", "os.utime", "os.symlink", "sync", "exchange", "reload"}
 # Those that a full disk can fail.
 GROWING = {"open", "sync", "os.link", "os.mkdir"}
 
@@ -44,7 +52,49 @@ def no_exchange(*_):
 os.fsync = audited("sync", lambda descriptor: None)
 exchange.exchange = audited("exchange", exchange.exchange if ORDER["exchange"] else no_exchange)
 servers.running = list  # A look at every process of this machine, for each of the runs.
-import_check.try_tree = lambda *_, **__: []  # It is slow, and writes nothing on the host.
+ARGUMENTS = "srt/server_args.py"
+UNIT = Path(ORDER["units"], "sglang.service")
+LOADED = SITE.with_name("loaded")
+
+
+def unknown_flags(source, flags):
+    """As the toy's parser would answer: it spells out each flag and each choice in capitals."""
+    return [
+        name if f'"{name}"' not in source else f"{name} {value}"
+        for name, value in flags
+        if f'"{name}"' not in source or (value.isupper() and f'"{value}"' not in source)
+    ]
+
+
+def try_tree(session, changes, flags, **_):
+    """The real one writes nothing on the host, and takes most of the time."""
+    changed = {change.path: change.data for change in changes}
+    source = changed.get(ARGUMENTS) or (SITE / "sglang" / ARGUMENTS).read_bytes()
+    return unknown_flags(source.decode(), flags)
+
+
+def loaded_flags():
+    """Those that systemd would start the unit with now."""
+    if not ORDER["real_systemd"]:
+        return read_unit(UNIT, LOADED.read_text()).flags
+    shown = subprocess.check_output(["systemctl", "show", "--property=ExecStart", UNIT.name])
+    return tuple(shown.decode().split(" ; ")[1].split()[3:])
+
+
+def note_reload():
+    """In one step that no fault can interrupt, as systemd's own reload is."""
+    text = unit_text(UNIT).encode()
+    os.ftruncate(LOADED_FILE, os.pwrite(LOADED_FILE, text, 0))
+
+
+import_check.try_tree = try_tree
+LOADED_FILE = os.open(LOADED, os.O_WRONLY | os.O_CREAT)
+systemd.reload = audited("reload", systemd.reload if ORDER["real_systemd"] else note_reload)
+if ORDER["real_systemd"]:
+    systemd.show = functools.cache(systemd.show)
+else:
+    systemd.UNITS = UNIT.parent
+    systemd.show = lambda name: systemd.Unit(UNIT.name, "active", "running", 0, 0, [UNIT], False)
 
 
 def session():
@@ -52,11 +102,20 @@ def session():
 
 
 def act(action):
-    options = {"by": "a test", "service": action.get("service")}
+    services = (Service("sglang", flags=tuple(action["flags"])),) if "flags" in action else ()
+    request = DeployRequest("a test", services, restart=False)
+    if "undo" in action:
+        return operations.undo_scratch(session(), request)
     if "release" not in action:
-        return operations.rollback(session(), action["original"], options)
+        return operations.rollback(session(), action["original"], request)
     sent = {digest: text.encode() for digest, text in action["contents"].items()}
-    return operations.push(session(), action["release"], sent, None, options)
+    return operations.push(session(), parse(Release, action["release"]), sent, None, request)
+
+
+def can_start():
+    """With the flags that systemd has loaded, and with those that it would load at a boot."""
+    source = (SITE / "sglang" / ARGUMENTS).read_text()
+    return not unknown_flags(source, flag_values([*loaded_flags(), *read_unit(UNIT).flags]))
 
 
 def interrupted(work, at, fault="kill"):
@@ -94,7 +153,7 @@ def package():
 
 
 def host():
-    """The package with its bytecode, its folders, RECORD and the history."""
+    """The package with its bytecode, its folders, RECORD, the history and the flags."""
     history = SITE / ".patchkit/state.json"
     deployments = json.loads(history.read_text())["deployments"] if history.exists() else []
     return (
@@ -102,7 +161,10 @@ def host():
         sorted(f for f, _, _ in os.walk(SITE / "sglang") if not f.endswith("__pycache__")),
         sorted(os.listdir(RECORD.parent)),
         record.hashes(RECORD.read_bytes()),
-        [deployment["tree"] for deployment in deployments],
+        [(entry["tree"], entry["flags"], entry["scratch"]) for entry in deployments],
+        sorted(map(str, UNIT.parent.glob(f"{UNIT.name}.d/**/*"))),
+        read_unit(UNIT).flags,
+        loaded_flags(),
     )
 
 
@@ -111,14 +173,23 @@ def next_command():
 
 
 def main():
+    systemd.reload()
     for action in ORDER["before"]:
         act(action)
     saved = SITE.with_name("saved")
     shutil.copytree(SITE, saved)
+    drop_in = Path(f"{UNIT}.d", systemd.DROP_IN)
+    saved_drop_in = manifest.read(drop_in)
 
     def restore():
         shutil.rmtree(SITE)
         shutil.copytree(saved, SITE, copy_function=os.link)
+        if manifest.read(drop_in) != saved_drop_in:
+            shutil.rmtree(drop_in.parent, ignore_errors=True)
+            if saved_drop_in:
+                drop_in.parent.mkdir()
+                drop_in.write_bytes(saved_drop_in)
+            systemd.reload()
 
     old = host()
     switch = act(ORDER["action"])["switch"]
@@ -130,10 +201,16 @@ def main():
         restore()
         if not interrupted(lambda: act(ORDER["action"]), at, ORDER["fault"]):
             break
-        if package() not in (old[0], new[0]):
+        assert can_start(), at
+        is_mixed = package() not in (old[0], new[0])
+        if is_mixed:
             outcomes["mixed until the next command"] += 1
+        if flags_differ := loaded_flags() != (new if package() == new[0] else old)[-1]:
+            outcomes["other flags until the next command"] += 1
+        if is_mixed or flags_differ:
             # The command that comes to mend it dies too.
             interrupted(next_command, 1 + at % 12)
+            assert can_start(), at
         next_command()
         now = host()
         assert now in (old, new), at

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.workflows.deploy.offer import make_offer
+from patchkit.workflows.deploy.offer import make_offer, make_scratch_offer
 from tests.support.deploying import (
     configure,
     contents,
@@ -20,7 +20,7 @@ from tests.support.deploying import (
     start_patchkit,
     use_series,
 )
-from tests.support.fake_sglang import TOY, engine
+from tests.support.fake_sglang import SERVER_ARGS, TOY, TREE_FLAGS, engine
 from tests.support.ssh import has_namespaces, make_venv, wait_until
 
 pytestmark = pytest.mark.slow
@@ -36,27 +36,54 @@ def in_memory():
         yield Path(folder)
 
 
-def push_action(toy):
-    offer = make_offer(toy.workspace, skip_launch=False)
+def push_action(toy, scratch=False, **more):
+    offer = (
+        make_scratch_offer(toy.workspace)
+        if scratch
+        else make_offer(toy.workspace, skip_launch=False)
+    )
     sent = {digest: data.decode() for digest, data in offer.contents.items()}
-    return {"release": offer.release, "contents": sent}
+    return {"release": offer.release, "contents": sent, **more}
 
 
-def sweep(toy, venv, operation, switch, fault):
+def file_actions(toy, operation):
     first = push_action(toy)
     use_series(toy, {**engine("again"), "tools/more.py": "MORE = 1\n"})
-    second = push_action(toy)
-    before, action = {
+    return {
         "push": ([], first),
-        "rollback": ([first, second], {"original": False}),
+        "rollback": ([first, push_action(toy)], {"original": False}),
         "rollback --original": ([first], {"original": True}),
     }[operation]
-    order = toy.root / "order.json"
-    settings = {"site": str(venv.site), "exchange": switch == "exchange", "fault": fault}
-    order.write_text(json.dumps({**settings, "before": before, "action": action}))
+
+
+def flag_actions(toy, operation):
+    """Neither of the two trees takes the other's flags, and stock takes those of neither."""
+    use_series(toy, TREE_FLAGS)
+    tree = push_action(toy, flags=["--speculative-algorithm", "TREE", "--tree-budget", "8"])
+    (toy.package / "srt/server_args.py").write_text(SERVER_ARGS.replace('EAGLE"', 'EAGLE", "BUSH"'))
+    bush = push_action(toy, scratch=True, flags=["--speculative-algorithm", "BUSH", "--port", "1"])
+    return {
+        "push": ([], tree),
+        "flags alone": ([tree], {**tree, "flags": ["--tree-budget", "9"]}),
+        "rollback": ([tree], {"original": False, "flags": []}),
+        "try": ([tree], bush),
+        "try --undo": ([tree, bush], {"undo": True, "flags": []}),
+    }[operation]
+
+
+def sweep(venv, actions, switch, fault, machine=None):
+    units = machine.units if machine else venv.root.with_name("units")
+    units.mkdir(exist_ok=True)
+    start = f"{venv.python} -m sglang.launch_server --speculative-algorithm EAGLE"
+    (units / "sglang.service").write_text(f"[Service]\nExecStart={start}\n")
+    order = {"site": str(venv.site), "exchange": switch == "exchange", "fault": fault}
+    order |= {"units": "/etc/systemd/system" if machine else str(units)}
+    order |= {"real_systemd": bool(machine), "before": actions[0], "action": actions[1]}
+    (file := venv.root.with_name("order.json")).write_text(json.dumps(order))
     program = Path(__file__).with_name("faults.py")
-    env = {**os.environ, "PYTHONPATH": str(program.parents[2])}
-    outcomes = json.loads(subprocess.check_output([venv.python, "-B", program, order], env=env))
+    python = ["env", f"PYTHONPATH={program.parents[2]}", venv.python, "-B"]
+    enter = machine.enter if machine else []
+    outcomes = json.loads(subprocess.check_output([*enter, *python, program, file]))
     assert outcomes["switch"] == switch
     assert outcomes["old"] > 10
     return outcomes
@@ -76,16 +103,43 @@ def test_killed_at_every_filesystem_operation(
 ):
     venv = make_venv(in_memory / "venv", tiny_wheel, python=find_python(python))
     subprocess.run([venv.python, "-m", "compileall", "-q", venv.package], check=True)
-    outcomes = sweep(toy, venv, operation, switch, "kill")
+    outcomes = sweep(venv, file_actions(toy, operation), switch, "kill")
     assert outcomes["new"] > 10
     assert ("mixed until the next command" in outcomes) == (switch == "journal")
+
+
+@pytest.mark.parametrize(
+    ("operation", "switch"),
+    [
+        ("flags alone", None),
+        ("rollback", "journal"),
+        ("try", "exchange"),
+        ("try --undo", "exchange"),
+    ],
+)
+def test_after_any_kill_the_unit_can_start_and_the_next_command_aligns_flags_and_files(
+    toy, in_memory, tiny_wheel, operation, switch
+):
+    venv = make_venv(in_memory / "venv", tiny_wheel)
+    outcomes = sweep(venv, flag_actions(toy, operation), switch, "kill")
+    assert outcomes["new"] > 5
+    assert outcomes["other flags until the next command"] > 0
+
+
+@pytest.mark.releases
+@pytest.mark.parametrize("operation", ["push", "try"])
+def test_the_same_holds_for_what_a_real_systemd_has_loaded(toy, box, operation):
+    outcomes = sweep(box.venv, flag_actions(toy, operation), "exchange", "kill", box.machine)
+    assert outcomes["other flags until the next command"] > 0
 
 
 @pytest.mark.parametrize(
     ("fault", "switch"), [("stays full", "exchange"), ("full once", "journal")]
 )
 def test_a_disk_that_fills_at_any_operation(toy, in_memory, tiny_wheel, fault, switch):
-    outcomes = sweep(toy, make_venv(in_memory / "venv", tiny_wheel), "push", switch, fault)
+    venv = make_venv(in_memory / "venv", tiny_wheel)
+    actions = flag_actions if switch == "exchange" else file_actions
+    outcomes = sweep(venv, actions(toy, "push"), switch, fault)
     assert "mixed until the next command" not in outcomes
 
 

@@ -1,15 +1,17 @@
 import json
 import os
 import shutil
+import zlib
 from dataclasses import replace
 
 import pytest
 
 from patchkit.errors import CheckFailed, Refused
 from patchkit.files import File
-from patchkit.remote.deploy import store
+from patchkit.remote import shipping
+from patchkit.remote.deploy import operations, store
 from patchkit.snapshot import Snapshot
-from patchkit.workflows.deploy.fleet import Options
+from patchkit.workflows.deploy.fleet import RolloutOptions
 from patchkit.workflows.deploy.host_status import host_status
 from patchkit.workflows.deploy.push import push
 from patchkit.workflows.deploy.rollback import rollback
@@ -30,12 +32,14 @@ pytestmark = pytest.mark.slow
 
 
 def pushed(toy, venv, **options):
-    [result] = push(toy.workspace, [str(venv.root)], Options(**options))
+    [result] = push(toy.workspace, [str(venv.root)], RolloutOptions(**options))
     return result
 
 
 def rolled_back(toy, venv, original=False, **options):
-    [result] = rollback(toy.workspace, [str(venv.root)], Options(**options), original=original)
+    [result] = rollback(
+        toy.workspace, [str(venv.root)], RolloutOptions(**options), original=original
+    )
     return result
 
 
@@ -75,7 +79,8 @@ def test_a_push_sends_bytes_in_proportion_to_the_change(patchkit, network, host,
         patchkit("push", f"ct200:{venv.root}", env={"PATCHKIT_SSH": counted})
         sent.append((tmp_path / "sent").stat().st_size)
     assert sent[0] > 300_000
-    assert sent[1] < 70_000  # The agent itself, and one small file.
+    agent = shipping.files_for(operations.__name__, "patchkit.remote.agent")
+    assert sent[1] - len(zlib.compress(b"".join(agent.values()), 1)) < 10_000
 
 
 def test_the_same_tree_again_and_a_dry_run_touch_nothing(toy, local):
@@ -162,7 +167,7 @@ def test_rollback_protects_a_hotfix_too(toy, local):
 def test_a_push_names_a_deployed_series_that_it_takes_off(toy, local):
     pushed(toy, local)
     toy("unapply")
-    assert "this tree takes off toy, which " in toy("push", local.root, "--dry-run").stderr
+    assert 'takes off\n  step "toy" of toy, which ' in toy("push", local.root, "--dry-run").stderr
 
 
 def test_an_edit_to_a_checkouts_only_deployed_file_is_drift_and_no_wipe(toy, local):
@@ -189,7 +194,7 @@ def test_a_damaged_original_is_never_put_back(toy, local):
 def test_a_history_of_a_later_format_is_left_alone(toy, local):
     pushed(toy, local)
     history = local.site / ".patchkit/state.json"
-    history.write_text(json.dumps({**json.loads(history.read_text()), "format": 2}))
+    history.write_text(json.dumps({**json.loads(history.read_text()), "format": 3}))
     assert rolled_back(toy, local).error.hint == "upgrade patchkit."
 
 

@@ -1,17 +1,10 @@
-"""Restart, health and flags, with a real process as the service."""
-
-import gzip
-import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+"""Restart, health and flags, for a service with a `restart` command."""
 
 import pytest
 
 from tests.support.deploying import configure, contents, mood, report, use_series
 from tests.support.fake_sglang import TOY, TREE_FLAGS, engine
-from tests.support.ssh import make_venv, wait_until
+from tests.support.ssh import wait_until
 
 pytestmark = [pytest.mark.ssh, pytest.mark.slow]
 ENABLED_BY = 'enabled_by = "--speculative-algorithm TREE"'
@@ -107,75 +100,13 @@ def test_the_real_parser_refuses_a_choice_that_neither_tree_has(toy, service):
     assert "--speculative-algorithm TREE" in toy("push", "ct200", status=3).stderr
 
 
-@pytest.fixture
-def unit(host, venv, service):
-    """A systemctl and a journalctl that answer as systemd 252 does, and run the real server."""
-    (host.home / "bin").mkdir()
-    for name in ("systemctl", "journalctl"):
-        program = host.home / "bin" / name
-        program.write_text(
-            f"#!{sys.executable} -S\n" + Path(__file__).with_name("systemctl.py").read_text()
-        )
-        program.chmod(0o755)
-    (host.home / "unit.env").write_text("# Flags.\nEXTRA=\n")
-    (host.home / "unit.command").write_text(
-        f"{venv.python} -m sglang.launch_server --port {service.port} $EXTRA"
-    )
-    return {"service": "sglang", "health": service.health}
-
-
-def test_a_unit_is_found_checked_restarted_and_rolled_back(toy, host, service, unit):
-    configure(toy, "ct200", **unit)
+def test_a_restart_script_gets_the_flags_in_a_variable_and_is_told_if_it_drops_them(toy, service):
     use_series(toy, TREE_FLAGS, ENABLED_BY)
+    configure(toy, "ct200", **service.settings(flags=["--speculative-algorithm", "TREE"]))
+    assert "with $PATCHKIT_FLAGS, unquoted" in toy("push", "ct200", status=3).stderr
+    service.set_flags("$PATCHKIT_FLAGS")
     assert report(toy, "push", "ct200")["healthy"]
-    (host.home / "unit.env").write_text('EXTRA="--speculative-algorithm TREE"\n')
-    assert "--speculative-algorithm TREE" in toy("rollback", "ct200", status=3).stderr
-
-    # The default wait is 15 minutes, but a unit that has failed ends it.
-    use_series(toy, {**TREE_FLAGS, **engine("crash")})
-    error = toy("push", "ct200", status=1).stderr
-    assert "sglang stopped after the restart" in error
-    assert "out of memory while loading" in error
-    assert service.answer() == "stock"
-
-    calls = {tuple(line.split()) for line in (host.home / "calls").read_text().splitlines()}
-    assert {call[0] for call in calls} == {"systemctl", "journalctl"}
-    for program, *words in calls:
-        for word in words[: words.index("--") if "--" in words else None]:
-            assert word.partition("=")[0] in documented(program), (program, word)
-
-
-def test_a_server_that_ends_while_its_unit_stays_active_counts_as_stopped(toy, host, service, unit):
-    (host.home / "remain").touch()  # As with RemainAfterExit=yes.
-    configure(toy, "ct200", **unit)
-    use_series(toy, engine("crash"))
-    assert "sglang stopped after the restart" in toy("push", "ct200", status=1).stderr
-    assert service.answer() == "stock"
-
-
-def documented(program):
-    """The words of its manual page or, where those are not installed, of its help."""
-    page = Path(f"/usr/share/man/man1/{program}.1.gz")
-    if page.exists():
-        text = re.sub(r"\\f[BIR]", "", gzip.decompress(page.read_bytes()).decode()).replace(
-            "\\-", "-"
-        )
-    elif shutil.which(program):
-        text = subprocess.check_output([program, "--help"], text=True)
-    else:
-        pytest.skip("systemd is not installed")
-    return set(re.findall(r"[\w-]+", text))
-
-
-def test_a_unit_that_systemd_lacks_stops_the_push_before_it_changes_anything(toy, venv, unit):
-    configure(toy, "ct200", python=venv.root, service="-sglang")
-    assert "systemd has no unit -sglang (not-found)" in toy("push", "ct200", status=2).stderr
-    assert mood(venv) == "stock"
-
-
-def test_a_service_that_runs_another_copy_is_pointed_out(toy, host, venv, unit, tiny_wheel):
-    other = make_venv(host.home / "other", tiny_wheel)
-    configure(toy, "ct200", python=other.root, **unit)
-    assert f"{venv.python}, which is another" in toy("push", "ct200", "--dry-run").stderr
-    (host.home / "unit.env").write_text(f"PYTHONPATH={venv.site}\n")
-    assert f"imports {venv.package}, which shadows" in toy("push", "ct200", status=3).stderr
+    assert report(toy, "status", "ct200")["switched_on"] == {"toy": True}
+    assert "speculative_algorithm='TREE'" in toy("logs", "ct200").stdout
+    toy("rollback", "ct200")
+    assert "speculative_algorithm=None" in toy("logs", "ct200").stdout

@@ -62,3 +62,12 @@ def test_a_flag_is_in_effect_only_if_no_later_one_overrides_it():
     assert command.has(["--a=4", "--b", "2", "3", "--c"])
     assert not command.has(["--a", "1"])
     assert not command.has(["--b", "2"])
+
+
+def test_a_config_files_settings_count_as_flags_that_the_command_line_overrides(tmp_path):
+    (tmp_path / "c.yaml").write_text("{port: 1, api-key: 'a b', sizes: [1, 2], x: true, z: false}")
+    command = command_in(f"{SERVER} --config c.yaml --port 2".split(), {}, str(tmp_path))
+    assert command.with_config().has(
+        ["--port", "2", "--api-key", "a b", "--sizes", "1", "2", "--x"]
+    )
+    assert command.with_config().value_of("--z") is None

@@ -115,7 +115,8 @@ class Service:
         self.host.run('kill $(cat "$HOME/server.pid")', check=False)
 
     def settings(self, **more):
-        return {"python": self.venv.root, "restart": [self.script], "health": self.health, **more}
+        watched = {"restart": [self.script], "health": self.health, "stay_up": 0}
+        return {"python": self.venv.root, **watched, **more}
 
     def answer(self):
         try:
@@ -126,6 +127,35 @@ class Service:
 
     def restarts(self):
         return (self.host.home / "restarts").read_text().count("restart")
+
+
+class Box:
+    """The toy's environment on a machine with a real systemd."""
+
+    def __init__(self, machine, venv):
+        self.machine, self.venv = machine, venv
+        self.launch = f"{venv.python} -m sglang.launch_server"
+        self.drop_in = machine.units / "sglang.service.d" / "zz-patchkit.conf"
+
+    def start(self, flags="", more=""):
+        self.machine.start_unit(f"ExecStart={self.launch} {flags}\n{more}")
+
+    def script(self, text):
+        path = self.machine.folder / "start.sh"
+        path.write_text(f"#!/bin/bash\n{text}\n")
+        path.chmod(0o755)
+        return path
+
+    def settings(self, unit="sglang", port=30000, **more):
+        """None takes a key out."""
+        watched = {"service": unit, "health": f"http://127.0.0.1:{port}/health", "stay_up": 0}
+        settings = {"exec": self.machine.enter, **watched, **more}
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def configure(self, patchkit, **more):
+        """Make `ct` the only host."""
+        (patchkit.root / "patchkit.toml").unlink(missing_ok=True)
+        configure(patchkit, "ct", **self.settings(**more))
 
 
 def start_patchkit(patchkit, *arguments):

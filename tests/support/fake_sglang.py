@@ -10,7 +10,8 @@ SERVER_ARGS = """\
 class ServerArgs:
     @staticmethod
     def add_cli_args(parser):
-        parser.add_argument("--port", type=int)
+        parser.add_argument("--host", default="127.0.0.1")
+        parser.add_argument("--port", type=int, default=30000)
         parser.add_argument("--api-key")
         parser.add_argument("--served-model-name")
         parser.add_argument("--speculative-algorithm", choices=["EAGLE"])
@@ -19,6 +20,9 @@ class ServerArgs:
 LAUNCH_SERVER = """\
 import argparse
 import http.server
+import os
+import sys
+import threading
 import time
 
 from sglang.srt import engine
@@ -27,9 +31,15 @@ from sglang.srt.server_args import ServerArgs
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        has_key = self.headers["Authorization"] == f"Bearer {args.api_key}"
+        if args.api_key and self.path == "/mood" and not has_key:
+            return self.send_error(401)
         self.send_response(503 if engine.MOOD == "sick" else 200)
         self.end_headers()
-        self.wfile.write(engine.MOOD.encode())
+        reply = "\\n".join(sys.argv[1:]) if self.path == "/flags" else engine.MOOD
+        self.wfile.write(reply.encode())
+        if engine.MOOD == "flaky":
+            threading.Timer(0.3, os._exit, [1]).start()
 
     def log_message(self, *_):
         pass
@@ -40,10 +50,12 @@ if __name__ == "__main__":
     ServerArgs.add_cli_args(parser)
     args = parser.parse_args()
     print(f"server_args={args}", flush=True)
+    if args.served_model_name == "fatal":
+        sys.exit(f"no model is named {args.served_model_name}, for the key {args.api_key}")
     if engine.MOOD == "crash":
-        time.sleep(2.5)  # Longer than the longest pause between two looks at the process table.
+        time.sleep(1.5)  # Longer than the longest pause between two looks at the process table.
         raise RuntimeError("out of memory while loading")
-    http.server.HTTPServer(("127.0.0.1", args.port), Handler).serve_forever()
+    http.server.HTTPServer((args.host, args.port), Handler).serve_forever()
 """
 
 FILES = {
@@ -60,7 +72,7 @@ FILES = {
 
 
 def engine(mood):
-    """The change that gives the server another answer. "sick" and "crash" break it."""
+    """The change that gives the server another answer. "sick", "flaky" and "crash" break it."""
     return {"srt/engine.py": f'MOOD = "{mood}"\n'}
 
 

@@ -8,14 +8,31 @@ import sys
 import zipfile
 from typing import Any
 
+from patchkit.errors import BadInput
 from patchkit.remote.deploy import operations, recovery
+from patchkit.remote.deploy.compatibility import Release
+from patchkit.remote.deploy.messages import DeployRequest, for_host
 from patchkit.remote.errors import as_error
 from patchkit.remote.redact import printable
+from patchkit.remote.service.settings import flags_problem
 from patchkit.remote.session import Session
+from patchkit.remote.values import parse
 
 FORMAT = 1
 DOCUMENT = "bundle.json"
 CONTENTS = "contents/"
+
+
+def _push(
+    session: Session, document: dict[str, Any], contents: dict[str, bytes], given: dict[str, Any]
+) -> dict[str, Any]:
+    request = parse(DeployRequest, given)
+    for service in request.services:
+        if problem := flags_problem(service.flags):
+            raise BadInput(f"patchkit_flags {problem}", "write each flag and value as one item.")
+    release = parse(Release, document["release"])
+    result = operations.push(session, release, contents, document["manifest"], request)
+    return for_host(result, next(iter(request.services), None))
 
 
 def main() -> None:
@@ -31,9 +48,7 @@ def main() -> None:
             contents = {name[len(CONTENTS) :]: archive.read(name) for name in names}
         if session.install.has_leftovers():
             recovery.recover_if_idle(session)
-        result = operations.push(
-            session, document["release"], contents, document["manifest"], request
-        )
+        result = _push(session, document, contents, request)
     except Exception as error:
         failure = as_error(error)
         result = {"outcome": "failed", "error": printable(failure.message), "hint": failure.hint}

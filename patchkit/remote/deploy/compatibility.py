@@ -1,4 +1,4 @@
-"""Is the host's SGLang the one that the tree was built on, and was the tree shown to run there?"""
+"""Check that the host has the SGLang that the tree was built on, and the receipt that it wants."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import TypedDict
 
 from patchkit.errors import Refused
 from patchkit.remote.deploy.package_state import PackageState
-from patchkit.remote.deploy.store import DeployedFile
+from patchkit.remote.deploy.store import DeployedFile, OfferedStep
 from patchkit.remote.errors import indent
 from patchkit.remote.package import manifest
 from patchkit.remote.package.manifest import Manifest
+from patchkit.remote.service.live import LiveTest
 from patchkit.remote.session import Session
 
 
@@ -21,8 +22,12 @@ class Release(TypedDict):
     version: str
     base: str
     tree: str
+    tree_hash: str | None
     series: list[str]
+    steps: list[OfferedStep]
     enabled_by: dict[str, str]
+    live_tests: list[LiveTest]
+    scratch: bool
     files: dict[str, DeployedFile]
     # What its receipt leaves open on a GPU. None if it was launched on one.
     unproven: str | None
@@ -70,17 +75,6 @@ def check_base(
         session.warn(f"these differ from the verified tree, and stay as they are\n{listed}")
 
 
-def check_series(session: Session, state: PackageState, release: Release) -> None:
-    """A fix that a colleague adopted and pushed is no drift, and would go without a word."""
-    if not (current := state.current):
-        return
-    if lacking := [name for name in current["series"] if name not in release["series"]]:
-        session.warn(
-            f"this tree takes off {', '.join(lacking)}, which {current['by']} deployed at "
-            f"{current['when']}; `patchkit rollback {session.name}` brings that back"
-        )
-
-
 def check_receipt(session: Session, release: Release, required: bool) -> None:
     if not release["unproven"] or not release["files"]:
         return
@@ -90,5 +84,7 @@ def check_receipt(session: Session, release: Release, required: bool) -> None:
             "it requires a GPU receipt, and this tree has none",
             f"nothing was changed. Run `{command}`.",
         )
+    if release["scratch"]:
+        return
     if shutil.which("nvidia-smi") or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
         session.warn(f"it has a GPU, and {release['unproven']}\n  To show that, run: {command}")

@@ -1,4 +1,4 @@
-"""The operation behind `status HOST`."""
+"""The operations behind `status HOST` and `verify --live`."""
 
 from __future__ import annotations
 
@@ -6,45 +6,127 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from patchkit.errors import PatchkitError
-from patchkit.remote.deploy import lock
+from patchkit.remote.deploy import lock, recovery
+from patchkit.remote.deploy.messages import OldServer
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.store import Deployment, read_history
 from patchkit.remote.package.install import STATE, Install
-from patchkit.remote.service import servers
+from patchkit.remote.redact import redact_flags
+from patchkit.remote.service import live, servers
+from patchkit.remote.service.flag_files import FlagFile
+from patchkit.remote.service.live import LiveResult, LiveTest
+from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 
 
-def status(session: Session) -> dict[str, Any]:
+class StepSummary(TypedDict):
+    series: str
+    name: str
+    by: str
+    when: str
+
+
+class DeploymentSummary(TypedDict):
+    series: list[str]
+    version: str
+    tree: str
+    tree_hash: str | None
+    when: str
+    by: str
+    files: int
+    scratch: bool
+    steps: list[StepSummary]
+
+
+class FlagStatus(TypedDict):
+    """`problem` is None, "unit changed", "left over", "missing" or "edited"."""
+
+    service: str
+    path: str
+    flags: list[str]
+    problem: str | None
+
+
+class StatusReply(TypedDict):
+    python: str
+    package: str
+    version: str
+    editable: bool
+    deployment: DeploymentSummary | None
+    history: list[DeploymentSummary]
+    wiped: DeploymentSummary | None
+    history_lost: bool
+    drift: dict[str, str]
+    flags: list[FlagStatus]
+    running: bool
+    switched_on: dict[str, bool | None]
+    old_servers: list[OldServer]
+    unchecked_restart: bool
+    restart_due: bool
+    locked_by: str | None
+
+
+def status(session: Session, service: Service) -> StatusReply:
     install = session.install
     state = PackageState(install)
     locked_by = lock.holder(install)
     drift = state.drift()
     wiped = state.wiped or (None if state.current else _shadowed_deployment(install))
-    old = old_servers(install, edited=drift)
-    unchecked = is_unchecked(state)
-    return {
-        "python": sys.executable,
-        "package": str(install.package),
-        "version": install.version,
-        "editable": install.record is None,
-        "deployment": _describe(state.current),
-        "history": [_describe(earlier) for earlier in state.history.deployments[-2::-1]],
-        "wiped": _describe(wiped),
-        "drift": drift,
-        "old_servers": old,
-        "unchecked_restart": unchecked,
-        "restart_due": bool(old) or unchecked,
-        "locked_by": locked_by,
-    }
+    old, unchecked = old_servers(install, edited=drift), _is_unchecked(state)
+    running, commands = [], []
+    try:
+        running, flags = service.servers(install), service.flag_file(install).flags()
+        commands = [server.command for server in running] or service.commands_with(install, flags)
+        if service.unit or service.restart:
+            old += [
+                entry
+                for server in running
+                if not server.started_with(flags) and (entry := _old_server(server)) not in old
+            ]
+    except PatchkitError as error:  # The package's state is still worth showing.
+        session.warn(error.message)
+    switched_on: dict[str, bool | None] = {}
+    for name in state.current["series"] if state.current else ():
+        enabling = state.current["enabled_by"].get(name, "") if state.current else ""
+        is_on = all(command.switches_on(enabling) for command in commands)
+        switched_on[name] = is_on if commands or not enabling else None
+    return StatusReply(
+        python=sys.executable,
+        package=str(install.package),
+        version=install.version,
+        editable=install.record is None,
+        deployment=_summary(state.current) if state.current else None,
+        history=[_summary(earlier) for earlier in state.history.deployments[-2::-1]],
+        wiped=_summary(wiped) if wiped else None,
+        history_lost=bool(state.unrecorded()),
+        drift=drift,
+        flags=_flag_statuses(state, service, state.current or wiped),
+        running=bool(running),
+        switched_on=switched_on,
+        old_servers=old,
+        unchecked_restart=unchecked,
+        restart_due=bool(old) or unchecked,
+        locked_by=locked_by,
+    )
 
 
-def old_servers(
-    install: Install, *, edited: Iterable[str] = (), all_of_them: bool = False
-) -> list[dict[str, Any]]:
-    """The servers that started before the files last changed."""
+def summaries(session: Session, service: Service, tests: list[LiveTest]) -> dict[str, str]:
+    """By series, what its live test says of the running server."""
+    running = service.servers(session.install)[:1]
+    lines = ((t.series, live.summary(t, service, server)) for t in tests for server in running)
+    return {series: line for series, line in lines if line}
+
+
+def run_live_tests(session: Session, service: Service, tests: list[LiveTest]) -> list[LiveResult]:
+    recovery.require_settled(session)
+    return live.run_tests(session.install, service, tests)
+
+
+def last_change(install: Install, edited: Iterable[str] = ()) -> float:
+    """When a deployment, pip or one of the `edited` files last changed the package."""
     changed = read_history(install.state).switched
     paths = [install.package / path for path in edited if path.endswith(".py")]
     if install.dist_info:  # Its time is that of the last `pip install`.
@@ -52,20 +134,50 @@ def old_servers(
     for path in paths:
         with suppress(OSError):
             changed = max(changed, path.stat().st_mtime)
-    return [
-        {"pid": server.pid, "port": server.launch.port}
-        for server in servers.running_from(install)
-        if all_of_them or server.started < changed
-    ]
+    return changed
 
 
-def is_unchecked(state: PackageState) -> bool:
+def old_servers(
+    install: Install, *, edited: Iterable[str] = (), all_of_them: bool = False
+) -> list[OldServer]:
+    """The servers that started before the files last changed."""
+    changed = last_change(install, edited)
+    running = servers.running_from(install)
+    return [_old_server(server) for server in running if all_of_them or server.started < changed]
+
+
+def _old_server(server: servers.ServerProcess) -> OldServer:
+    return OldServer(pid=server.pid, port=server.command.port)
+
+
+def _is_unchecked(state: PackageState) -> bool:
     """Whether a restart failed or was cut short, and no server has started since."""
-    try:
-        since = state.store.unchecked.stat().st_mtime
-    except FileNotFoundError:
+    if (since := state.store.unchecked_since()) is None:
         return False
     return all(server.started < since for server in servers.running_from(state.install))
+
+
+def _flag_statuses(
+    state: PackageState, service: Service, last: Deployment | None
+) -> list[FlagStatus]:
+    deployed = state.current["flags"] if state.current else {}
+    statuses = []
+    for key in dict.fromkeys([*(last["flags"] if last else ()), service.key]):
+        file, wanted = FlagFile.of(state.install, key), deployed.get(key, [])
+        text, flags = file.text(), file.flags()
+        if text is None and not wanted:
+            continue
+        if text is None or not wanted:
+            problem: str | None = "missing" if wanted else "left over"
+        elif flags != wanted:
+            problem = "edited"
+        else:
+            problem = "unit changed"
+            with suppress(PatchkitError):
+                problem = None if text == file.text_for(wanted) else problem
+        shown = redact_flags(flags or wanted)
+        statuses.append(FlagStatus(service=key, path=str(file.path), flags=shown, problem=problem))
+    return statuses
 
 
 def _shadowed_deployment(install: Install) -> Deployment | None:
@@ -73,15 +185,23 @@ def _shadowed_deployment(install: Install) -> Deployment | None:
     for folder in sys.path:
         state = Path(folder, STATE).resolve()
         with suppress(OSError, PatchkitError):
-            if state != install.state and (deployments := read_history(state).deployments):
-                return deployments[-1]
+            if state != install.state and (last := read_history(state).last):
+                return last
     return None
 
 
-def _describe(deployment: Deployment | None) -> dict[str, Any] | None:
-    if deployment is None:
-        return None
-    described = {
-        k: v for k, v in deployment.items() if k in ("version", "tree", "series", "when", "by")
-    }
-    return {**described, "files": len(deployment["files"])}
+def _summary(deployment: Deployment) -> DeploymentSummary:
+    return DeploymentSummary(
+        series=deployment["series"],
+        version=deployment["version"],
+        tree=deployment["tree"],
+        tree_hash=deployment["tree_hash"],
+        when=deployment["when"],
+        by=deployment["by"],
+        files=len(deployment["files"]),
+        scratch=deployment["scratch"],
+        steps=[
+            StepSummary(series=s["series"], name=s["name"], by=s["by"], when=s["when"])
+            for s in deployment["steps"] or ()
+        ],
+    )

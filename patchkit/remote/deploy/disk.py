@@ -6,10 +6,10 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _FEW = 8
 _AT_ONCE = 16
@@ -122,24 +122,12 @@ def remove(path: Path) -> None:
 
 
 def remove_tree(folder: Path) -> None:
-    _remove_folders([str(folder)] if folder.is_dir() else [])
-
-
-def _remove_folders(folders: list[str]) -> None:
-    below = []
-    for folder in folders:
-        if not os.access(folder, os.W_OK):
-            os.chmod(folder, 0o700)
-        with os.scandir(folder) as listing:
-            entries = list(listing)
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                below.append(entry.path)
-            else:
-                os.unlink(entry.path)
-    if below:
-        _remove_folders(below)
-    _together(os.rmdir, folders)
+    # A twin copies the modes of the package's folders, and a read-only one cannot be emptied.
+    for parent, _, _ in os.walk(folder):
+        if not os.access(parent, os.W_OK):
+            os.chmod(parent, 0o700)
+    if folder.is_dir():
+        shutil.rmtree(folder)
 
 
 def prune(folder: Path, root: Path) -> None:
@@ -154,7 +142,16 @@ def prune(folder: Path, root: Path) -> None:
 
 
 def sync_files(paths: Iterable[Path]) -> None:
-    _together(_sync, list(paths))
+    """Many at once, since each waits some milliseconds for the disk."""
+    files = list(paths)
+    if len(files) < _FEW:
+        for path in files:
+            _sync(path)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(_sync, files))
 
 
 def sync_folder(folder: Path) -> None:
@@ -168,15 +165,3 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _together(step: Callable[[Any], None], paths: Sequence[Path | str]) -> None:
-    """For steps that each wait for the disk, some milliseconds at a time."""
-    if len(paths) < _FEW:
-        for path in paths:
-            step(path)
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        list(pool.map(step, paths))

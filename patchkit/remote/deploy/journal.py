@@ -1,4 +1,4 @@
-"""The switch from old files to new ones, in a form that any later command can finish or undo.
+"""The switch from old files and flags to new ones, which any later command can finish or undo.
 
 Both sides of every file wait in the work folder before the journal is written, and stay there
 until the transaction ends. Turning to either side can therefore be repeated any number of times.
@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from patchkit.errors import CheckFailed, Refused
-from patchkit.remote.deploy import disk, exchange
-from patchkit.remote.deploy.store import FORMAT, read_document
+from patchkit.remote.deploy import disk, exchange, flag_switch
+from patchkit.remote.deploy.flag_switch import FlagChange
+from patchkit.remote.deploy.store import FORMAT, FORMAT_WITH_FLAGS, read_document
 from patchkit.remote.package import bytecode, manifest
 from patchkit.remote.package.install import Install
 
@@ -29,8 +30,8 @@ class Replacement(NamedTuple):
     pyc: bytes | None = None
 
 
-class Step(NamedTuple):
-    """`path` is relative to the package's parent; `old` and `new` are marks."""
+class FileSwitch(NamedTuple):
+    """`path` is relative to the package's parent; `old` and `new` are as `state_of` gives them."""
 
     number: int
     path: str
@@ -43,15 +44,22 @@ class Purpose(NamedTuple):
     is_rollback: bool
 
 
-def mark(path: Path) -> str | None:
-    """What a file is known by: its hash, and whether it is executable."""
+def state_of(path: Path) -> str | None:
+    """A file's hash and whether it is executable, or None if there is no file."""
     digest = manifest.file_hash(path)
     return digest and digest + ("x" if manifest.is_executable(path.stat()) else "")
 
 
 class Journal:
-    def __init__(self, install: Install, steps: Sequence[Step], purpose: Purpose) -> None:
+    def __init__(
+        self,
+        install: Install,
+        steps: Sequence[FileSwitch],
+        flags: Sequence[FlagChange],
+        purpose: Purpose,
+    ) -> None:
         self.purpose = purpose
+        self._flags = flags
         self._root = install.package.parent
         self._package = install.package
         self._work = install.state / "work"
@@ -59,13 +67,19 @@ class Journal:
         inside = f"{install.package.name}/"
         self._files = [step for step in steps if step.path.startswith(inside)]
         # RECORD and the history lie outside the package, and follow it.
-        self._books = [step for step in steps if not step.path.startswith(inside)]
+        self._metadata = [step for step in steps if not step.path.startswith(inside)]
 
     @classmethod
-    def begin(cls, install: Install, changes: Sequence[Replacement], purpose: Purpose) -> Journal:
+    def begin(
+        cls,
+        install: Install,
+        changes: Sequence[Replacement],
+        flags: Sequence[FlagChange],
+        purpose: Purpose,
+    ) -> Journal:
         work = install.state / "work"
         steps = [
-            Step(
+            FileSwitch(
                 number,
                 os.path.relpath(change.target, install.package.parent),
                 *_stage(change, work, number),
@@ -73,17 +87,24 @@ class Journal:
             for number, change in enumerate(changes)
         ]
         disk.sync_files(work.glob("*.new*"))
-        document = {"format": FORMAT, **purpose._asdict(), "steps": [s._asdict() for s in steps]}
+        document = {
+            "format": FORMAT_WITH_FLAGS if flags else FORMAT,
+            **purpose._asdict(),
+            "steps": [step._asdict() for step in steps],
+            "flags": [change._asdict() for change in flags],
+        }
         disk.write(work / "journal.json", json.dumps(document).encode())
         disk.sync_folder(work)
-        return cls(install, steps, purpose)
+        return cls(install, steps, flags, purpose)
 
     @classmethod
     def find(cls, install: Install) -> Journal | None:
         for name in ("journal.json", "undo.json"):
             if document := read_document(install.state / "work" / name):
-                steps = [Step(**step) for step in document["steps"]]
-                return cls(install, steps, Purpose(document["restarts"], document["is_rollback"]))
+                steps = [FileSwitch(**step) for step in document["steps"]]
+                flags = [FlagChange(**change) for change in document.get("flags", ())]
+                purpose = Purpose(document["restarts"], document["is_rollback"])
+                return cls(install, steps, flags, purpose)
         return None
 
     @property
@@ -92,36 +113,53 @@ class Journal:
 
     def reached_new(self) -> bool:
         """Whether the whole package is on the new side. A file edited since counts for neither."""
-        marks = [(step, mark(self._root / step.path)) for step in self._files or self._books]
+        states = [
+            (step, state_of(self._root / step.path)) for step in self._files or self._metadata
+        ]
         return (
             not self.undoing
-            and any(now == step.new for step, now in marks)
-            and not any(now == step.old != step.new for step, now in marks)
+            and any(now == step.new for step, now in states)
+            and not any(now == step.old != step.new for step, now in states)
         )
 
     def forward(self) -> str:
         """Turn to the new side. Returns the kind of switch: "exchange" or "journal"."""
+        self._put_flags_between("new")
         folder = self._exchange("new")
         try:
             self._settle("new", exchanged=folder is not None)
+            for step in (*self._files, *self._metadata):
+                if state_of(self._root / step.path) != step.new:
+                    raise changed_meanwhile(step.path)
+            flag_switch.put(self._flags, "new")
         except OSError:
             if folder:  # The old folder is still whole, and putting it back needs no space.
+                self._put_flags_between("old")
                 exchange.exchange(self._twin, folder)
             raise
-        for step in (*self._files, *self._books):
-            if mark(self._root / step.path) != step.new:
-                raise changed_meanwhile(step.path)
         return "exchange" if folder else "journal"
 
     def back(self) -> None:
         # A rename needs no free space.
         if not self.undoing:
             os.rename(self._work / "journal.json", self._work / "undo.json")
+        self._put_flags_between("old")
         self._settle("old", exchanged=self._exchange("old") is not None)
+        flag_switch.put(self._flags, "old")
 
     def complete(self) -> None:
-        """Bring RECORD and the history up to a package that has `reached_new`."""
+        """Bring RECORD, the history and the flags up to a package that has `reached_new`."""
         self._settle("new", exchanged=False)
+        flag_switch.put(self._flags, "new")
+
+    def _put_flags_between(self, side: Side) -> None:
+        """Before the files turn to `side`, give each service flags that both sides accept."""
+        if not self._files_are(side):
+            due = [f for f in self._flags if f.between != (f.old if side == "new" else f.new)]
+            flag_switch.put(due, "between")
+
+    def _files_are(self, side: Side) -> bool:
+        return all(state_of(self._root / step.path) == getattr(step, side) for step in self._files)
 
     def _settle(self, side: Side, *, exchanged: bool) -> None:
         """Turn, one file at a time, whatever an exchange has not."""
@@ -129,19 +167,19 @@ class Journal:
             self._prune(side, self._package, self._package)
         else:
             self._put_all(side, self._package, self._package)
-        for step in self._books:
+        for step in self._metadata:
             self._put(step, side, self._root / step.path)
-        for folder in {(self._root / step.path).parent for step in (*self._files, *self._books)}:
+        for folder in {(self._root / step.path).parent for step in (*self._files, *self._metadata)}:
             disk.sync_folder(folder)
 
     def close(self) -> None:
-        """From here on the work folder is only rubbish."""
+        """End the transaction. What is left in the work folder can be deleted."""
         for name in ("journal.json", "undo.json"):
             disk.remove(self._work / name)
 
     def _exchange(self, side: Side) -> Path | None:
         """Returns the folder that was exchanged, if the filesystem could do it."""
-        if all(mark(self._root / step.path) == getattr(step, side) for step in self._files):
+        if self._files_are(side):
             return None
         # The smallest folder that holds every change makes the fewest links.
         folder = self._root / os.path.commonpath([os.path.dirname(s.path) for s in self._files])
@@ -177,9 +215,9 @@ class Journal:
                 emptied = (self._root / step.path).parent.relative_to(folder)
                 disk.prune(place / emptied / "__pycache__", place)
 
-    def _put(self, step: Step, side: Side, target: Path) -> None:
+    def _put(self, step: FileSwitch, side: Side, target: Path) -> None:
         disk.forget_partial(target)
-        now, wanted = mark(target), getattr(step, side)
+        now, wanted = state_of(target), getattr(step, side)
         if now not in (step.old, step.new):
             return  # Someone has edited or reinstalled it since. That is theirs to keep.
         source, pyc = (self._work / f"{step.number}.{side}{end}" for end in ("", ".pyc"))
@@ -202,9 +240,9 @@ def changed_meanwhile(path: str) -> Refused:
 
 
 def _stage(change: Replacement, work: Path, number: int) -> tuple[str | None, str | None]:
-    """Lay both sides of a file in the work folder, and return their marks."""
+    """Lay both sides of a file in the work folder, and return their states."""
     old, new = work / f"{number}.old", work / f"{number}.new"
-    before = mark(change.target)
+    before = state_of(change.target)
     if before:
         disk.duplicate(change.target, old)
         cache = Path(bytecode.cache_of(str(change.target)))
@@ -218,4 +256,4 @@ def _stage(change: Replacement, work: Path, number: int) -> tuple[str | None, st
         raise CheckFailed(f"{change.target.name} did not read back as written", "check the disk.")
     if change.pyc:
         disk.create(work / f"{new.name}.pyc", change.pyc, rights.with_execute(False), sync=False)
-    return before, mark(new)
+    return before, state_of(new)

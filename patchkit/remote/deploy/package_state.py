@@ -25,7 +25,7 @@ class PackageState:
         self.store = Store(install)
         self._record = install.record.read_bytes() if install.record else None
         history = read_history(install.state)
-        last = history.deployments[-1] if history.deployments else None
+        last = history.last
         self.wiped = last if last and self._is_wiped(last) else None
         self.history = History([]) if self.wiped else history
         self.current = None if self.wiped else last
@@ -38,11 +38,23 @@ class PackageState:
     def original_record(self) -> bytes | None:
         """RECORD as the installer wrote it."""
         digest = self.current["original_record"] if self.current and self.files else None
-        if digest is None or self._record is None:
-            return self._record
-        if (data := self.store.get(digest)) is None:
+        if self._record is None or self.install.record is None:
+            return None
+        if digest and (data := self.store.get(digest)) is not None:
+            return data
+        copy = record.copy_beside(self.install.record)
+        if record.lists(self._record, copy) and (data := manifest.read(copy)) is not None:
+            return data
+        if digest:
             raise lost_content("RECORD")
-        return data
+        return self._record
+
+    def unrecorded(self) -> list[str]:
+        """The files that a deployment patched, where the history that held it has been lost."""
+        if self.current or self._record is None or self._record == self.original_record:
+            return []
+        patched = manifest.differences(self.pristine, record.hashes(self._record))
+        return [path for path in patched if self.found.get(path) != self.pristine.get(path)]
 
     @cached_property
     def found(self) -> Manifest:

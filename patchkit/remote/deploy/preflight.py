@@ -2,64 +2,219 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from patchkit.errors import Refused
-from patchkit.remote.deploy import flags, import_check, plan
+from patchkit.errors import BadInput, Refused
+from patchkit.remote.deploy import import_check, plan
+from patchkit.remote.deploy.flag_switch import FlagChange, flags_between
+from patchkit.remote.deploy.messages import DeployRequest
+from patchkit.remote.deploy.service_plan import ServicePlan
 from patchkit.remote.deploy.transaction import Plan
 from patchkit.remote.errors import indent
-from patchkit.remote.service import servers
-from patchkit.remote.service.control import Service
+from patchkit.remote.launch_command.command import flag_groups, flag_values
+from patchkit.remote.launch_command.shell import is_uncertain
+from patchkit.remote.service import client, discover, servers, systemd
+from patchkit.remote.service.flag_files import VARIABLE
+from patchkit.remote.service.settings import Startup
 from patchkit.remote.session import Session
 
-
-def flags_in_use(
-    session: Session, service: Service | None, enabled_by: Mapping[str, str]
-) -> list[flags.Flag]:
-    """The service's flags. Warns of an incoming series that they do not switch on."""
-    if service:
-        launches = service.launches(session)
-    else:
-        launches = [server.launch for server in servers.running_from(session.install)]
-    in_use = flags.flags_of(launches)
-    for series, enabling in enabled_by.items():
-        if in_use and not flags.uses(in_use, enabling):
-            session.warn(f"{series} is installed, but the service does not use it: add {enabling}")
-    return in_use
+_HEALTH_TIMEOUT = 10
+Rejection = Callable[[Sequence[str]], bool]
+"""Whether the incoming tree rejects a flag, given as its name and values."""
 
 
-def check(session: Session, planned: Plan, in_use: list[flags.Flag]) -> dict[str, float]:
-    """Everything that can be known before the switch. Returns the seconds that it took."""
-    changes = planned.changes
-    # A rollback returns to code that has run, and may be urgent.
-    imports = not planned.is_rollback
-    plan.require_writable(session.install, [change.path for change in changes])
-    lost = flags.dropped(planned.state, changes, in_use)
-    began = time.monotonic()
-    if imports:
-        import_check.require_compiling(session, changes)
-    compiled = time.monotonic()
-    # A fleet's hosts were tried already, when all of them were checked.
-    key = (tuple(changes), tuple(in_use))
-    if key not in session.passed and not (lost and planned.service):
-        checked = in_use if planned.service else []
-        lost += (
-            import_check.try_tree(
-                session, changes, [(f, v or "") for f, v in checked], imports=imports
+class Checked(NamedTuple):
+    flag_changes: list[FlagChange]
+    seconds: dict[str, float]
+
+
+def check_service(session: Session, planned: Plan, each: ServicePlan) -> None:
+    """Would it run this package, with these flags? Checked even when nothing is to change."""
+    install, service = session.install, each.service
+    startup = service.startup(each.new_flags)
+    running = [server.command for server in each.running]
+    # A script is read as if every line ran, so only the running process can confirm its shadow.
+    certain = startup.commands if not startup.scripts else []
+    for command in certain or running:
+        may_recur = not startup.commands or any(c.shadow for c in startup.commands)
+        if command.shadow and command.shadow != install.package and may_recur:
+            raise Refused(
+                f"its service imports {command.shadow}, which shadows {install.package}",
+                "nothing was changed. Take that folder out of the service's PYTHONPATH or "
+                "working directory, and restart the service.",
             )
-            or []
+    for command in (*startup.commands, *running):
+        package = discover.package_imported_by(command, install)
+        if package and package != install.package:
+            where = command.shadow or command.python
+            session.warn(f"its service runs {where}, which is another environment")
+    if each.new_flags:
+        _require_flags_passed_on(session, each, startup)
+    incoming = planned.history.last
+    for series, enabling in incoming["enabled_by"].items() if incoming else ():
+        if each.commands and not any(command.switches_on(enabling) for command in each.commands):
+            session.warn(
+                f"{series} is installed, but the service does not use it: add {enabling} to the "
+                "host's `flags`"
+            )
+    if each.restarts and service.unit and systemd.show(service.unit).needs_reload:
+        session.warn(f"{service.unit} was edited since systemd read it; the restart takes that in")
+    if not each.restarts and not each.running and service.unit and not planned.changes:
+        session.warn(f"{service.unit} is not running; `push --restart` starts it")
+
+
+def _require_flags_passed_on(session: Session, each: ServicePlan, startup: Startup) -> None:
+    if startup.commands and all(command.has(each.new_flags) for command in startup.commands):
+        return
+    if any(VARIABLE in script or str(each.file.path) in script for script in startup.scripts):
+        return
+    problem = f"a wrapper hides the server's command line, so `flags` go in ${VARIABLE}"
+    if startup.is_complete:
+        raise Refused(
+            f"{problem}, and the script does not pass that on",
+            f"nothing was changed. First {each.file.instruction()}.",
         )
-    if lost:
-        problem = f"the incoming tree does not know these flags of the service\n{indent(lost)}"
-        if planned.service:
+    if each.changes_flags:
+        session.warn(f"{problem}: {each.file.instruction()}")
+
+
+def try_health(session: Session, each: ServicePlan, *, insist: bool) -> str | None:
+    """Ask the health address before the switch, and return what it said.
+
+    One that a running server does not serve would fail the restart, and then the way back too.
+    """
+    url = each.service.health_of(each.running)
+    if not url:
+        return None
+    failure = client.try_health(url, _HEALTH_TIMEOUT)
+    if failure is None:
+        return f"{url} answers"
+    said = f"{url} does not answer now ({failure.reason})"
+    listening = [server for server in each.running if server.is_listening()]
+    if insist and failure.is_absent and listening:
+        command = listening[0].command
+        raise BadInput(
+            f"{said}, although the server is up on {command.host} port {command.port}",
+            "nothing was changed. Correct the host's `health`, or pass --force.",
+        )
+    if each.running:
+        session.warn(said)
+    return said
+
+
+def check_tree(session: Session, planned: Plan, request: DeployRequest) -> Checked:
+    """Compile and import the incoming tree, and put every service's flags to it."""
+    plan.require_writable(session.install, [change.path for change in planned.changes])
+    for each in planned.services:
+        folder = next(parent for parent in each.file.path.parents if parent.is_dir())
+        if each.changes_flags and not os.access(folder, os.W_OK):
+            raise Refused(
+                f"{folder} is read-only for this user, so the flags cannot be switched",
+                "nothing was changed; connect as root, or set `sudo = true`.",
+            )
+    began = time.monotonic()
+    if not planned.is_rollback:  # A rollback returns to code that has run, and may be urgent.
+        import_check.require_compiling(session, planned.changes)
+    compiled = time.monotonic()
+    own = {server.pid for each in planned.services for server in each.running}
+    others = [s for s in servers.running_from(session.install) if s.pid not in own]
+    is_rejected = _try_tree(session, planned, request, others)
+    seconds = {"compile": compiled - began, "import_check": time.monotonic() - compiled}
+    for each in planned.services:
+        _require_known_flags(session, each, is_rejected)
+    for server in others:
+        if unknown := _unknown(server.command.flags, is_rejected):
+            session.warn(
+                f"the incoming tree does not know these flags of process {server.pid}\n{unknown}\n"
+                "  Take them out before its next start."
+            )
+    changing = [each for each in planned.services if each.changes_flags]
+    return Checked([_flag_change(session, each, is_rejected) for each in changing], seconds)
+
+
+def _try_tree(
+    session: Session,
+    planned: Plan,
+    request: DeployRequest,
+    others: Sequence[servers.ServerProcess],
+) -> Rejection:
+    commands = [command for each in planned.services for command in each.commands]
+    words = [command.flags for command in (*commands, *(server.command for server in others))]
+    for each in planned.services:
+        if each.changes_flags:  # These decide what the service has during the switch.
+            words += [tuple(each.old_flags), _own_flags(session, each)]
+    pairs = (pair for flags in words for pair in flag_values(flags))
+    flags = tuple(dict.fromkeys((name, "" if is_uncertain(v) else v) for name, v in pairs))
+    env = {**(commands[-1].env if commands else {}), **dict(request.env)}
+    # A fleet's hosts were tried already, when all of them were checked.
+    key = (tuple(planned.changes), flags)
+    if key not in session.tried:
+        session.tried[key] = import_check.try_tree(
+            session, planned.changes, flags, imports=not planned.is_rollback, env=env
+        )
+    rejected = session.tried[key]
+    if rejected is None:
+        session.warn("SGLang's parser does not load, so the service's flags were not checked")
+        rejected = _flags_of_series_that_go(planned)
+    lowered = {entry.lower() for entry in rejected}
+    return lambda group: bool({group[0].lower(), " ".join(group[:2]).lower()} & lowered)
+
+
+def _flags_of_series_that_go(planned: Plan) -> list[str]:
+    def declared(enabled_by: dict[str, str]) -> set[str]:
+        return {" ".join(g[:2]) for text in enabled_by.values() for g in flag_groups(text.split())}
+
+    old, new = planned.state.current, planned.history.last
+    return [
+        *declared(old["enabled_by"] if old else {}) - declared(new["enabled_by"] if new else {})
+    ]
+
+
+def _require_known_flags(session: Session, each: ServicePlan, is_rejected: Rejection) -> None:
+    service = each.service
+    if unknown := _unknown(each.new_flags, is_rejected):
+        whose = "the host's `flags`" if each.is_named else f"the flags deployed for {service.name}"
+        raise Refused(
+            f"the incoming tree does not know these of {whose}\n{unknown}",
+            "nothing was changed, since the service would not start. Apply the series that has "
+            "them, or take them out of `flags` and push to that service's host.",
+        )
+    if unknown := _unknown([word for c in each.commands for word in c.flags], is_rejected):
+        whose = "the service" if each.is_named else service.name
+        problem = f"the incoming tree does not know these flags of {whose}\n{unknown}"
+        if each.restarts:
             raise Refused(
                 problem,
                 "nothing was changed, since the service would not start. Take them out of its "
-                "command first (then `systemctl daemon-reload`, or stop a server that has them).",
+                "command, or stop a server that has them. In the host's `flags` they would come "
+                "and go with the files.",
             )
         session.warn(f"{problem}\n  Take them out before its next start.")
-    session.passed.add(key)
-    if planned.service and not in_use:
+    if each.restarts and not each.commands:
         session.warn("could not find the service's flags, so they were not checked")
-    return {"compile": compiled - began, "import_check": time.monotonic() - compiled}
+
+
+def _unknown(flags: Sequence[str], is_rejected: Rejection) -> str:
+    """The rejected flags, one a line, with the value where that is what was rejected."""
+    groups = filter(is_rejected, flag_groups(flags))
+    return indent(dict.fromkeys(" ".join(g[:1] if is_rejected(g[:1]) else g[:2]) for g in groups))
+
+
+def _own_flags(session: Session, each: ServicePlan) -> tuple[str, ...]:
+    """Those that the service has without any deployed ones."""
+    commands = each.service.commands_with(session.install, []) if each.is_named else []
+    return tuple(word for command in commands for word in command.flags)
+
+
+def _flag_change(session: Session, each: ServicePlan, is_rejected: Rejection) -> FlagChange:
+    between = flags_between(_own_flags(session, each), each.old_flags, each.new_flags, is_rejected)
+    if flag_groups(between) == flag_groups(each.new_flags):
+        text = each.new_text
+    elif flag_groups(between) == flag_groups(each.old_flags):
+        text = each.old_text
+    else:
+        text = each.file.text_for(between) if each.commands else None
+    return FlagChange(str(each.file.path), bool(each.file.unit), each.old_text, text, each.new_text)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from patchkit.errors import Refused
+from patchkit.errors import CheckFailed, Refused
 from patchkit.remote.deploy import lock
 from patchkit.remote.deploy.journal import Journal
 from patchkit.remote.deploy.store import Store
+from patchkit.remote.errors import as_error
 from patchkit.remote.session import Session
 
 
@@ -16,8 +17,8 @@ def recover_if_idle(session: Session) -> None:
     try:
         with suppress(lock.Locked), lock.locked(session.install, "a recovery"):
             recover(session)
-    except OSError as error:
-        session.warn(f"cannot settle an interrupted deployment: {error.strerror}: {error.filename}")
+    except (OSError, CheckFailed) as error:
+        session.warn(f"cannot finish or undo an interrupted deployment: {as_error(error).message}")
 
 
 def recover(session: Session) -> None:

@@ -15,6 +15,9 @@ from patchkit.remote.package import manifest
 from patchkit.remote.package.install import Install
 
 FORMAT = 1
+# For files that hold flags or a scratch deployment. A patchkit that knows only format 1 refuses
+# them, where it would otherwise take the files back and leave their flags.
+FORMAT_WITH_FLAGS = 2
 HISTORY = 10
 
 
@@ -31,13 +34,35 @@ class DeployedFile(TypedDict):
     rights: list[int] | None
 
 
+class OfferedStep(TypedDict):
+    """`digest` is a hash of the lines that the step adds and removes."""
+
+    series: str
+    name: str
+    digest: str
+    paths: list[str]
+
+
+class DeployedStep(OfferedStep):
+    by: str
+    when: str
+
+
 class Deployment(TypedDict):
     """`files` is the whole difference from the original, not from the deployment before."""
 
     version: str
+    # git's id of the tree, and a hash of it that is the same on every processor.
     tree: str
+    tree_hash: str | None
     series: list[str]
+    # None for a deployment from before steps were recorded.
+    steps: list[DeployedStep] | None
     enabled_by: dict[str, str]
+    # By `Service.key`.
+    flags: dict[str, list[str]]
+    # Made by `try`. Only the last deployment can be one.
+    scratch: bool
     when: str
     by: str
     files: dict[str, DeployedFile]
@@ -53,12 +78,22 @@ class History(NamedTuple):
     trimmed: bool = False
     switched: float = 0
 
+    @property
+    def last(self) -> Deployment | None:
+        return self.deployments[-1] if self.deployments else None
+
+    def without_scratch(self) -> History:
+        return self._replace(deployments=[d for d in self.deployments if not d["scratch"]])
+
     def with_added(self, deployment: Deployment) -> History:
         deployments = [*self.deployments, deployment]
-        return History(deployments[-HISTORY:], self.trimmed or len(deployments) > HISTORY)
+        kept = deployments if deployment["scratch"] else deployments[-HISTORY:]
+        return History(kept, self.trimmed or len(kept) < len(deployments))
 
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT, **self._asdict()}, indent=1).encode()
+        is_plain = not any(d["flags"] or d["scratch"] for d in self.deployments)
+        number = FORMAT if is_plain else FORMAT_WITH_FLAGS
+        return json.dumps({"format": number, **self._asdict()}).encode()
 
 
 def now() -> str:
@@ -81,13 +116,18 @@ def read_document(path: Path) -> dict[str, Any] | None:
             f"{path} is damaged",
             "reinstall SGLang with pip, remove the folder that holds that file, and push again.",
         ) from None
-    if found != FORMAT:
+    if found not in (FORMAT, FORMAT_WITH_FLAGS):
         raise Refused(f"{path} has format {found}, from another patchkit", "upgrade patchkit.")
     return document
 
 
 def read_history(state: Path) -> History:
-    return History(**(read_document(state / "state.json") or {"deployments": []}))
+    document = read_document(state / "state.json") or {"deployments": []}
+    for deployment in document["deployments"]:
+        # The first release wrote none of these.
+        absent: dict[str, Any] = {"tree_hash": None, "steps": None, "flags": {}, "scratch": False}
+        deployment.update({**absent, **deployment})
+    return History(**document)
 
 
 class Store:
@@ -116,6 +156,16 @@ class Store:
         with suppress(OSError):
             disk.write(self.unchecked, b"")
 
+    def unchecked_since(self) -> float | None:
+        try:
+            return self.unchecked.stat().st_mtime
+        except FileNotFoundError:
+            return None
+
+    def clear_unchecked(self) -> None:
+        with suppress(OSError):
+            disk.remove(self.unchecked)
+
     def open_work(self) -> None:
         disk.make_folders(self.work)
         if not (self.folder / ".gitignore").exists():  # An editable install lies in a checkout.
@@ -127,7 +177,7 @@ class Store:
         kept = self.folder / "kept"
         folder = kept / f"{stamp}-{len(list(kept.glob(f'{stamp}-*'))) + 1}"
         for path, source in files.items():
-            disk.write(folder / path, source.read_bytes(), disk.Rights.of(source))
+            disk.write(folder / path, manifest.read(source) or b"", disk.Rights.of(source))
         return folder
 
     def tidy(self) -> None:

@@ -9,13 +9,18 @@ from typing import NamedTuple
 
 from patchkit.errors import CheckFailed, PatchkitError
 from patchkit.remote.deploy import disk
+from patchkit.remote.deploy.flag_switch import FlagChange
 from patchkit.remote.deploy.journal import Journal, Purpose, Replacement, changed_meanwhile
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.plan import Change, Contents
-from patchkit.remote.deploy.store import History, Store, hash_of
+from patchkit.remote.deploy.service_plan import ServicePlan
+from patchkit.remote.deploy.store import History, hash_of
 from patchkit.remote.errors import as_error
 from patchkit.remote.package import manifest, record
-from patchkit.remote.service.control import Service
+from patchkit.remote.service import live
+from patchkit.remote.service.live import LiveResult, LiveTest
+from patchkit.remote.service.restart import restart
+from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 
 
@@ -26,17 +31,30 @@ class Plan(NamedTuple):
     contents: Contents
     changes: Sequence[Change]
     history: History
-    service: Service | None
+    services: Sequence[ServicePlan]
+    live_tests: Sequence[LiveTest]
     is_rollback: bool
+
+    @property
+    def to_restart(self) -> list[ServicePlan]:
+        return [each for each in self.services if each.restarts]
+
+
+class Restarted(NamedTuple):
+    """`healthy`: a health address answered."""
+
+    healthy: bool
+    live: list[LiveResult]
 
 
 class Done(NamedTuple):
-    switch: str
+    switch: str | None
     kept: str | None
+    restarted: dict[str, Restarted]
     restart_seconds: float
 
 
-def carry_out(session: Session, plan: Plan) -> Done:
+def carry_out(session: Session, plan: Plan, flag_changes: Sequence[FlagChange]) -> Done:
     """Call with the lock held."""
     store = plan.state.store
     try:
@@ -44,8 +62,8 @@ def carry_out(session: Session, plan: Plan) -> Done:
         kept = _keep_drifted(plan)
         replacements = _stage(plan)
         session.require_connection()  # The last point at which Ctrl-C calls it off.
-        purpose = Purpose(plan.service is not None, plan.is_rollback)
-        journal = Journal.begin(session.install, replacements, purpose)
+        purpose = Purpose(bool(plan.to_restart), plan.is_rollback)
+        journal = Journal.begin(session.install, replacements, flag_changes, purpose)
     except (OSError, PatchkitError) as error:
         with suppress(OSError):
             store.tidy()
@@ -57,49 +75,80 @@ def carry_out(session: Session, plan: Plan) -> Done:
         _finish(plan, journal)
         raise _noting(error, "the host is as it was") from error
     began = time.monotonic()
-    if plan.service:
-        _restart(session, plan, plan.service, journal)
-    seconds = time.monotonic() - began
-    _finish(plan, journal)
-    return Done(switch, kept, seconds)
-
-
-def _restart(session: Session, plan: Plan, service: Service, journal: Journal) -> None:
-    session.note(
-        "restarting the service" + (", and waiting for its health" if service.health else "")
-    )
+    restarted: dict[str, Restarted] = {}
     try:
-        restart(session, service)
+        _restart_each(session, plan, restarted)
     except PatchkitError as failure:
         session.note("going back")
         _go_back(session, journal, failure)
-        try:
-            restart(session, service)
-            state = "is up again" if service.health else "was restarted; no health check is set"
-            outcome = f"Rolled back: the previous files are in place, and the service {state}."
-        except PatchkitError as again:
-            plan.state.store.mark_unchecked()
-            outcome = f"Rolled back, but THE SERVICE MAY BE DOWN: {again.message}"
+        outcome = _restart_as_before(session, plan, plan.to_restart[: len(restarted) + 1])
         _finish(plan, journal)
-        raise CheckFailed(
-            f"{failure.message}\n{outcome}",
-            "the log shows why. --no-restart switches the files and leaves the service alone.",
-        ) from failure
+        hint = "the log shows why. --no-restart switches the files and leaves the service alone."
+        raise CheckFailed(f"{failure.message}\n{outcome}", failure.hint or hint) from failure
+    seconds = time.monotonic() - began
+    _finish(plan, journal)
+    return Done(switch if plan.changes else None, kept, restarted, seconds)
 
 
-def restart(session: Session, service: Service) -> None:
-    try:
-        service.restart_and_wait(session.install)
-    except Exception as error:  # Whatever it is, the caller must get to go back.
-        raise as_error(error) from error
-    with suppress(OSError):
-        disk.remove(Store(session.install).unchecked)
+def restart_alone(session: Session, plan: Plan) -> dict[str, Restarted]:
+    """Restart with no switch. If that fails or is cut short, `status` says so."""
+    restarted: dict[str, Restarted] = {}
+    session.require_connection()
+    plan.state.store.mark_unchecked()
+    _restart_each(session, plan, restarted)
+    return restarted
+
+
+def _restart_each(session: Session, plan: Plan, restarted: dict[str, Restarted]) -> None:
+    """One service at a time. Those that came up are in `restarted`, even if a later one fails."""
+    for service in (each.service for each in plan.to_restart):
+        session.note(f"restarting {service.name}, and waiting until it is up")
+        try:
+            healthy = restart(session, service)
+            restarted[service.key] = Restarted(healthy, _test_live(session, plan, service))
+        except Exception as error:  # Whatever it is, the caller must get to go back.
+            raise as_error(error) from error
+    if restarted:
+        plan.state.store.clear_unchecked()
+
+
+def _test_live(session: Session, plan: Plan, service: Service) -> list[LiveResult]:
+    if not (service.live_check and plan.live_tests):
+        return []
+    session.note("testing the running service")
+    results = live.run_tests(session.install, service, plan.live_tests)
+    for result in results:
+        if result.status == "failed":
+            raise CheckFailed(
+                f"the live test of {result.series} failed: {result.detail}",
+                f"`patchkit logs {session.name}` shows the service's log.",
+            )
+        if result.status == "undecided":
+            session.warn(f"the live test of {result.series} is undecided: {result.detail}")
+    return results
+
+
+def _restart_as_before(session: Session, plan: Plan, touched: Sequence[ServicePlan]) -> str:
+    """Restart on the previous files and flags, and say how that went."""
+    problems, healthy = [], True
+    for each in touched:
+        try:
+            healthy &= restart(session, each.service, inspect=False)
+        except Exception as error:
+            problems.append(as_error(error).message)
+    if problems:
+        plan.state.store.mark_unchecked()
+        return "Rolled back, but THE SERVICE MAY BE DOWN: " + "\n".join(problems)
+    plan.state.store.clear_unchecked()
+    what = "files and flags" if any(each.changes_flags for each in plan.services) else "files"
+    state = "is up again" if healthy else "was restarted; no health check is set"
+    return f"Rolled back: the previous {what} are in place, and the service {state}."
 
 
 def _go_back(session: Session, journal: Journal, cause: Exception) -> None:
     try:
         journal.back()
-    except OSError as error:
+    except (OSError, PatchkitError) as error:
         raise CheckFailed(
             f"{as_error(cause).message}\nGoing back failed too: {as_error(error).message}",
             f"mend that; `patchkit status {session.name}` then finishes going back.",
@@ -127,7 +176,7 @@ def _stage(plan: Plan) -> list[Replacement]:
     """Store what a rollback will need, and list every file that the switch replaces."""
     state = plan.state
     install, store = state.install, state.store
-    deployment = plan.history.deployments[-1] if plan.history.deployments else None
+    deployment = plan.history.last
     deployed, needed = {}, [state.original_record]
     for path, file in deployment["files"].items() if deployment else ():
         deployed[path] = plan.contents.get(path, hash_of(file["new"]))
@@ -141,8 +190,10 @@ def _stage(plan: Plan) -> list[Replacement]:
         pyc = change.pyc(install.package)
         replacements.append(Replacement(target, change.data, change.rights, pyc))
     if install.record and state.original_record is not None:
-        rewritten = record.rewritten(state.original_record, deployed)
-        replacements.append(Replacement(install.record, rewritten, disk.Rights.of(install.record)))
+        copy, rights = record.copy_beside(install.record), disk.Rights.of(install.record)
+        rewritten = record.rewritten(state.original_record, deployed, copy)
+        replacements.append(Replacement(copy, state.original_record if deployed else None, rights))
+        replacements.append(Replacement(install.record, rewritten, rights))
         if deployment:
             deployment["original_record"] = manifest.sha256(state.original_record)
             deployment["record"] = manifest.sha256(rewritten)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
+
+from patchkit.remote.redact import secrets_in
 
 MODEL_FLAGS = ("--model-path", "--model")
 DEFAULT_PORT = "30000"
@@ -33,6 +36,22 @@ class Command(NamedTuple):
         wanted = {group[0]: group for group in flag_groups(flags)}
         return all(last.get(name) == group for name, group in wanted.items())
 
+    def switches_on(self, enabled_by: str) -> bool:
+        """Whether it has a series' `enabled_by` flags. SGLang ignores the case of their values."""
+        have = {name: value.lower() for name, value in flag_values(self.flags)}
+        wanted = flag_values(enabled_by.lower().split())
+        return all(have.get(name) == value if value else name in have for name, value in wanted)
+
+    def secrets(self) -> list[str]:
+        """The values of its flags and variables that must not be shown."""
+        return secrets_in([*flag_values(self.flags), *self.env.items()])
+
+    def with_config(self) -> Command:
+        """With the settings of its --config file as flags, ahead of those that override them."""
+        name = self.value_of("--config")
+        flags = _flags_in_config(Path(self.folder, name)) if name else []
+        return self._replace(flags=(*flags, *self.flags))
+
     def edited(
         self,
         add: Sequence[str] = (),
@@ -44,6 +63,10 @@ class Command(NamedTuple):
         kept = (group for group in _split(self.flags) if _name(group[0]) not in gone)
         flags = (*(word for group in kept for word in group), *add)
         return self._replace(flags=flags, env={**self.env, **(env or {})})
+
+    @property
+    def host(self) -> str:
+        return self.value_of("--host") or "127.0.0.1"
 
     @property
     def port(self) -> str:
@@ -152,6 +175,20 @@ def assignments_in(words: Iterable[str]) -> dict[str, str]:
     """The words of the form NAME=VALUE."""
     pairs = (word.partition("=") for word in words)
     return {name: value for name, equals, value in pairs if equals and name.isidentifier()}
+
+
+def _flags_in_config(path: Path) -> list[str]:
+    try:
+        yaml = importlib.import_module("yaml")  # SGLang's own Python has it.
+        settings = dict(yaml.safe_load(path.read_bytes()))
+    except Exception:  # SGLang will say what is wrong with the file, if anything is.
+        return []
+    flags = []
+    for key, value in settings.items():
+        if value is not False and value is not None:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            flags += ["--" + str(key).replace("_", "-"), *map(str, values)]
+    return flags
 
 
 def _first_flag(words: Sequence[str]) -> int | None:

@@ -68,6 +68,10 @@ class UnitFile(NamedTuple):
         lines = self.settings["ExecStart"]
         return [[v for word in self._words(line, env) for v in word.values] for line in lines]
 
+    def starting(self, lines: Sequence[str]) -> UnitFile:
+        """The same unit with other ExecStart= lines."""
+        return self._replace(settings={**self.settings, "ExecStart": lines})
+
     def with_flags(self, flags: Sequence[str]) -> list[str] | None:
         """The ExecStart= lines, with `flags` in place of the server's flags of the same name.
 

@@ -7,6 +7,7 @@ import csv
 import functools
 import io
 from collections.abc import Mapping
+from pathlib import Path
 
 from patchkit.remote.package import bytecode
 from patchkit.remote.package.install import PACKAGE
@@ -29,8 +30,25 @@ def row_for(name: str, data: bytes) -> list[str]:
     return [name, f"sha256={digest}", str(len(data))]
 
 
-def rewritten(record: bytes, files: Mapping[str, bytes | None]) -> bytes:
-    """`record` as it would be had the installer written `files`."""
+def copy_beside(record: Path) -> Path:
+    """Where the installer's RECORD is kept while a deployment has rewritten it.
+
+    The rewritten one lists the copy, so the copy stays and goes with the package. It shows that
+    the package is patched even if the host's `.patchkit/` is lost.
+    """
+    return record.with_name("RECORD.before-patchkit")
+
+
+def lists(record: bytes, copy: Path) -> bool:
+    return f"{_name_of(copy)},".encode() in record
+
+
+def _name_of(copy: Path) -> str:
+    return f"{copy.parent.name}/{copy.name}"
+
+
+def rewritten(record: bytes, files: Mapping[str, bytes | None], copy: Path) -> bytes:
+    """`record` as it would be had the installer written `files`, and `copy`."""
     if not files:
         return record
     rows = {row[0]: row for row in _rows(record)}
@@ -42,6 +60,7 @@ def rewritten(record: bytes, files: Mapping[str, bytes | None]) -> bytes:
         if data is not None:
             rows.update({name: [name, "", ""] for name in names})
             rows[name] = row_for(name, data)
+    rows[_name_of(copy)] = row_for(_name_of(copy), record)
     text = io.StringIO()
     csv.writer(text).writerows(rows.values())
     return text.getvalue().encode(errors="surrogateescape")

@@ -1,1 +1,1 @@
-"""The service that runs SGLang on a host: its command, its processes and its health."""
+"""The service that runs SGLang on a host: its command, processes, flags, restart and log."""

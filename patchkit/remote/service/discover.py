@@ -8,11 +8,14 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from patchkit.errors import BadInput, PatchkitError
 from patchkit.remote.errors import indent
-from patchkit.remote.package.install import PACKAGE
+from patchkit.remote.launch_command.command import Command
+from patchkit.remote.package.install import PACKAGE, Install
 from patchkit.remote.service import servers, systemd
+from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 
 _ROOTS = ("~", "/opt", "/srv", "/app", "/workspace", "/sgl-workspace")
@@ -40,7 +43,7 @@ def choose(session: Session, name: str, unit: str) -> str:
     # Any user can start a process that looks like SGLang. Running its "Python" unasked would
     # hand that user our rights.
     foreign = [p for p, how in candidates.items() if how == "running" and not _trusted(p)]
-    found = _with_sglang([python for python in candidates if python not in foreign])
+    found = dict(_with_sglang([python for python in candidates if python not in foreign]).values())
     if len(found) == 1 and not foreign:
         return next(iter(found.values()))
     if not found and not foreign:
@@ -59,6 +62,16 @@ def choose(session: Session, name: str, unit: str) -> str:
     )
 
 
+def package_imported_by(command: Command, install: Install) -> Path | None:
+    """The copy of SGLang that a command would import, or None if that cannot be told."""
+    if command.shadow or servers.uses_our_python(command):
+        return command.shadow or install.package
+    # Two environments can share one copy, as with an editable install, so ask the other Python.
+    if command.python and _trusted(command.python):
+        return next((Path(origin).parent for origin in _with_sglang([command.python])), None)
+    return None
+
+
 def _candidates() -> Iterator[tuple[str, str]]:
     for unit in systemd.units_naming(PACKAGE):
         with suppress(PatchkitError):
@@ -73,14 +86,18 @@ def _candidates() -> Iterator[tuple[str, str]]:
             if glob.glob(f"{glob.escape(prefix)}/lib/python3*/site-packages/{PACKAGE}[-.]*"):
                 yield f"{prefix}/bin/python", "a usual place"
     for server in servers.running():
-        if server.launch.python and not server.launch.shadow:
-            yield server.launch.python, "running"
+        if server.command.python and not server.command.shadow:
+            yield server.command.python, "running"
 
 
 def _python_of(name: str) -> str | None:
+    """From the unit's running process, or else from its text."""
     unit = systemd.show(name)
-    launch = servers.read_launch(unit.command, unit.environment, unit.folder)
-    return launch.python if launch and launch.python and os.path.exists(launch.python) else None
+    running = [s.command for s in servers.running() if s.is_in(unit.name, unit.main_pid)]
+    written = Service(unit=name).startup([])
+    # systemd's own command is what the next start runs; a script's is only our reading of it.
+    commands = [*running, *written.commands] if written.scripts else [*written.commands, *running]
+    return next((c.python for c in commands if c.python and os.path.exists(c.python)), None)
 
 
 def _trusted(python: str) -> bool:
@@ -90,8 +107,8 @@ def _trusted(python: str) -> bool:
         return True  # It is gone, and will not start either.
 
 
-def _with_sglang(pythons: list[str]) -> dict[str, str]:
-    """Map one candidate for each copy of the package to the program that it really is."""
+def _with_sglang(pythons: list[str]) -> dict[str, tuple[str, str]]:
+    """For each copy of the package, the first of `pythons` that has it, and its real name."""
     asked = {}
     for python in pythons:
         with suppress(OSError):
@@ -110,7 +127,7 @@ def _with_sglang(pythons: list[str]) -> dict[str, str]:
             continue
         if process.returncode == 0 and len(lines) >= 2:
             by_package.setdefault(lines[-1], (python, lines[-2]))
-    return dict(by_package.values())
+    return by_package
 
 
 def _short(python: str) -> str:

@@ -3,112 +3,120 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from patchkit.remote.package.install import PACKAGE, Install
+from patchkit.remote.launch_command.command import Command, command_in
+from patchkit.remote.package.install import Install
+from patchkit.remote.service.flag_files import VARIABLE
 
-DEFAULT_PORT = "30000"
-
-
-class Launch(NamedTuple):
-    """A command that starts SGLang. `flags` may hold an API key, and never leaves the host."""
-
-    python: str | None
-    flags: list[str]
-    folder: str
-    # A copy of the package that the working folder or PYTHONPATH puts ahead of the installed one.
-    shadow: Path | None
-
-    @property
-    def port(self) -> str:
-        return dict(flag_values(self.flags)).get("--port") or DEFAULT_PORT
-
-    def runs(self, install: Install) -> bool:
-        if self.shadow:
-            return self.shadow == install.package
-        return self.python is not None and _home(self.python) == _home(sys.executable)
+ANY_ADDRESS = ("0.0.0.0", "::")
+_LISTEN = "0A"  # The state of a socket in /proc/net/tcp.
 
 
-class Server(NamedTuple):
+class ServerProcess(NamedTuple):
+    """`command` may hold an API key, and never leaves the host.
+
+    `is_standard` is false for a program of the user's own that starts SGLang from Python.
+    """
+
     pid: int
     started: float
-    launch: Launch
+    command: Command
+    is_standard: bool = True
 
+    def is_alive(self) -> bool:
+        """By its state, since its command line is empty for a moment when it calls exec."""
+        try:
+            return _status(self.pid)[0] not in (b"Z", b"X")
+        except OSError:
+            return False
 
-def _home(python: str) -> str:
-    """An environment is known by its bin folder: the programs in it are links to elsewhere."""
-    return os.path.realpath(os.path.dirname(python))
+    def is_listening(self) -> bool:
+        """Whether its port is open. SGLang opens it once the model has loaded."""
+        rows = []
+        for table in ("tcp", "tcp6"):
+            with suppress(OSError):
+                rows += Path(f"/proc/{self.pid}/net/{table}").read_text().splitlines()[1:]
+        sockets = (row.split() for row in rows)
+        ports = {str(int(row[1].partition(":")[2], 16)) for row in sockets if row[3] == _LISTEN}
+        return self.command.port in ports
 
+    def started_with(self, flags: Sequence[str]) -> bool:
+        """Whether these are the deployed flags that it was started with."""
+        given = self.command.env.get(VARIABLE)
+        return self.command.has(flags) and given in (None, " ".join(flags))
 
-def flag_values(flags: Sequence[str]) -> list[tuple[str, str | None]]:
-    """Each long flag with its first value."""
-    pairs: list[tuple[str, str | None]] = []
-    for index, word in enumerate(flags):
-        if word.startswith("--") and len(word) > 2:
-            name, equals, value = word.partition("=")
-            if not equals:
-                value = next((w for w in flags[index + 1 : index + 2] if w[:2] != "--"), "")
-            pairs.append((name, value or None))
-    return pairs
-
-
-def read_launch(words: Sequence[str], environment: Mapping[str, str], folder: str) -> Launch | None:
-    """Understand `python -m sglang.launch_server ...` and `sglang serve ...`."""
-    for index, word in enumerate(words):
-        before = words[:index]
-        as_module = word == f"{PACKAGE}.launch_server" and "-m" in before[-1:]
-        as_script = word == "serve" and [os.path.basename(w) for w in before[-1:]] == [PACKAGE]
-        if not as_module and not as_script:
-            continue
-        pythons = [w for w in before if os.path.basename(w).startswith("python")]
-        program = pythons[-1] if pythons else before[-1]
-        if "/" not in program:
-            program = shutil.which(program, path=environment.get("PATH")) or ""
-        python = os.path.normpath(os.path.join(folder, program)) if program else None
-        if python and not pythons:
-            python = os.path.join(os.path.dirname(python), "python")
-        ahead = [folder] if as_module else []
-        ahead += filter(None, environment.get("PYTHONPATH", "").split(":"))
-        copies = (os.path.join(folder, entry, PACKAGE) for entry in ahead)
-        shadow = next(
-            (Path(c).resolve() for c in copies if os.path.isfile(f"{c}/__init__.py")), None
-        )
-        return Launch(python, list(words[index + 1 :]), folder, shadow)
-    return None
-
-
-def running() -> list[Server]:
-    servers = {}
-    for pid in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
-        with suppress(OSError):  # It may end while we look.
-            words = _strings(f"/proc/{pid}/cmdline")
-            # A wrapper such as `timeout` or `sudo` shows the same words as its child.
-            if words and os.path.basename(words[0]).startswith("python"):
-                launch = read_launch(words, *_surroundings(pid))
-                if launch:
-                    fields = _status(int(pid))
-                    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-                    started = booted + (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK")
-                    servers[int(pid)] = (int(fields[1]), Server(int(pid), started, launch))
-    return [server for parent, server in servers.values() if parent not in servers]
-
-
-def running_from(install: Install) -> list[Server]:
-    return [server for server in running() if server.launch.runs(install)]
-
-
-def is_alive(pid: int) -> bool:
-    """By its state, since its command line is empty for a moment when it calls exec."""
-    try:
-        return _status(pid)[0] not in (b"Z", b"X")
-    except OSError:
+    def is_in(self, unit: str, main_pid: int) -> bool:
+        """By its control group, or by its ancestors, since `su` moves a process to another."""
+        with suppress(OSError):
+            if unit in Path(f"/proc/{self.pid}/cgroup").read_text().replace("\n", "/").split("/"):
+                return True
+            pid = self.pid
+            while pid > 1 and pid != main_pid:
+                pid = int(_status(pid)[1])
+            return main_pid != 0 and pid == main_pid
         return False
+
+    def shares_address_with(self, other: ServerProcess) -> bool:
+        hosts = {self.command.host, other.command.host}
+        overlap = len(hosts) == 1 or not hosts.isdisjoint(ANY_ADDRESS)
+        return overlap and self.command.port == other.command.port
+
+
+def running() -> list[ServerProcess]:
+    found = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ())):
+        with suppress(OSError):  # It may end while we look.
+            words = _python_arguments(pid)
+            if command_in(words) and (command := command_in(words, *_surroundings(pid))):
+                server = ServerProcess(pid, _start_time(pid), command.with_config())
+                found[pid] = (int(_status(pid)[1]), server)
+    # A process that a server has forked shows the same command line.
+    return [server for parent, server in found.values() if parent not in found]
+
+
+def running_from(install: Install) -> list[ServerProcess]:
+    """Those that import this install's package."""
+    return [server for server in running() if imports(server.command, install)]
+
+
+def python_program(pid: int) -> list[ServerProcess]:
+    """The process `pid` as a server, if it is a Python program."""
+    with suppress(OSError):
+        if words := tuple(_python_arguments(pid)):
+            command = Command(words[2:], *_surroundings(pid), words[:2])
+            return [ServerProcess(pid, _start_time(pid), command, is_standard=False)]
+    return []
+
+
+def imports(command: Command, install: Install) -> bool:
+    return command.shadow == install.package if command.shadow else uses_our_python(command)
+
+
+def uses_our_python(command: Command) -> bool:
+    """An environment is known by its bin folder: the programs in it are links to elsewhere."""
+    ours, its = sys.executable, command.python
+    return its is not None and _folder_of(its) == _folder_of(ours)
+
+
+def _folder_of(program: str) -> str:
+    return os.path.realpath(os.path.dirname(program))
+
+
+def _python_arguments(pid: int) -> list[str]:
+    """Empty for a wrapper such as `timeout` or `sudo`, which shows the same words as its child."""
+    words = _strings(f"/proc/{pid}/cmdline")
+    return words if words and os.path.basename(words[0]).startswith("python") else []
+
+
+def _start_time(pid: int) -> float:
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted + (int(_status(pid)[19]) + 1) / os.sysconf("SC_CLK_TCK")
 
 
 def _status(pid: int) -> list[bytes]:
@@ -120,7 +128,8 @@ def _strings(path: str) -> list[str]:
     return [os.fsdecode(word) for word in Path(path).read_bytes().split(b"\0")[:-1]]
 
 
-def _surroundings(pid: str) -> tuple[dict[str, str], str]:
+def _surroundings(pid: int) -> tuple[dict[str, str], str]:
+    """A process's environment and working directory."""
     try:
         pairs = (entry.partition("=") for entry in _strings(f"/proc/{pid}/environ"))
         return {name: value for name, _, value in pairs}, os.readlink(f"/proc/{pid}/cwd")

@@ -1,108 +1,115 @@
-"""What the agent asks of systemd."""
+"""What patchkit asks of systemd."""
 
 from __future__ import annotations
 
-import re
-import shlex
 import subprocess
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from patchkit.errors import BadInput
+from patchkit.errors import BadInput, CheckFailed
+from patchkit.remote.launch_command.unit import UnitFile, read_text
 
+UNITS = Path("/etc/systemd/system")
+DROP_IN = "zz-patchkit.conf"  # Drop-ins apply in the order of their names, and the last one wins.
 _PROPERTIES = (
-    "LoadState,ActiveState,NRestarts,ExecStart,Environment,EnvironmentFiles,WorkingDirectory"
+    "Id,LoadState,ActiveState,SubState,NRestarts,MainPID,FragmentPath,DropInPaths,NeedDaemonReload"
 )
+_SYSTEMCTL = ("systemctl", "--no-ask-password")
 
 
 class Unit(NamedTuple):
-    """A unit as systemd has loaded it, which is what a restart would run."""
+    """`files` are the unit's file and its drop-ins, in the order in which they apply."""
 
+    name: str
     state: str
+    substate: str
     restarts: int
-    command: list[str]
-    environment: dict[str, str]
-    folder: str
+    main_pid: int
+    files: list[Path]
+    needs_reload: bool
+
+    @property
+    def is_down(self) -> bool:
+        """Stopped, failed, or waiting to be started again after a crash."""
+        return self.state in ("failed", "inactive") or self.substate.startswith("auto-restart")
+
+    def own_file(self) -> UnitFile:
+        """The unit as its owner wrote it, without patchkit's drop-in."""
+        texts = [read_text(path) for path in self.files if path.name != DROP_IN]
+        return UnitFile.parse(Path(self.name), "\n\n".join(texts))
+
+
+def show(unit: str) -> Unit:
+    lines = _run("systemctl", "show", f"--property={_PROPERTIES}", "--", unit).stdout.splitlines()
+    found = dict(line.partition("=")[::2] for line in lines)
+    if found.get("LoadState") != "loaded":
+        raise BadInput(
+            f"systemd has no unit {unit} ({found.get('LoadState') or 'systemctl gave no answer'})",
+            "correct `service`, or give a `restart` command in its place.",
+        )
+    loaded = {path.name: path for path in map(Path, found.get("DropInPaths", "").split())}
+    # systemd does not always notice a new drop-in, but the next reload takes it in.
+    written = {path.name: path for path in (UNITS / f"{found['Id']}.d").glob("*.conf")}
+    drop_ins = [path for _, path in sorted({**loaded, **written}.items()) if path.is_file()]
+    return Unit(
+        name=found["Id"],
+        state=found["ActiveState"],
+        substate=found["SubState"],
+        restarts=int(found.get("NRestarts") or 0),
+        main_pid=int(found.get("MainPID") or 0),
+        files=[Path(found["FragmentPath"]), *drop_ins] if found.get("FragmentPath") else drop_ins,
+        needs_reload=found.get("NeedDaemonReload") == "yes" or bool(written.keys() - loaded.keys()),
+    )
+
+
+def reload() -> None:
+    done = _run(*_SYSTEMCTL, "daemon-reload")
+    if done.returncode:
+        raise CheckFailed(
+            f"`systemctl daemon-reload` failed: {done.stderr.strip()}",
+            "connect as root, or set `sudo = true`.",
+        )
 
 
 def restart_command(unit: str) -> list[str]:
-    return ["systemctl", "--no-ask-password", "restart", "--", unit]
+    return [*_SYSTEMCTL, "restart", "--", unit]
 
 
 def reset_failed(unit: str) -> None:
     """A unit that has hit its start limit refuses even a restart that is asked for."""
-    _ask("systemctl", "--no-ask-password", "reset-failed", "--", unit)
+    _run(*_SYSTEMCTL, "reset-failed", "--", unit)
 
 
-def log(unit: str, since: float, lines: int) -> str:
-    options = (f"--unit={unit}", f"--since=@{int(since)}", f"--lines={lines}", "--output=cat")
-    return _ask("journalctl", "--no-pager", *options)
+def log_command(unit: str, lines: int) -> list[str]:
+    return ["journalctl", "--no-pager", f"--unit={unit}", f"--lines={lines}", "--output=cat"]
+
+
+def log_since(unit: str, since: float, lines: int) -> list[str]:
+    _run("journalctl", "--sync")  # The last lines of a crash may not be on disk yet.
+    return _run(*log_command(unit, lines), f"--since=@{since:.3f}").stdout.splitlines()
 
 
 def units_naming(word: str) -> list[str]:
     """The administrator's services whose files hold `word`."""
     found = set()
-    folder = Path("/etc/systemd/system")
-    for path in [*folder.glob("*.service"), *folder.glob("*.service.d/*.conf")]:
+    for path in [*UNITS.glob("*.service"), *UNITS.glob("*.service.d/*.conf")]:
         with suppress(OSError):
             if word.encode() in path.read_bytes():
-                found.add(path.name if path.parent == folder else path.parent.stem)
+                found.add(path.name if path.parent == UNITS else path.parent.stem)
     return sorted(found)
 
 
-def show(unit: str) -> Unit:
-    properties: dict[str, list[str]] = {}
-    for line in _ask("systemctl", "show", f"--property={_PROPERTIES}", "--", unit).splitlines():
-        name, _, value = line.partition("=")
-        properties.setdefault(name, []).append(value)
-
-    def get(name: str) -> str:
-        return properties.get(name, [""])[-1]
-
-    if get("LoadState") != "loaded":
-        raise BadInput(
-            f"systemd has no unit {unit} ({get('LoadState') or 'systemctl gave no answer'})",
-            "correct `service`, or give a `restart` command in its place.",
-        )
-    environment = _assignments(split_words(get("Environment")))
-    for entry in properties.get("EnvironmentFiles", ()):
-        with suppress(OSError):
-            path = Path(entry.rpartition(" (ignore_errors=")[0])
-            environment.update(_assignments(_file_lines(path)))
-    started = re.search(r"argv\[\]=(.*?) ; ignore_errors=", get("ExecStart"))
-    # systemctl joins the arguments with spaces and drops their quotes.
-    command = expand(started[1], environment).split() if started else []
-    folder = get("WorkingDirectory").lstrip("!-") or "/"
-    return Unit(get("ActiveState"), int(get("NRestarts") or 0), command, environment, folder)
-
-
-def expand(text: str, environment: dict[str, str]) -> str:
-    return re.sub(r"\$\{(\w+)\}|\$(\w+)", lambda m: environment.get(m[1] or m[2], m[0]), text)
-
-
-def split_words(text: str) -> list[str]:
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
     try:
-        return shlex.split(text, comments=True)
-    except ValueError:
-        return text.split()
-
-
-def _file_lines(path: Path) -> list[str]:
-    text = path.read_text(encoding="utf-8", errors="replace").replace("\\\n", "")
-    return [line.strip() for line in text.splitlines() if line.strip()[:1] not in "#;"]
-
-
-def _assignments(entries: list[str]) -> dict[str, str]:
-    pairs = (entry.partition("=") for entry in entries)
-    return {name.strip(): value.strip().strip("\"'") for name, _, value in pairs}
-
-
-def _ask(*command: str) -> str:
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=False
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=90,
+            check=False,
+            encoding="utf-8",
+            errors="replace",
         )
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout.decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 1, "", str(error))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,22 +14,26 @@ from patchkit.hosts.connection import connect
 from patchkit.hosts.memo import hash_base
 from patchkit.hosts.reading import Download, read_description, read_listing
 from patchkit.remote.package import manifest
-from patchkit.snapshot import Snapshot
+from patchkit.snapshot import Snapshot, is_backup
 from patchkit.workflows.save import save_changes
+from patchkit.workflows.tree_state import require_current
 from patchkit.workspace import Workspace
 
 DEFAULT_SERIES = "adopted"
-_LEFTOVER = re.compile(r"(~|\.(bak|orig|rej|sw[a-p]|pyc))$")
 
 
 @dataclass(frozen=True)
 class Adopted:
-    """`merged` are the files in which the host's edit joined the series' own changes."""
+    """`merged` are the files in which the host's edit joined the series' own changes.
+
+    `backups` are the new files that were left out because their names mark them as backups.
+    """
 
     series: str
     step: str | None
     paths: tuple[str, ...]
     merged: tuple[str, ...]
+    backups: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,10 @@ def adopt(
 ) -> Adopted:
     """Add the edits to `series` and apply it. The host is only read."""
     snapshot = Snapshot.open(workspace)
-    snapshot.require_saved()
+    require_current(snapshot, whole=True)
     head = snapshot.head()
     tree = Overlay(head)
-    edits = _read_edits(snapshot, spec, [path.removeprefix("sglang/") for path in only])
+    edits, backups = _read_edits(snapshot, spec, [path.removeprefix("sglang/") for path in only])
     for path, edit in edits.items():
         _replay(tree, path, edit, spec)
     changes: Changes = tree.changes
@@ -64,10 +67,13 @@ def adopt(
     if changes and not dry_run:
         why = why or f"Edits that were made by hand on {spec}."
         step = save_changes(workspace, series, changes, step=step, why=why).step
-    return Adopted(series, step, tuple(changes), merged)
+    return Adopted(series, step, tuple(changes), merged, tuple(backups))
 
 
-def _read_edits(snapshot: Snapshot, spec: str, only: Sequence[str]) -> dict[str, _Edit]:
+def _read_edits(
+    snapshot: Snapshot, spec: str, only: Sequence[str]
+) -> tuple[dict[str, _Edit], list[str]]:
+    """The host's edits, and the backups that were left out."""
     workspace, base = snapshot.workspace, snapshot.base()
     entries = hash_base(workspace, base, snapshot.lock.content_hash)
     ours = {path: digest for path, (digest, _) in entries.items()}
@@ -87,7 +93,9 @@ def _read_edits(snapshot: Snapshot, spec: str, only: Sequence[str]) -> dict[str,
             raise BadInput(
                 f"{unedited[0]} has no edit on {spec}", f"`patchkit status {spec}` lists them."
             )
-        paths = only or [path for path in edited if not _LEFTOVER.search(path)]
+        added = (path for path, kind in edited.items() if kind == "added" and not only)
+        backups = [path for path in added if is_backup(path)]
+        paths = only or sorted(edited.keys() - set(backups))
         sides = (side.get(path) for path in paths for side in (expected, listing.files))
         download = Download(connection, listing, filter(None, sides), workspace.state)
         download.finish()
@@ -98,7 +106,7 @@ def _read_edits(snapshot: Snapshot, spec: str, only: Sequence[str]) -> dict[str,
         after = File(download.read(now), path in listing.executable) if now else None
         return _Edit(before if was else None, after)
 
-    return {path: edit(path) for path in paths}
+    return {path: edit(path) for path in paths}, backups
 
 
 def _replay(tree: Overlay, path: str, edit: _Edit, spec: str) -> None:

@@ -10,17 +10,23 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from patchkit.errors import PatchkitError
+from patchkit.errors import BadInput, PatchkitError
 from patchkit.hosts.connection import Connection, connect
 from patchkit.hosts.host import Host
 from patchkit.hosts.parallel import each
+from patchkit.remote.deploy import operations
+from patchkit.remote.deploy.messages import DeployRequest, DeployResult, OldServer, for_host
+from patchkit.remote.deploy.steps import TakenOff
+from patchkit.remote.service.settings import Service
 
 
 @dataclass(frozen=True)
-class Options:
+class RolloutOptions:
+    """`restart` is None to restart where that is due."""
+
     dry_run: bool = False
     force: bool = False
-    restart: bool = True
+    restart: bool | None = None
     parallel: int = 4
 
 
@@ -32,66 +38,113 @@ class HostResult:
     outcome: str
     package: str | None = None
     series: list[str] = field(default_factory=list)
+    scratch: bool = False
     files: dict[str, str] = field(default_factory=dict)
+    taken_off: list[TakenOff] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+    flags_before: list[str] = field(default_factory=list)
     switch: str | None = None
     restart: bool = False
+    stopped: bool = False
+    health: str | None = None
     healthy: bool | None = None
+    live: list[dict[str, Any]] = field(default_factory=list)
     kept: str | None = None
-    old_servers: list[dict[str, Any]] = field(default_factory=list)
+    old_servers: list[OldServer] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     error: PatchkitError | None = None
 
 
-Operation = Callable[[Connection, dict[str, Any]], Any]
-"""Calls the agent with the given options, and returns its reply."""
+Operation = Callable[[Connection, DeployRequest], DeployResult]
+Group = tuple[Host, ...]
+"""Hosts that are one environment on one machine. One transaction serves them all."""
 
 
-def roll_out(hosts: Sequence[Host], operation: Operation, options: Options) -> list[HostResult]:
-    connections: dict[Host, Connection] = {}
-    stop = threading.Event()
-
-    def run(host: Host, dry_run: bool) -> HostResult:
-        try:
-            if host not in connections:
-                connections[host] = stack.enter_context(connect(host))
-            reply = operation(connections[host], _agent_options(host, options, dry_run))
-            return HostResult(host.name, **reply)
-        except PatchkitError as error:
-            stop.set()
-            return HostResult(host.name, "failed", error=error)
-
-    def run_all(chosen: Sequence[Host], dry_run: bool) -> dict[Host, HostResult]:
-        def unless_stopped(host: Host) -> HostResult:
-            if stop.is_set() and not dry_run:
-                return HostResult(host.name, "skipped")
-            return run(host, dry_run)
-
-        outcomes = zip(chosen, each(chosen, unless_stopped, options.parallel), strict=True)
-        return {host: result for host, result in outcomes if isinstance(result, HostResult)}
-
+def roll_out(
+    hosts: Sequence[Host], operation: Operation, options: RolloutOptions
+) -> list[HostResult]:
+    if options.restart and (bare := [h.name for h in hosts if not h.service_settings()]):
+        raise BadInput(f"{bare[0]} has nothing to restart", "give it a `service` or a `restart`.")
     with ExitStack() as stack:
-        stack.callback(stop.set)
+        rollout = _Rollout(operation, options, stack)
+        stack.callback(rollout.stop.set)
+        groups = rollout.connect(hosts)
         if options.dry_run or len(hosts) == 1:
-            return list(run_all(hosts, options.dry_run).values())
-        results = run_all(hosts, dry_run=True)
-        due = [host for host in hosts if results[host].outcome == "planned"]
-        for wave in (due[:1], due[1:]):
-            for host, result in run_all(wave, dry_run=False).items():
-                # The compiling and importing was done in the first pass.
-                seconds = {**result.seconds, **results[host].seconds}
-                results[host] = replace(result, seconds=seconds)
-        return list(results.values())
+            rollout.run(groups, options.dry_run)
+        else:
+            rollout.run(groups, dry_run=True)
+            due = [group for group in groups if rollout.results[group[0]].outcome == "planned"]
+            rollout.run(due[:1], dry_run=False)
+            rollout.run(due[1:], dry_run=False)
+        return [rollout.results[host] for host in hosts]
 
 
-def _agent_options(host: Host, options: Options, dry_run: bool) -> dict[str, Any]:
+class _Rollout:
+    def __init__(self, operation: Operation, options: RolloutOptions, stack: ExitStack) -> None:
+        self._operation, self._options, self._stack = operation, options, stack
+        self._connections: dict[Host, Connection] = {}
+        self.results: dict[Host, HostResult] = {}
+        self.stop = threading.Event()
+
+    def connect(self, hosts: Sequence[Host]) -> list[Group]:
+        """Log in to each host, and group those that answer."""
+
+        def place_of(host: Host) -> str:
+            self._connections[host] = self._stack.enter_context(connect(host))
+            return self._connections[host].call(operations.place) if len(hosts) > 1 else ""
+
+        groups: dict[str, list[Host]] = {}
+        for host, place in zip(hosts, each(hosts, place_of, self._options.parallel), strict=True):
+            if isinstance(place, PatchkitError):
+                self._fail((host,), place)
+            else:
+                groups.setdefault(place, []).append(host)
+        return [tuple(group) for group in groups.values()]
+
+    def run(self, groups: Sequence[Group], dry_run: bool) -> None:
+        each(groups, lambda group: self._run(group, dry_run), self._options.parallel)
+
+    def _run(self, group: Group, dry_run: bool) -> None:
+        if self.stop.is_set() and not dry_run:
+            self.results.update({host: HostResult(host.name, "skipped") for host in group})
+            return
+        try:
+            request = _request(group, self._options, dry_run)
+            reply = self._operation(self._connections[group[0]], request)
+        except PatchkitError as error:
+            self._fail(group, error)
+            return
+        for host in group:
+            result = HostResult(host.name, **for_host(reply, host.service_settings()))
+            # The compiling and importing was done in the first pass.
+            checked = self.results[host].seconds if host in self.results else {}
+            self.results[host] = replace(result, seconds={**result.seconds, **checked})
+
+    def _fail(self, group: Group, error: PatchkitError) -> None:
+        self.stop.set()
+        self.results.update({host: HostResult(host.name, "failed", error=error) for host in group})
+
+
+def _request(group: Group, options: RolloutOptions, dry_run: bool) -> DeployRequest:
+    services: dict[str, Service] = {}
+    for host in group:
+        service = host.service_settings()
+        if service and services.setdefault(service.key, service) != service:
+            raise BadInput(
+                f"{host.name} shares its environment with another host, and patchkit cannot tell "
+                "their services apart",
+                "give each its own `service`, or a `health` address with its own port.",
+            )
     user = str(os.getuid())
     with suppress(KeyError, OSError):  # A container's user may have no name.
         user = getpass.getuser()
-    return {
-        "by": f"{user}@{os.uname().nodename}",
-        "service": host.service_settings(),
-        "require_gpu_receipt": host.require_gpu_receipt,
-        "restart": options.restart,
-        "force": options.force,
-        "dry_run": dry_run,
-    }
+    return DeployRequest(
+        by=f"{user}@{os.uname().nodename}",
+        services=tuple(services.values()),
+        restart=options.restart,
+        force=options.force,
+        dry_run=dry_run,
+        require_gpu_receipt=any(host.require_gpu_receipt for host in group),
+        protect=any(host.protect for host in group),
+        env=tuple(dict(group[0].env).items()),
+    )

@@ -1,10 +1,11 @@
-"""status HOST: what a host runs, as the host itself tells it."""
+"""status HOST: what a host runs, as the host itself tells it, and how that compares with here."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from patchkit.errors import PatchkitError
 from patchkit.hosts.config import find_hosts
@@ -12,49 +13,94 @@ from patchkit.hosts.connection import connect
 from patchkit.hosts.host import Host
 from patchkit.hosts.parallel import each
 from patchkit.remote.deploy import deployment_status
+from patchkit.remote.deploy.deployment_status import DeploymentSummary, FlagStatus, StatusReply
+from patchkit.remote.deploy.messages import OldServer
+from patchkit.remote.service.settings import Service
 from patchkit.workspace import Workspace
 
 
 @dataclass(frozen=True)
-class Deployment:
-    series: list[str]
-    version: str
-    tree: str
-    when: str
-    by: str
-    files: int
-
-
-@dataclass(frozen=True)
 class HostStatus:
+    """`has_this_tree` is None where this workspace has no up-to-date tree to compare."""
+
     host: str
     python: str | None = None
     package: str | None = None
     version: str | None = None
     editable: bool = False
-    deployment: Deployment | None = None
-    history: list[Deployment] = field(default_factory=list)
-    wiped: Deployment | None = None
+    deployment: DeploymentSummary | None = None
+    history: list[DeploymentSummary] = field(default_factory=list)
+    wiped: DeploymentSummary | None = None
+    history_lost: bool = False
+    has_this_tree: bool | None = None
     drift: dict[str, str] = field(default_factory=dict)
+    flags: list[FlagStatus] = field(default_factory=list)
+    running: bool = False
+    switched_on: dict[str, bool | None] = field(default_factory=dict)
+    summaries: dict[str, str] = field(default_factory=dict)
     restart_due: bool = False
-    old_servers: list[dict[str, Any]] = field(default_factory=list)
+    old_servers: list[OldServer] = field(default_factory=list)
     unchecked_restart: bool = False
     locked_by: str | None = None
     error: PatchkitError | None = None
 
 
+@dataclass(frozen=True)
+class _OurTree:
+    """`ids` name the applied tree and the one with unsaved edits. None is the bare base."""
+
+    version: str
+    ids: set[str | None]
+
+
 def host_status(workspace: Workspace, specs: Sequence[str]) -> list[HostStatus]:
     hosts = find_hosts(workspace, specs)
+    with ThreadPoolExecutor(1) as background:
+        ours = background.submit(_our_tree, workspace)
+        results = each(hosts, lambda host: _ask(workspace, host, ours))
     return [
         HostStatus(host.name, error=result) if isinstance(result, PatchkitError) else result
-        for host, result in zip(hosts, each(hosts, _ask), strict=True)
+        for host, result in zip(hosts, results, strict=True)
     ]
 
 
-def _ask(host: Host) -> HostStatus:
+def _ask(workspace: Workspace, host: Host, ours: Future[_OurTree | None]) -> HostStatus:
+    service = host.service_settings() or Service()
     with connect(host) as connection:
-        reply = connection.call(deployment_status.status)
-        for key in ("deployment", "wiped"):
-            reply[key] = reply[key] and Deployment(**reply[key])
-        reply["history"] = [Deployment(**earlier) for earlier in reply["history"]]
-        return HostStatus(host.name, **reply)
+        reply = connection.call(deployment_status.status, service)
+        summaries = {}
+        if reply["running"] and (
+            names := [n for n, is_on in reply["switched_on"].items() if is_on]
+        ):
+            from patchkit.workflows.deploy.live import tests_named
+
+            with suppress(PatchkitError):  # A broken series here says nothing about the host.
+                if tests := tests_named(workspace, names):
+                    summaries = connection.call(deployment_status.summaries, service, tests)
+    has_this_tree = _has(reply, tree) if (tree := ours.result()) else None
+    return HostStatus(host.name, **reply, has_this_tree=has_this_tree, summaries=summaries)
+
+
+def _has(reply: StatusReply, ours: _OurTree) -> bool:
+    deployed = reply["deployment"]
+    names = {deployed["tree"], deployed["tree_hash"] or ""} if deployed else {None}
+    return (
+        reply["version"] == ours.version and not ours.ids.isdisjoint(names) and not reply["drift"]
+    )
+
+
+def _our_tree(workspace: Workspace) -> _OurTree | None:
+    if not (workspace.snapshot / "tree").is_dir():
+        return None
+    from patchkit.snapshot import Snapshot
+    from patchkit.workflows.deploy.offer import tree_id_with
+    from patchkit.workflows.tree_state import require_current
+
+    with suppress(PatchkitError):
+        snapshot = Snapshot.open(workspace)
+        edits = require_current(snapshot).edits
+        ids: set[str | None] = {snapshot.tree_id, snapshot.tree_hash, tree_id_with(snapshot, edits)}
+        if not any(step.paths for step in snapshot.record.steps):
+            ids.add(None)
+        return _OurTree(snapshot.lock.version, ids)
+    return None

@@ -1,19 +1,24 @@
-"""The verified tree, in the form in which a host is offered it."""
+"""The snapshot's tree, in the form in which a host is offered it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from patchkit.files import File
-from patchkit.hosts.memo import hash_base
+from patchkit.errors import Refused
+from patchkit.files import Changes, File
+from patchkit.hosts import memo
 from patchkit.remote.deploy.compatibility import Release
-from patchkit.remote.deploy.store import Content, DeployedFile
+from patchkit.remote.deploy.store import Content, DeployedFile, OfferedStep
 from patchkit.remote.package import manifest
 from patchkit.series import find
 from patchkit.snapshot import Snapshot
-from patchkit.workflows.verify.gate import require_verified
+from patchkit.snapshot.step_digests import step_digests
+from patchkit.workflows.deploy.live import tests_of
+from patchkit.workflows.verify.gate import require_static_pass, require_verified
 from patchkit.workflows.verify.receipts import CPU_DOES_NOT_SHOW
 from patchkit.workspace import Workspace
+
+NEVER_LAUNCHED = "this tree has never been launched"
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,35 @@ def make_offer(workspace: Workspace, *, skip_launch: bool) -> Offer:
     """Refuses a tree that has unsaved edits, or that lacks the receipt it needs."""
     snapshot = Snapshot.open(workspace)
     receipt = require_verified(workspace, snapshot, skip_launch=skip_launch)
-    head = snapshot.head()
+    unproven = None
+    if not receipt.launched:
+        unproven = NEVER_LAUNCHED
+    elif receipt.device != "cuda":
+        unproven = f"this tree was launched only on a CPU, which does not show {CPU_DOES_NOT_SHOW}"
+    return _offer(snapshot, {}, unproven, scratch=False)
+
+
+def make_scratch_offer(workspace: Workspace) -> Offer:
+    """The tree as it stands, unsaved edits included, once it has passed the static checks."""
+    snapshot = Snapshot.open(workspace)
+    edits = snapshot.edits()
+    report = require_static_pass(workspace)
+    if (report.tree_id, snapshot.edits()) != (snapshot.tree_id, edits):
+        raise Refused("the tree changed while it was being checked", "run it again.")
+    return _offer(snapshot, edits, NEVER_LAUNCHED, scratch=True)
+
+
+def tree_id_with(snapshot: Snapshot, edits: Changes) -> str:
+    """Names the applied tree together with unsaved edits."""
+    return (
+        manifest.sha256(f"{snapshot.tree_id} {_digest(edits)}".encode())
+        if edits
+        else snapshot.tree_id
+    )
+
+
+def _offer(snapshot: Snapshot, edits: Changes, unproven: str | None, *, scratch: bool) -> Offer:
+    workspace, head = snapshot.workspace, snapshot.head()
     contents = {}
 
     def content(file: File | None) -> Content | None:
@@ -40,29 +73,45 @@ def make_offer(workspace: Workspace, *, skip_launch: bool) -> Offer:
         return Content(sha256=digest, executable=file.executable)
 
     files = {
-        path: DeployedFile(new=content(file), original=content(head.base.get(path)), rights=None)
-        for path, file in head.changes.items()
+        path: DeployedFile(new=content(file), original=content(original), rights=None)
+        for path, file in {**head.changes, **edits}.items()
+        if file != (original := head.base.get(path))
     }
-    unproven = None
-    if not receipt.launched:
-        unproven = "this tree has never been launched"
-    elif receipt.device != "cuda":
-        unproven = f"this tree was launched only on a CPU, which does not show {CPU_DOES_NOT_SHOW}"
-    base = {
-        path: entry[0]
-        for path, entry in hash_base(workspace, head.base, snapshot.lock.content_hash).items()
-    }
+    hashes = memo.hash_base(workspace, head.base, snapshot.lock.content_hash)
+    base = {path: digest for path, (digest, _) in hashes.items()}
+    steps = _steps(snapshot)
+    if edits:
+        steps.append(
+            OfferedStep(series="", name="unsaved edits", digest=_digest(edits), paths=sorted(edits))
+        )
+    stack = [find(workspace, name) for name in snapshot.applied()]
     release = Release(
         version=snapshot.lock.version,
         base=manifest.summary(base),
-        tree=receipt.tree_id,
+        tree=tree_id_with(snapshot, edits),
+        tree_hash=None if edits else snapshot.tree_hash,
         series=snapshot.applied(),
-        enabled_by=_enabling_flags(workspace, snapshot.applied()),
+        steps=steps,
+        enabled_by={series.name: series.enabled_by for series in stack if series.enabled_by},
+        live_tests=tests_of(stack),
+        scratch=scratch,
         files=files,
         unproven=unproven,
     )
     return Offer(release, contents, base)
 
 
-def _enabling_flags(workspace: Workspace, names: list[str]) -> dict[str, str]:
-    return {name: flags for name in names if (flags := find(workspace, name).enabled_by)}
+def _steps(snapshot: Snapshot) -> list[OfferedStep]:
+    key = snapshot.applied_files().commit
+    if (steps := memo.recall(snapshot.workspace, "steps", key)) is None:
+        steps = [
+            OfferedStep(series=step.series, name=step.step, digest=digest, paths=list(step.paths))
+            for step, digest in step_digests(snapshot)
+        ]
+        memo.keep(snapshot.workspace, "steps", key, steps)
+    return steps
+
+
+def _digest(edits: Changes) -> str:
+    files = [(p, f and (manifest.sha256(f.data), f.executable)) for p, f in sorted(edits.items())]
+    return manifest.sha256(ascii(files).encode())

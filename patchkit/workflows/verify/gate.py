@@ -8,7 +8,7 @@ from patchkit.snapshot import Snapshot
 from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify import receipts
 from patchkit.workflows.verify.receipts import Receipt
-from patchkit.workflows.verify.workflow import verify
+from patchkit.workflows.verify.workflow import Report, verify
 from patchkit.workspace import Workspace
 
 
@@ -25,7 +25,7 @@ def require_verified(
                 "a launch as strong as that one, or pass --skip-launch.",
             )
         progress.warn(f"on this tree, {failure}")
-    receipt = receipts.find(workspace, tree_id, stack) or _verify_statically(workspace)
+    receipt = receipts.find(workspace, tree_id, stack) or require_static_pass(workspace).receipt
     if receipt is None or receipt.tree_id != tree_id:
         raise Refused("the tree changed while it was being verified", "run it again.")
     unsmoked = [
@@ -41,10 +41,11 @@ def require_verified(
     return receipt
 
 
-def _verify_statically(workspace: Workspace) -> Receipt | None:
+def require_static_pass(workspace: Workspace) -> Report:
+    """Run the static rungs on the tree as it is on disk, and raise unless they pass."""
     report = verify(workspace)
     if report.passed:
-        return report.receipt
+        return report
     failed = (rung for rung in report.rungs if rung.failed)
     problems = [f"{rung.name}: {text}" for rung in failed for text in (*rung.problems, *rung.notes)]
     raise CheckFailed(

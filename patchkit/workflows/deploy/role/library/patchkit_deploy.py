@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import os
+from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
@@ -18,27 +19,47 @@ ARGUMENTS = {
     "restart": {"type": "list", "elements": "str"},
     "health": {},
     "health_timeout": {"type": "int", "default": 900},
+    "stay_up": {"type": "int", "default": 5},
+    "flags": {"type": "list", "elements": "str", "default": []},
+    "live_check": {"type": "bool", "default": False},
+    "protect": {"type": "bool", "default": False},
+    "env": {"type": "dict", "default": {}},
+    "always_restart": {"type": "bool", "default": False},
     "log": {"type": "path"},
     "require_gpu_receipt": {"type": "bool", "default": False},
     "force": {"type": "bool", "default": False},
 }
+NEED_A_SERVICE = ("health", "flags", "live_check", "always_restart")
+
+
+def request_of(module: AnsibleModule) -> dict[str, Any]:
+    """The host's name, and the fields of the bundle's DeployRequest."""
+    given = module.params
+    services = []
+    if given["service"] or given["restart"]:
+        service = {key: given[key] for key in ("health", "log", "flags", "live_check", "stay_up")}
+        service.update(
+            unit=given["service"], restart=given["restart"] or [], timeout=given["health_timeout"]
+        )
+        services.append(service)
+    elif needy := [key for key in NEED_A_SERVICE if given[key]]:
+        module.fail_json(msg=f"patchkit_{needy[0]} needs patchkit_service or patchkit_restart")
+    if given["health"] and not given["health"].startswith(("http://", "https://")):
+        module.fail_json(msg="patchkit_health must be a URL: start it with http://")
+    return {
+        **{key: given[key] for key in ("name", "by", "force", "require_gpu_receipt", "protect")},
+        "services": services,
+        "restart": given["always_restart"] or None,
+        "dry_run": module.check_mode,
+        "env": [[name, str(value)] for name, value in given["env"].items()],
+    }
 
 
 def main() -> None:
     module = AnsibleModule(
         ARGUMENTS, supports_check_mode=True, mutually_exclusive=[("service", "restart")]
     )
-    given = module.params
-    service = None
-    if given["service"] or given["restart"]:
-        service = {key: given[key] for key in ("restart", "health", "log")}
-        service.update(unit=given["service"], timeout=given["health_timeout"])
-    elif given["health"]:
-        module.fail_json(msg="patchkit_health needs patchkit_service or patchkit_restart")
-    if given["health"] and not given["health"].startswith(("http://", "https://")):
-        module.fail_json(msg="patchkit_health must be a URL: start it with http://")
-    request = {key: given[key] for key in ("name", "by", "force", "require_gpu_receipt")}
-    request.update(service=service, dry_run=module.check_mode)
+    given, request = module.params, request_of(module)
     python = given["python"]
     if os.path.isdir(python):
         python = os.path.join(python, "bin", "python")

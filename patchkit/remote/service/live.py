@@ -1,0 +1,137 @@
+"""Run a series' `smoke/live.py` against the running service. docs/service.md has the interface."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from patchkit.errors import CheckFailed
+from patchkit.remote.launch_command.command import Command
+from patchkit.remote.package.install import Install
+from patchkit.remote.redact import redact
+from patchkit.remote.service import client, servers
+from patchkit.remote.service.settings import Service
+
+STATUSES = ("passed", "failed", "undecided")
+_SUMMARY_TIMEOUT = 10
+
+
+class LiveTest(NamedTuple):
+    series: str
+    enabled_by: str | None
+    source: str
+
+
+class LiveResult(NamedTuple):
+    """`status` is one of STATUSES."""
+
+    series: str
+    status: str
+    detail: str
+    seconds: float = 0.0
+
+
+class ErrorReply(CheckFailed):
+    """The service answered with an HTTP error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class LiveServer:
+    """The running service, as a live test sees it. Requests carry its API key."""
+
+    Rejected = ErrorReply
+
+    def __init__(self, service: Service, command: Command) -> None:
+        self._command, self._timeout = command, service.timeout
+        if service.health and service.health_port == command.port:
+            self._url = "{0.scheme}://{0.netloc}".format(urlsplit(service.health))
+        else:
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(command.host, command.host)
+            scheme = "https" if command.value_of("--ssl-certfile") else "http"
+            self._url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{command.port}"
+
+    def flag(self, name: str) -> str | None:
+        """The value of one of its flags; empty if the flag has none, and None if it is absent."""
+        return self._command.value_of(name)
+
+    def get(self, path: str) -> Any:
+        return self._request(path, None)
+
+    def post(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        return self._request(path, body or {})
+
+    def generate(
+        self, input_ids: Sequence[Any], sampling_params: Any = None, **body: object
+    ) -> Any:
+        """POST /generate, for one prompt or a list of them."""
+        given = {"input_ids": input_ids, "sampling_params": sampling_params or {}}
+        return self.post("/generate", {**given, **body})
+
+    def _request(self, path: str, body: Mapping[str, Any] | None) -> Any:
+        status, data = client.request(self._url + path, self._timeout, body, self.flag("--api-key"))
+        text = data.decode(errors="replace")
+        if status >= 400:
+            raise ErrorReply(status, f"{path} gave HTTP status {status}: {text[:500]}")
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text
+
+
+def run_tests(install: Install, service: Service, tests: Sequence[LiveTest]) -> list[LiveResult]:
+    running = service.servers(install)
+    if not running:
+        raise CheckFailed("no running SGLang server was found to test", "start the service.")
+    results = []
+    for server in running:
+        command = server.command
+        secrets = command.secrets()
+        for test in tests:
+            began = time.monotonic()
+            status, detail = _verdict(test, service, command)
+            seconds = time.monotonic() - began
+            results.append(LiveResult(test.series, status, redact(detail, secrets), seconds))
+    return results
+
+
+def summary(test: LiveTest, service: Service, server: servers.ServerProcess) -> str | None:
+    """The series' one line on how it is doing, if it has one."""
+    try:
+        summarise = getattr(_load(test), "summary", None)
+        quick = service._replace(timeout=_SUMMARY_TIMEOUT)
+        line = summarise(LiveServer(quick, server.command)) if summarise else None
+    except Exception as error:  # The rest of `status` is still worth showing.
+        line = f"could not be asked: {error}"
+    return redact(str(line)) if line else None
+
+
+def _verdict(test: LiveTest, service: Service, command: Command) -> tuple[str, str]:
+    if test.enabled_by and not command.switches_on(test.enabled_by):
+        return "undecided", f"the service does not use it: it lacks {test.enabled_by}"
+    try:
+        status, detail = _load(test).check(LiveServer(service, command))
+    except ErrorReply as error:
+        if error.status in (401, 403):
+            return "undecided", "the service wants an API key, and none of its flags gives it"
+        return "failed", error.message
+    except Exception as error:
+        return "failed", f"{type(error).__name__}: {error}"
+    if status not in STATUSES:
+        return "failed", f"check() returned {status!r}, which is not one of {', '.join(STATUSES)}"
+    return status, str(detail)
+
+
+def _load(test: LiveTest) -> types.ModuleType:
+    module = types.ModuleType("patchkit_live_test")
+    sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    code = compile(test.source, f"{test.series}/smoke/live.py", "exec", dont_inherit=True)
+    exec(code, vars(module))
+    return module

@@ -1,0 +1,31 @@
+"""Recognise a step by what it changes, as `git patch-id` recognises a commit.
+
+Unlike a patch id, the digest leaves out the context lines, so it stays the same when a step
+before it changes the lines nearby.
+"""
+
+from __future__ import annotations
+
+import hashlib
+
+from patchkit.snapshot.record import AppliedStep
+from patchkit.snapshot.snapshot import Snapshot
+
+_COMMIT = b"commit "
+_CHANGE = (b"+", b"-", b"diff ", b"new ")  # The last two name a file and give its mode.
+
+
+def step_digests(snapshot: Snapshot) -> list[tuple[AppliedStep, str]]:
+    """Each applied step that changed files, with a hash of the lines that it adds and removes."""
+    span = f"{snapshot.base().commit}..{snapshot.applied_files().commit}"
+    options = ("--reverse", "--format=commit %H", "--unified=0", "--text", "--no-renames")
+    changed: dict[str, list[bytes]] = {}
+    for line in snapshot.git.run("log", *options, span).split(b"\n"):
+        if line.startswith(_COMMIT):
+            lines = changed.setdefault(line[len(_COMMIT) :].decode(), [])
+        elif line.startswith(_CHANGE):
+            lines.append(line)
+    return [
+        (step, hashlib.sha256(b"\n".join(sorted(changed[commit]))).hexdigest())
+        for commit, step in snapshot.step_commits().items()
+    ]

@@ -1,0 +1,151 @@
+"""A restart is believed only when it is seen. The service is a unit of a real systemd."""
+
+import json
+import shutil
+
+import pytest
+from uv import find_uv_bin
+
+from tests.support.deploying import configure, mood, report, use_series
+from tests.support.fake_sglang import engine
+from tests.support.ssh import make_venv, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_unit_is_restarted_once_and_again_only_when_asked(toy, box):
+    box.start()
+    box.configure(toy)
+    assert "service restarted, and healthy" in toy("push", "ct").stdout
+    pid = box.machine.main_pid()
+    assert report(toy, "push", "ct")["outcome"] == "unchanged"
+    assert (box.machine.get(), box.machine.main_pid()) == ("toyed", pid)
+    assert report(toy, "push", "ct", "--restart")["healthy"]
+    assert box.machine.main_pid() != pid
+    assert report(toy, "status", "ct")["history"] == []
+
+
+@pytest.mark.parametrize(
+    ("trouble", "more", "settings"),
+    [
+        ("crash", "Restart=always\nRestartSec=60", {"health": None}),
+        ("crash", "RemainAfterExit=yes", {}),
+        ("flaky", "Restart=always\nRestartSec=0", {"stay_up": 3}),
+    ],
+)
+def test_a_server_that_does_not_stay_up_is_rolled_back_at_once(toy, box, trouble, more, settings):
+    box.start(more=more)
+    use_series(toy, engine(trouble))
+    box.configure(toy, **settings)
+    error = toy("push", "ct", status=1).stderr
+    assert "sglang stopped after the restart" in error
+    assert ("out of memory while loading" in error) == (trouble == "crash")
+    assert box.machine.get() == "stock"
+
+
+def test_a_wrapper_that_starts_a_crashing_server_again_and_again_is_caught(toy, box):
+    box.machine.start_unit(f"ExecStart={box.script(f'while :; do {box.launch}; done')}")
+    use_series(toy, engine("crash"))
+    box.configure(toy, health=None)
+    assert "stopped after the restart" in toy("push", "ct", status=1).stderr
+    assert box.machine.get() == "stock"
+
+
+@pytest.mark.parametrize("way", ["source", "uv run", "script", "sglang serve"])
+def test_the_environment_and_the_flags_of_a_wrapped_server_are_found(toy, box, way):
+    root, module = box.venv.root, "-m sglang.launch_server"
+    program = root / "bin" / "sglang"
+    program.write_text(
+        f"#!{box.venv.python}\nimport runpy, sys\ndel sys.argv[1]\n"
+        "runpy.run_module('sglang.launch_server', run_name='__main__')\n"
+    )
+    program.chmod(0o755)
+    start = {
+        "source": f"/bin/bash -c 'source {root}/bin/activate && exec python3 {module}'",
+        "uv run": f"{find_uv_bin()} run --no-cache --offline --no-project python {module}",
+        "script": box.script(f'cd {root}; "$(pwd)"/bin/python {module} $PATCHKIT_FLAGS'),
+        "sglang serve": f"{program} serve",
+    }[way]
+    box.machine.start_unit(f"Environment=VIRTUAL_ENV={root} TMPDIR={root}\nExecStart={start}")
+    box.configure(toy, flags=["--served-model-name", "mine"])
+    assert toy("push", "ct").stderr == ""
+    assert (box.machine.get(), box.machine.flags()) == ("toyed", ["--served-model-name", "mine"])
+
+
+def test_a_wrappers_pythonpath_that_shadows_the_package_is_caught(toy, box):
+    copy = box.machine.folder / "copy"
+    shutil.copytree(box.venv.package, copy / "sglang")
+    box.machine.start_unit(f"ExecStart={box.script(f'PYTHONPATH={copy} exec {box.launch}')}")
+    box.configure(toy, python=box.venv.root)
+    assert f"imports {copy}/sglang, which shadows" in toy("push", "ct", status=3).stderr
+
+    # Here the text does not tell, so only the new process can.
+    box.script(f"export PYTHONPATH=$(echo {copy}); exec {box.launch}")
+    assert f"the new server imports {copy}/sglang" in toy("push", "ct", status=1).stderr
+    assert mood(box.venv) == "stock"
+
+
+def test_a_service_that_runs_another_environment_is_no_success(toy, box, tiny_wheel):
+    other = make_venv(box.machine.folder / "other", tiny_wheel)
+    box.start()
+    box.configure(toy, python=other.root)
+    error = toy("push", "ct", status=1).stderr
+    assert f"{box.venv.python}, which is another environment" in error
+    assert f"the new server imports {box.venv.package}" in error
+    assert mood(other) == "stock"
+
+
+def test_two_units_on_one_venv_go_forward_and_back_in_one_deployment(toy, box):
+    machine = box.machine
+    box.start()
+    machine.start_unit(f"ExecStart={box.launch} --port 30001", "second", 30001)
+    configure(toy, "ct", **box.settings(flags=["--served-model-name", "one"]))
+    configure(toy, "ct2", **box.settings("second", 30001, flags=["--served-model-name", "two"]))
+
+    def serving():
+        return [(machine.get(port), machine.flags(port)[-1]) for port in (30000, 30001)]
+
+    hosts = json.loads(toy("push", "ct", "ct2", "--json").stdout)["hosts"]
+    assert [host["healthy"] for host in hosts] == [True, True]
+    assert serving() == [("toyed", "one"), ("toyed", "two")]
+
+    use_series(toy, engine("second"))
+    assert "others still run the old code" in toy("push", "ct").stdout
+    assert report(toy, "push", "ct2")["restart"]
+    assert serving() == [("second", "one"), ("second", "two")]
+    toy("rollback", "ct", "ct2")
+    assert serving() == [("toyed", "one"), ("toyed", "two")]
+
+
+def test_a_health_address_that_the_running_server_does_not_serve_stops_the_push(toy, box):
+    box.machine.start_unit(f"ExecStart={box.launch} --host 127.0.0.2", address="127.0.0.2")
+    box.configure(toy)
+    for options in (["--dry-run"], []):
+        error = toy("push", "ct", *options, status=2).stderr
+        assert "http://127.0.0.1:30000/health does not answer" in error
+    assert mood(box.venv) == "stock"
+
+
+def test_a_dry_run_says_that_a_stopped_unit_would_be_started(toy, box):
+    box.machine.write_unit(f"ExecStart={box.launch}")
+    box.configure(toy)
+    assert "is stopped, and would be started" in toy("push", "ct", "--dry-run").stdout
+    assert box.machine.main_pid() == 0
+    assert "service started, and healthy" in toy("push", "ct").stdout
+
+
+def test_a_unit_that_was_edited_without_a_reload_is_checked_and_run_as_it_is_written(toy, box):
+    box.start()
+    box.configure(toy)
+    unit = box.machine.units / "sglang.service"
+    unit.write_text(f"[Service]\nExecStart={box.launch} --no-such-flag\n")
+    assert "--no-such-flag" in toy("push", "ct", status=3).stderr
+    unit.write_text(f"[Service]\nExecStart={box.launch} --served-model-name new\n")
+    assert "edited since systemd read it" in toy("push", "ct").stderr
+    wait_until(lambda: box.machine.flags() == ["--served-model-name", "new"])
+
+
+def test_a_unit_that_systemd_lacks_stops_the_push_before_it_changes_anything(toy, box):
+    box.configure(toy, python=box.venv.root, unit="-sglang")
+    assert "systemd has no unit -sglang" in toy("push", "ct", status=2).stderr
+    assert mood(box.venv) == "stock"
