@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import BIN, Job, Side, Words, patchkit, run
+from benchmarks.timing import BIN, Job, Side, Words, forget, patchkit, run, start_over
 from patchkit import wheels
 from tests.support.ssh import make_venv
 
@@ -42,19 +43,21 @@ def jobs(release: str, folder: Path, host: Any) -> Iterator[Job]:
     yield Job("pull, nothing changed", "rsync again", 1.5, Side(pull), Side(download))
 
     apply = patchkit(workspace, "apply", "ddtree")
+    first_apply = Side(apply, lambda: start_over(workspace))
     yield Job(
         "first apply",
         "libcst on server_args.py",
         1.5 if release == "0.5.11" else None,
-        Side(apply, lambda: run(patchkit(workspace, "unapply"))),
+        first_apply,
         Side([sys.executable, "-c", _LIBCST, copy / "sglang" / "srt" / "server_args.py"]),
     )
     imports = Side([sys.executable, "-c", "import git, click"])
     yield Job("apply again", "import git, click", 2.5, Side(apply), imports)
     yield Job("status", "import git, click", 2.5, Side(patchkit(workspace, "status")), imports)
     compileall: Words = [sys.executable, "-m", "compileall", "-f", "-q", copy / "sglang"]
-    verify = Side(patchkit(workspace, "verify"))
+    verify = Side(patchkit(workspace, "verify"), lambda: forget(workspace))
     yield Job("static verify", "compileall", 0.3, verify, Side(compileall), most_runs=3)
+    yield from _after_one_edit(release, workspace, folder / "edited", first_apply, Side(compileall))
 
     push = Side(
         patchkit(workspace, "push", spec, "--skip-launch", "--json"),
@@ -76,6 +79,39 @@ def jobs(release: str, folder: Path, host: Any) -> Iterator[Job]:
 
     click = Side([sys.executable, "-c", "import click"])
     yield Job("--help", "import click", 2, Side([BIN / "patchkit", "--help"]), click)
+
+
+def _after_one_edit(
+    release: str, applied: Path, workspace: Path, first_apply: Side, compileall: Side
+) -> Iterator[Job]:
+    """In a copy of the workspace. The larger the edited file, the longer `verify` takes."""
+    shutil.copytree(applied, workspace)
+    run(patchkit(workspace, "apply", "--discard-edits"))
+    run(patchkit(workspace, "verify"))
+    numbers, has_targets = itertools.count(), release == "0.5.11"
+
+    def editing(path: str) -> Callable[[], None]:
+        def edit() -> None:
+            with (workspace / "snapshot/tree/sglang/srt" / path).open("a") as stream:
+                stream.write(f"EDIT = {next(numbers)}\n")
+
+        return edit
+
+    save = patchkit(workspace, "save", "--why", "One line.")
+    for name, path in (
+        ("DDTree's worker", "speculative/ddtree/worker.py"),
+        ("server_args.py",) * 2,
+    ):
+        side = Side(save, editing(path))
+        yield Job(
+            f"save a line of {name}", "first apply", 0.3 if has_targets else None, side, first_apply
+        )
+        side = Side(patchkit(workspace, "verify"), editing(path))
+        target = 0.1 if has_targets else None
+        yield Job(
+            f"verify again, {name} edited", "compileall", target, side, compileall, most_runs=3
+        )
+        run(save)
 
 
 def _empty(folder: Path) -> None:

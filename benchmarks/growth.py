@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import Job, Side, patchkit, run
+from benchmarks.timing import Job, Side, patchkit, run, start_over
 from tests.support import small
 from tests.support.ssh import make_venv
 
@@ -45,7 +45,7 @@ def _series(folder: Path, hunks: dict[str, str]) -> None:
 
 def _apply(folder: Path, steps: int, hunks: int) -> Side:
     workspace = _workspace(folder, steps, hunks)
-    return Side(patchkit(workspace, "apply", "many"), lambda: run(patchkit(workspace, "unapply")))
+    return Side(patchkit(workspace, "apply", "many"), lambda: start_over(workspace))
 
 
 def _upgrade(folder: Path, steps: int) -> Side:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -49,6 +50,16 @@ class Result:
 
 def patchkit(workspace: Path, *arguments: str | Path) -> Words:
     return [BIN / "patchkit", "-C", workspace, *arguments]
+
+
+def forget(workspace: Path) -> None:
+    """Delete what earlier commands computed, so that the next one is a first one."""
+    shutil.rmtree(workspace / ".patchkit" / "cache", ignore_errors=True)
+
+
+def start_over(workspace: Path) -> None:
+    run(patchkit(workspace, "unapply"))
+    forget(workspace)
 
 
 def run(command: Words) -> tuple[float, float, str]:
