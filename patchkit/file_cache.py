@@ -30,10 +30,17 @@ class FileCache:
         """`compute` must return plain values: tuples, lists, sets, strings and numbers."""
         if file is None:
             return compute()
-        key = fact, path, hashlib.sha256(file.data).digest()
+        key = _key(fact, path, file)
         if key not in self._used:
             self._used[key] = self._stored[key] if key in self._stored else compute()
         return self._used[key]
+
+    def has(self, fact: str, path: str, file: File) -> bool:
+        return _key(fact, path, file) in self._stored
+
+    def take(self, other: FileCache) -> None:
+        """Take over what another process has learnt."""
+        self._used |= other._used
 
     def save(self, *, complete: bool) -> None:
         """After a `complete` run, the facts that it had no use for are dropped."""
@@ -41,3 +48,7 @@ class FileCache:
             kept = self._used if complete else self._stored | self._used
             with suppress(OSError):
                 write_atomically(self._path, marshal.dumps((self._version, kept)))
+
+
+def _key(fact: str, path: str, file: File) -> tuple[str, str, bytes]:
+    return fact, path, hashlib.sha256(file.data).digest()

@@ -42,7 +42,7 @@ class Files(Protocol):
 
 
 @dataclass(frozen=True)
-class Source:
+class SourcePackage:
     """A package that was opened from a SOURCE: a host, a release, a wheel or a folder."""
 
     files: Files

@@ -193,12 +193,12 @@ def diff(
     from patchkit.diffs import make_diff
     from patchkit.snapshot import Snapshot
     from patchkit.workflows.diff import difference, kinds_of
-    from patchkit.workflows.tree_state import warn_if_partial
+    from patchkit.workflows.tree_state import warn_if_partial, warn_unless_current
 
     if unsaved and step is not None:
         raise BadInput("no step holds the unsaved edits", "give either --unsaved or --step.")
     snapshot = Snapshot.open(workspace)
-    warn_if_partial(snapshot)
+    (warn_if_partial if step is None else warn_unless_current)(snapshot)
     before, changes = difference(snapshot, paths, unsaved=unsaved, step=step)
     text = make_diff(before, changes)
     if as_json:

@@ -21,10 +21,10 @@ def blame(workspace: Workspace, place: str, as_json: bool) -> None:
     """Show which step wrote a line, and why."""
     from patchkit.snapshot import Snapshot
     from patchkit.workflows.blame import blame
-    from patchkit.workflows.tree_state import warn_if_partial
+    from patchkit.workflows.tree_state import warn_unless_current
 
     snapshot = Snapshot.open(workspace)
-    warn_if_partial(snapshot)
+    warn_unless_current(snapshot)
     line = blame(snapshot, place)
     if as_json:
         emit_json(line)

@@ -81,6 +81,8 @@ def _conclude(report: Report, quiet: bool) -> None:
     from patchkit.progress import warn
 
     what = " + ".join([f"sglang {report.version}", *report.series])
+    if report.partial:
+        what += f" ({report.partial})"
     if report.device:
         what += f" on {report.device_name}" + (f" of {report.host}" if report.host else "")
     if failed := next((rung for rung in report.rungs if rung.failed), None):
@@ -88,7 +90,9 @@ def _conclude(report: Report, quiet: bool) -> None:
         raise CheckFailed(
             f"{what} failed at the {failed.name} rung", f"no receipt was written.{log}"
         )
-    if report.unsaved:
+    if report.partial:
+        warn("no receipt: only a whole stack earns one. `patchkit apply` restores it.")
+    elif report.unsaved:
         files = count(len(report.unsaved), "file")
         warn(f"no receipt: the tree has unsaved edits in {files}. `patchkit save` keeps them.")
     if not quiet:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 import os
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +11,8 @@ from pathlib import Path
 from types import ModuleType
 
 from patchkit.errors import BadInput, PatchkitError
-from patchkit.files import read_file
+from patchkit.files import check_size
+from patchkit.remote.loading import load_by_location, modules_of
 from patchkit.series.model import Series
 
 
@@ -21,28 +20,15 @@ def load_module(series: Series, path: str | Path) -> ModuleType:
     """Run a file of the series afresh. It may import its neighbours with `from . import x`."""
     file = Path(os.path.abspath(series.folder / path))
     root, package = _package_of(series, file)
-    for name in [name for name in sys.modules if name.startswith(package)]:
-        del sys.modules[name]
-    sys.modules[package] = ModuleType(package)
-    sys.modules[package].__path__ = [str(root)]
-    importlib.invalidate_caches()
-    parent = ".".join([package, *file.relative_to(root).parent.parts])
-    module = sys.modules[f"{parent}.{file.stem}"] = ModuleType(f"{parent}.{file.stem}")
-    module.__file__, module.__package__ = str(file), parent
-    # Bytecode is judged by size and whole seconds, so it could outlive a quick edit.
-    writes_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        with blaming(series):
-            exec(compile(read_file(file).data, file, "exec", dont_inherit=True), module.__dict__)
-    finally:
-        sys.dont_write_bytecode = writes_bytecode
-    return module
+    with blaming(series):
+        check_size(file, file.stat().st_size)
+        return load_by_location(package, file, root)
 
 
 def loaded_files(series: Series, path: Path) -> set[Path]:
     """The file that `load_module` last ran, and the neighbours that it has imported since."""
     package = _package_of(series, Path(os.path.abspath(path)))[1]
-    modules = (module for name, module in sys.modules.items() if name.startswith(package))
+    modules = modules_of(package).values()
     return {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
 
 

@@ -41,7 +41,7 @@ def test_files(series: Series) -> set[Path]:
     return {
         path
         for path in _files_in(series) - inert
-        if path.suffix != ".md"
+        if (path.suffix != ".md" or path.is_relative_to(series.folder / "smoke"))
         and not path.name.endswith("~")
         and not any(part.startswith(".") for part in path.relative_to(series.folder).parts)
     }

@@ -60,22 +60,23 @@ def plan(
     """
     tree, results, left_out = Overlay(base), list[StepResult](), []
     hashed, skipped = fingerprint(stack), set(leave_out)
-    for series in stack:
-        for step in series.steps:
-            if (series.name, step.name) in skipped:
-                left_out.append((series.name, step.name))
-                continue
-            result = _reuse(series, step, tree, cache) if cache else run_step(series, step, tree)
-            if result.outcome in (Outcome.FAILED, Outcome.UPSTREAM):
-                result = _with_clash(result, results, base)
-            if result.error and not keep_going:
-                raise _explained(result, result.error, version)
-            tree.update(result.changes)
-            results.append(result)
+    for series, step in ((one, step) for one in stack for step in one.steps):
+        if (series.name, step.name) in skipped:
+            left_out.append((series.name, step.name))
+            continue
+        result = _reuse(series, step, tree, cache) if cache else run_step(series, step, tree)
+        if result.outcome in (Outcome.FAILED, Outcome.UPSTREAM):
+            result = _with_clash(result, results, base)
+        results.append(result)
+        if result.error and not keep_going:
+            break
+        tree.update(result.changes)
     if hashed != fingerprint(stack) or any(series.is_outdated() for series in stack):
         hashed = ""
     elif cache:
         cache.save()
+    if results and results[-1].error and not keep_going:
+        raise _explained(results[-1], results[-1].error, version)
     return Plan(tree, results, hashed, tuple(left_out))
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from patchkit import progress
 from patchkit.errors import Refused
-from patchkit.files import Changes, File, Files, Source
+from patchkit.files import Changes, File, Files, SourcePackage
 from patchkit.snapshot.commit import CommitFiles
 from patchkit.snapshot.history import write_history
 from patchkit.snapshot.lock import NAME, Lock
@@ -21,7 +21,7 @@ from patchkit.workspace import Workspace
 
 def replace_snapshot(
     workspace: Workspace,
-    source: Source,
+    source: SourcePackage,
     *,
     as_is: bool = False,
     restoring: Lock | None = None,
@@ -43,7 +43,7 @@ def replace_snapshot(
             current.write(workspace.snapshot / NAME, _workspace_lock(workspace, lock).as_file())
 
 
-def relock(snapshot: Snapshot, source: Source, *, as_is: bool) -> None:
+def relock(snapshot: Snapshot, source: SourcePackage, *, as_is: bool) -> None:
     """Record another origin of the very package that the snapshot holds."""
     lock = _lock_of(snapshot.base(), source, as_is)
     with transaction(snapshot.workspace) as current:
@@ -63,7 +63,9 @@ def _workspace_lock(workspace: Workspace, base: Lock, kept: Snapshot | None = No
     return replace(base, series=(), tree_hash=base.source_hash)
 
 
-def _create_tree(workspace: Workspace, source: Source, as_is: bool, restoring: Lock | None) -> Lock:
+def _create_tree(
+    workspace: Workspace, source: SourcePackage, as_is: bool, restoring: Lock | None
+) -> Lock:
     """Build it beside its place, so that it appears whole."""
     incoming = workspace.snapshot / ".incoming"
     try:
@@ -79,7 +81,7 @@ def _create_tree(workspace: Workspace, source: Source, as_is: bool, restoring: L
     return lock
 
 
-def _store_base(git: SealedGit, source: Source, as_is: bool, restoring: Lock | None) -> Lock:
+def _store_base(git: SealedGit, source: SourcePackage, as_is: bool, restoring: Lock | None) -> Lock:
     commit = (f"sglang {source.version}\n", _contents(source.files, source.version))
     write_history(git, None, [commit], {"base": Record(), "applied": Record()})
     lock = _lock_of(CommitFiles(git, "refs/tags/base"), source, as_is)
@@ -100,6 +102,6 @@ def _contents(files: Files, version: str) -> Iterator[tuple[str, File | None]]:
             advance(1)
 
 
-def _lock_of(base: CommitFiles, source: Source, as_is: bool) -> Lock:
+def _lock_of(base: CommitFiles, source: SourcePackage, as_is: bool) -> Lock:
     content_hash = f"git:{base.tree_id}"
     return Lock(source.version, source.origin, content_hash, source.python, as_is, base.hash())

@@ -73,6 +73,7 @@ def new(
         raise BadInput(f"there is already a series {name}", "choose another name.")
     check_name(name, "series")
     resolve(workspace, requires)  # Before anything is created.
+    snapshot = Snapshot.find(workspace)
     with editing(workspace, name) as editor:
         written = [MANIFEST]
         if requires:
@@ -85,7 +86,7 @@ def new(
             editor.write("checks.py", _CHECKS.encode())
             written.append("checks.py")
         resolve(workspace, [name])
-        to_apply = [] if exists else _put_on_top(workspace, name)
+        to_apply = _put_on_top(workspace, name) if snapshot and not exists else []
     return Created(name, [editor.folder / path for path in written], to_apply)
 
 
@@ -102,8 +103,7 @@ def _add_codemod(editor: Editor, step: str) -> list[str]:
 
 def _put_on_top(workspace: Workspace, name: str) -> list[str]:
     """Returns the series to apply, where this would change files."""
-    if (snapshot := Snapshot.find(workspace)) is None:
-        return []
+    snapshot = Snapshot.open(workspace)  # Again, now that no other command can change it.
     *required, series = resolve(workspace, [name])
     names = [*(other for other in snapshot.wanted_series() if other != name), name]
     if series.steps or any(other.name not in names for other in required):

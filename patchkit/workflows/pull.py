@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from patchkit.errors import BadInput, Refused, Unreachable
-from patchkit.files import Source
+from patchkit.files import SourcePackage
 from patchkit.snapshot import (
     Lock,
     Snapshot,
@@ -26,7 +26,7 @@ class Pulled:
     files: int
     changed: bool
     removed: tuple[str, ...] = ()
-    """Series that were applied to the snapshot that this one replaced."""
+    """The series of the snapshot, or of the lock, that this one replaced."""
     locked: tuple[str, ...] = ()
     """Series that the lock names, if they are not those that are applied."""
 
@@ -43,7 +43,8 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
         old = Snapshot.find(workspace)
         if old is None and any((workspace.snapshot / "tree").glob("*")):
             raise Refused("snapshot/tree holds files that patchkit did not pull", "move it away.")
-        applied, named = old.record.series if old else (), Lock.read(workspace.snapshot)
+        named = Lock.read(workspace.snapshot)
+        had = (named and named.series) or (old.record.series if old else ())
         if spec is not None or named is None:
             changed = _take(workspace, old, spec or "", as_is=as_is)
         else:
@@ -58,7 +59,7 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
         lock.content_hash,
         len(snapshot.base().paths()),
         changed,
-        removed=applied if changed else (),
+        removed=had if changed and (old or not wanted) else (),
         locked=tuple(wanted) if wanted != snapshot.applied() else (),
     )
 
@@ -91,7 +92,11 @@ def _restore(workspace: Workspace, old: Snapshot | None, lock: Lock, *, as_is: b
 
 
 def _replace(
-    workspace: Workspace, old: Snapshot | None, source: Source, as_is: bool, lock: Lock | None
+    workspace: Workspace,
+    old: Snapshot | None,
+    source: SourcePackage,
+    as_is: bool,
+    lock: Lock | None,
 ) -> None:
     if old:
         old.require_saved()

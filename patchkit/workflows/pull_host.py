@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from patchkit import progress
 from patchkit.errors import PatchkitError, Refused
-from patchkit.files import Files, Source
+from patchkit.files import Files, SourcePackage
 from patchkit.hosts import memo
 from patchkit.hosts.config import find_host
 from patchkit.hosts.connection import connect
@@ -25,7 +25,7 @@ from patchkit.workspace import Workspace
 @contextmanager
 def reading_host(
     workspace: Workspace, spec: str, *, as_is: bool = False, known: Files | None = None
-) -> Iterator[Source]:
+) -> Iterator[SourcePackage]:
     """Read `spec`, fetching only what `known`, the snapshot's base, lacks.
 
     Where the host has just that, `known` is the result's `files`, and RECORD may be left out.
@@ -42,7 +42,7 @@ def reading_host(
         last = memo.recall(workspace, name, key) if fingerprint else None
         if known and last and last["gave"] == _digest(have):
             _warn(last["warning"])
-            yield Source(known, version, origin, metadata)
+            yield SourcePackage(known, version, origin, metadata)
             return
         listing = read_listing(connection)
         entries = _entries(listing, as_is)
@@ -62,7 +62,7 @@ def reading_host(
 
         metadata |= {"RECORD": listing.record} if listing.record else {}
         files = known if known and entries == have else HashedFiles(entries, read)
-        yield Source(files, version, origin, metadata)
+        yield SourcePackage(files, version, origin, metadata)
         download.finish()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, Files, FolderFiles, Source
+from patchkit.files import PACKAGE, Files, FolderFiles, SourcePackage
 from patchkit.workspace import Workspace
 
 UNKNOWN_VERSION = "0.0.0.dev0"  # What SGLang itself reports when it has no version.
@@ -17,7 +17,7 @@ UNKNOWN_VERSION = "0.0.0.dev0"  # What SGLang itself reports when it has no vers
 
 def open_source(
     workspace: Workspace, spec: str, *, as_is: bool = False, known: Files | None = None
-) -> Source:
+) -> SourcePackage:
     """Open `spec`. Files equal to those in `known` need not travel from a host."""
     with streaming_source(workspace, spec, as_is=as_is, known=known) as source:
         return source
@@ -30,7 +30,7 @@ def streaming_source(
     as_is: bool,
     known: Files | None,
     python: str | None = None,
-) -> AbstractContextManager[Source]:
+) -> AbstractContextManager[SourcePackage]:
     """The same, but a host's files arrive while the block reads them, and so a read can fail."""
     if not _is_host(spec):
         return nullcontext(_local_source(spec, python))
@@ -39,19 +39,19 @@ def streaming_source(
     return reading_host(workspace, spec, as_is=as_is, known=known)
 
 
-def _local_source(spec: str, python: str | None) -> Source:
+def _local_source(spec: str, python: str | None) -> SourcePackage:
     from patchkit import wheels
 
     if spec.lower().startswith("pypi:"):
         wheel = wheels.Wheel(wheels.fetch(spec[len("pypi:") :], python))
         origin = f"pypi:{wheel.version}"
-        return Source(wheel, wheel.version, origin, wheel.metadata, wheel.path.parent.name)
+        return SourcePackage(wheel, wheel.version, origin, wheel.metadata, wheel.path.parent.name)
     path = _path(spec)
     if spec.lower().endswith(".whl"):
         if not path.is_file():
             raise BadInput(f"there is no wheel file {spec}", "check the path.")
         wheel = wheels.Wheel(path)
-        return Source(wheel, wheel.version, str(path.resolve()), wheel.metadata)
+        return SourcePackage(wheel, wheel.version, str(path.resolve()), wheel.metadata)
     if package := _package_in(path):
         return _folder_source(package, str(path.resolve()))
     raise BadInput(
@@ -90,7 +90,7 @@ def _package_in(folder: Path) -> Path | None:
     )
 
 
-def _folder_source(package: Path, origin: str) -> Source:
+def _folder_source(package: Path, origin: str) -> SourcePackage:
     from patchkit.wheels import version_in
 
     infos = [FolderFiles(info) for info in package.parent.glob(f"{PACKAGE}-*.dist-info")]
@@ -101,7 +101,7 @@ def _folder_source(package: Path, origin: str) -> Source:
     version = version_in(metadata) or _version_in_code(files)
     if version is None:
         progress.warn(f"{origin} states no version; it is recorded as {UNKNOWN_VERSION}")
-    return Source(files, version or UNKNOWN_VERSION, origin, metadata)
+    return SourcePackage(files, version or UNKNOWN_VERSION, origin, metadata)
 
 
 def _version_in_code(files: Files) -> str | None:

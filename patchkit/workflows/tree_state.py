@@ -6,10 +6,11 @@ the tree asks here first.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from patchkit import progress
-from patchkit.errors import DoesNotFit, Refused
+from patchkit.errors import BadInput, DoesNotFit, Refused
 from patchkit.files import Changes
 from patchkit.series import Series, available, fingerprint, resolve
 from patchkit.snapshot import Snapshot, require_no_upgrade
@@ -68,6 +69,15 @@ def require_base(snapshot: Snapshot) -> Snapshot:
 def warn_if_partial(snapshot: Snapshot) -> None:
     if partial := snapshot.record.partial:
         progress.warn(f"snapshot/tree is {partial}")
+
+
+def warn_unless_current(snapshot: Snapshot) -> None:
+    """For a command that only reports on the steps in the tree."""
+    require_no_upgrade(snapshot.workspace)
+    warn_if_partial(snapshot)
+    with suppress(BadInput):  # A broken series does not stop a look at what it gave before.
+        if stale := staleness(snapshot):
+            progress.warn(str(stale))
 
 
 def applied_stack(snapshot: Snapshot) -> list[Series]:

@@ -1,6 +1,8 @@
 """`verify` parses only the files that changed, and says the same as without its cache."""
 
 import ast
+import os
+import threading
 
 from patchkit.workflows.verify import verify
 from tests.support import small
@@ -56,3 +58,13 @@ def test_a_damaged_cache_is_ignored(toy):
     first = problems(toy)
     (toy.workspace.state / "cache" / "files").write_bytes(b"\xff")
     assert problems(toy) == first != []
+
+
+def test_many_new_files_are_read_by_several_processes_with_the_same_result(toy, monkeypatch):
+    toy_series(toy, {f"srt/new{number:02}.py": f"A = typo{number}\n" for number in range(16)})
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    parsed, parse = [], ast.parse
+    monkeypatch.setattr(ast, "parse", lambda data, *rest: parsed.append(data) or parse(data, *rest))
+    assert problems(toy) == [f"srt/new{n:02}.py:1: undefined name 'typo{n}'" for n in range(16)]
+    assert not parsed  # Not in this process.

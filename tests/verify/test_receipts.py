@@ -99,7 +99,7 @@ CHECKS = "def check_it(tree): pass\n"
         ({"checks.py": CHECKS + "def check_more(tree): pass\n"}, False),
         ({"checks.py": None}, False),
         ({"smoke/smoke.py": SMOKE + "# Stricter.\n"}, False),
-        ({"smoke/prompts.txt": "Data of the smoke test."}, False),
+        ({"smoke/prompts.md": "Data of the smoke test."}, False),
         ({"sites.toml": "# Data of a check."}, False),
         ({"README.md": "Words.", "checks.py~": ""}, True),
     ],

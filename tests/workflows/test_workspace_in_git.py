@@ -18,7 +18,8 @@ from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify import verify
 from patchkit.workflows.verify.gate import require_verified
 from patchkit.workspace import Workspace
-from tests.support import small
+from tests.support import fake_sglang, small
+from tests.support.ssh import make_venv
 from tests.support.team import ARGS, clone, commit, git, save_edit
 
 
@@ -224,6 +225,16 @@ def test_another_source_of_the_same_package_keeps_the_series_in_the_lock(first, 
     assert "pull --from pypi:1.2.3" in error.value.hint
     assert pull(second.workspace, str(tmp_path / "elsewhere")).locked == ("mine",)
     assert not reapply(second.workspace).differs_from_lock
+
+
+@pytest.mark.slow
+def test_a_clone_restores_a_host_that_was_pulled_with_its_hand_edits(patchkit, tmp_path):
+    host = make_venv(tmp_path / "host", fake_sglang.build_wheel(tmp_path))
+    small.write(host.package, {"srt/engine.py": "MOOD = 'edited by hand'\n"})
+    pull(patchkit.workspace, str(host.root), as_is=True)
+    commit(patchkit)
+    rebuilt(second := clone(patchkit, tmp_path / "second"))
+    assert small.read(second.package) == small.read(patchkit.package)
 
 
 def test_a_lock_of_format_1_is_read_and_gains_the_series_at_the_next_apply(first):

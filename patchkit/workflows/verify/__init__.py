@@ -1,4 +1,4 @@
-"""The ladder: what has been shown about a tree, from compiling it to serving with it."""
+"""verify: check a tree rung by rung, from compiling it to serving with it."""
 
 from patchkit.workflows.verify.workflow import Report, verify
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from patchkit.codemods.source import deep_recursion
 from patchkit.file_cache import FileCache
-from patchkit.files import File, Files, Overlay
+from patchkit.files import File, Files, MemoryFiles, Overlay
 from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.workflows.verify.modules import Import, Modules, module_of
 
@@ -38,6 +38,15 @@ def check(
                 report = rung.notes if wanted.guarded else rung.problems
                 report.append(f"{path}:{wanted.line}: {fault}")
     rung.detail = count(len(sources), "changed file")
+
+
+@deep_recursion()
+def read_file(path: str, old: File | None, new: File, cache: FileCache) -> None:
+    """Put in the cache what `check` will ask about one changed file."""
+    after = Modules(MemoryFiles({path: new}), cache)
+    cache.get("pyflakes", path, new, lambda: list(_pyflakes(after, path)))
+    after.imports(path)
+    Modules(MemoryFiles({path: old} if old else {}), cache).imports(path)
 
 
 def _fault(modules: Modules, wanted: Import) -> str | None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import pyflakes
@@ -16,10 +19,43 @@ from patchkit.series.hashing import engine_hash
 from patchkit.workflows.verify import names, structure
 from patchkit.workspace import Workspace
 
+_MOST_WORKERS = 4  # Each holds the syntax tree of a file, which can take tens of megabytes.
+_FILES_PER_WORKER = 8
+
 
 def cache_of(workspace: Workspace) -> FileCache:
     code = engine_hash("workflows/verify/*.py", "codemods/*.py", "audit.py")
     return FileCache(workspace.state / "cache" / "files", f"{code} {pyflakes.__version__}")
+
+
+def read_ahead(tree: Overlay, cache: FileCache) -> None:
+    """Fill the cache on every core, if many files are new to it. The rungs then only look it up."""
+    new = [
+        (path, tree.base.get(path), file)
+        for path, file in tree.changes.items()
+        if file and path.endswith(".py") and not cache.has("compiles", path, file)
+    ]
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS, len(new) // _FILES_PER_WORKER)
+    if workers > 1 and threading.active_count() == 1:  # A fork is unsafe beside other threads.
+        from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+        from multiprocessing import get_context
+
+        new.sort(key=lambda entry: -len(entry[2].data))
+        # Without these processes the rungs are only slower.
+        with (
+            suppress(BrokenExecutor, OSError),
+            ProcessPoolExecutor(workers, get_context("fork")) as pool,
+        ):
+            for learnt in pool.map(_read_one, *zip(*new, strict=True)):
+                cache.take(learnt)
+
+
+def _read_one(path: str, old: File | None, new: File) -> FileCache:
+    cache = FileCache()
+    with warnings.catch_warnings(action="ignore"):
+        if cache.get("compiles", path, new, partial(_compiles, path, new)):
+            names.read_file(path, old, new, cache)
+    return cache
 
 
 def climb(

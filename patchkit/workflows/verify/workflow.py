@@ -88,7 +88,8 @@ def verify(
         if on_rung:
             on_rung(rung)
 
-    static.climb(tree.base, tree, series, take, static.cache_of(workspace))
+    static.read_ahead(tree, cache := static.cache_of(workspace))
+    static.climb(tree.base, tree, series, take, cache)
     if launch and any(rung.failed for rung in report.rungs):
         for rung in not_reached(LAUNCH):
             take(rung)
