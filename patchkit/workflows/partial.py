@@ -84,7 +84,7 @@ def _require_names_resolve(
 
     def problems(leave_out: list[StepName]) -> list[str]:
         tree = compute(snapshot, stack, leave_out=leave_out, keep_going=True).tree
-        rungs = static.climb(tree.base, tree, [], cache=static.cache_of(snapshot.workspace))
+        rungs = static.run_rungs(tree.base, tree, [], cache=static.cache_of(snapshot.workspace))
         return [text for rung in rungs for text in rung.problems]
 
     if not (found := problems([*omitted, *later])):

@@ -21,13 +21,13 @@ BASE = {
 }
 
 
-def climb(changes, series=()):
+def rungs_of(changes, series=()):
     base = MemoryFiles({path: File(text.encode()) for path, text in BASE.items()})
     files = {
         path: text if text is None else File(text if isinstance(text, bytes) else text.encode())
         for path, text in changes.items()
     }
-    return {rung.name: rung for rung in static.climb(base, Overlay(base, files), series)}
+    return {rung.name: rung for rung in static.run_rungs(base, Overlay(base, files), series)}
 
 
 @pytest.mark.parametrize(
@@ -40,13 +40,13 @@ def climb(changes, series=()):
     ],
 )
 def test_a_file_that_does_not_compile_stops_the_climb(source, problem):
-    rungs = climb({"srt/new.py": source})
+    rungs = rungs_of({"srt/new.py": source})
     assert problem in rungs["compile"].problems[0]
     assert [rung.status for rung in rungs.values()] == ["failed", "skipped", "skipped"]
 
 
 def test_faults_that_the_base_has_are_not_the_series():
-    rungs = climb(
+    rungs = rungs_of(
         {path: "# A comment.\n" + BASE[path] for path in ("srt/flawed.py", "srt/python2.py")}
     )
     assert not any(rung.failed for rung in rungs.values())
@@ -54,7 +54,7 @@ def test_faults_that_the_base_has_are_not_the_series():
 
 
 def test_a_new_use_of_a_name_that_upstream_left_undefined_is_the_series():
-    rungs = climb({"srt/flawed.py": "def new():\n    print(missing)\n" + BASE["srt/flawed.py"]})
+    rungs = rungs_of({"srt/flawed.py": "def new():\n    print(missing)\n" + BASE["srt/flawed.py"]})
     assert rungs["names"].problems == ["srt/flawed.py:2: undefined name 'missing'"]
 
 
@@ -73,7 +73,7 @@ def test_a_new_use_of_a_name_that_upstream_left_undefined_is_the_series():
     ],
 )
 def test_a_name_that_does_not_resolve_fails_at_its_line(source, problem):
-    (found,) = climb({"srt/new.py": f"\n{source}\n"})["names"].problems
+    (found,) = rungs_of({"srt/new.py": f"\n{source}\n"})["names"].problems
     assert found.startswith("srt/new.py:2: ")
     assert problem in found
 
@@ -96,19 +96,19 @@ def test_a_name_that_does_not_resolve_fails_at_its_line(source, problem):
     ],
 )
 def test_a_name_that_python_would_find_passes(source):
-    assert climb({"srt/new.py": source})["names"].status == "passed"
+    assert rungs_of({"srt/new.py": source})["names"].status == "passed"
 
 
 def test_an_import_that_is_allowed_to_fail_is_only_noted():
     source = "try:\n    from .tools import later\nexcept ImportError:\n    later = None\n"
-    names = climb({"srt/new.py": source})["names"]
+    names = rungs_of({"srt/new.py": source})["names"]
     assert names.status == "passed"
     assert "has no later" in names.notes[0]
 
 
 @pytest.mark.parametrize("tools", [None, "LIMIT = 3\n"])
 def test_taking_away_what_an_untouched_file_imports_fails_there(tools):
-    problems = climb({"srt/tools.py": tools})["names"].problems
+    problems = rungs_of({"srt/tools.py": tools})["names"].problems
     assert any(problem.startswith("srt/user.py:2: ") for problem in problems)
 
 
@@ -117,7 +117,7 @@ def structure(patchkit):
     def run(checks):
         small.diff_series(patchkit.root, "toy", "")
         small.write(patchkit.root / "patches" / "toy", {"checks.py": checks})
-        return climb({"srt/new.py": "NEW = 1\n"}, [find(patchkit.workspace, "toy")])["structure"]
+        return rungs_of({"srt/new.py": "NEW = 1\n"}, [find(patchkit.workspace, "toy")])["structure"]
 
     return run
 
@@ -156,6 +156,6 @@ def test_a_checks_file_that_can_check_nothing_fails(structure, checks):
 def test_a_very_long_expression_is_checked_like_any_other():
     chain = "def f(a):\n    return " + " + ".join(["a"] * 2000)
     branches = "a = 1\nif a:\n    pass\n" + "elif a:\n    pass\n" * 1200
-    assert climb({"srt/x.py": chain + "\n", "srt/y.py": branches})["names"].status == "passed"
-    assert "'b'" in climb({"srt/x.py": chain + " + b\n"})["names"].problems[0]
-    assert climb({"srt/x.py": chain + " + a" * 200_000})["compile"].failed
+    assert rungs_of({"srt/x.py": chain + "\n", "srt/y.py": branches})["names"].status == "passed"
+    assert "'b'" in rungs_of({"srt/x.py": chain + " + b\n"})["names"].problems[0]
+    assert rungs_of({"srt/x.py": chain + " + a" * 200_000})["compile"].failed

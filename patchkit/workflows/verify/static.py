@@ -58,7 +58,7 @@ def _read_one(path: str, old: File | None, new: File) -> FileCache:
     return cache
 
 
-def climb(
+def run_rungs(
     base: Files,
     tree: Overlay,
     series: Sequence[Series],

@@ -89,7 +89,7 @@ def verify(
             on_rung(rung)
 
     static.read_ahead(tree, cache := static.cache_of(workspace))
-    static.climb(tree.base, tree, series, take, cache)
+    static.run_rungs(tree.base, tree, series, take, cache)
     if launch and any(rung.failed for rung in report.rungs):
         for rung in not_reached(LAUNCH):
             take(rung)
