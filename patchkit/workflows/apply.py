@@ -170,7 +170,9 @@ def store(
     if record.left_out:
         named = snapshot.named()
         own = snapshot.record.own_fingerprint
-        record = replace(record, own_fingerprint=own, lock_tree_hash=named and named.tree_hash)
+        record = replace(
+            record, own_fingerprint=own, lock_tree_hash=named.tree_hash if named else None
+        )
     with transaction(snapshot.workspace):
         snapshot.rewrite(commits, record, over=over)
         if not record.left_out:

@@ -67,7 +67,9 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
 def _take(workspace: Workspace, old: Snapshot | None, spec: str, *, as_is: bool) -> bool:
     """Returns whether it is another package than the snapshot held."""
     # git stores each file while the next ones travel.
-    with streaming_source(workspace, spec, as_is=as_is, known=old and old.base()) as source:
+    with streaming_source(
+        workspace, spec, as_is=as_is, known=old.base() if old else None
+    ) as source:
         if old and old.lock.version == source.version and old.holds(source.files):
             relock(old, source, as_is=as_is)
             return False
@@ -76,7 +78,7 @@ def _take(workspace: Workspace, old: Snapshot | None, spec: str, *, as_is: bool)
 
 
 def _restore(workspace: Workspace, old: Snapshot | None, lock: Lock, *, as_is: bool) -> None:
-    known, as_is = old and old.base(), as_is or lock.as_is
+    known, as_is = old.base() if old else None, as_is or lock.as_is
     try:
         with streaming_source(
             workspace, lock.origin, as_is=as_is, known=known, python=lock.python
