@@ -47,7 +47,8 @@ class Transaction:
         """Change a package's file from `old` to `new`. Refuses if someone has edited it."""
         original = self._prepare(folder / name, new)
         with suppress(FileNotFoundError):
-            self._guarded[folder / name] = _stamp(original)
+            # `upgrade` replaces a file twice, and an edit since the first time still counts.
+            self._guarded.setdefault(folder / name, _stamp(original))
         if _read(folder / name) not in (old, new):
             raise _edited(folder / name)
         write_changes(folder, {name: new})
