@@ -18,7 +18,7 @@ from patchkit.hosts.host import KEYS, Host, read_host_table
 from patchkit.tomlfile import Table
 
 # The role's own variables. With KEYS, these are all the names that may follow `patchkit_`.
-ROLE_KEYS = ("force", "result")
+ROLE_KEYS = ("force", "always_restart", "result")
 _BOOLEANS = dict.fromkeys(("y", "yes", "on", "1", "true", "t"), True)
 _BOOLEANS |= dict.fromkeys(("n", "no", "off", "0", "false", "f"), False)
 # The variables that set each of Ansible's options, without `ansible_`. As in its plugins, the last

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 from patchkit.errors import BadInput
 from patchkit.hosts.config import find_hosts
 from patchkit.hosts.host import KEYS, Host
-from patchkit.hosts.inventory import Inventory
+from patchkit.hosts.inventory import ROLE_KEYS, Inventory
 from patchkit.workspace import Workspace
 
 GUARDS = [key for key in KEYS if get_type_hints(Host).get(key) is bool]
@@ -149,3 +150,48 @@ def test_ssh_ends_up_with_the_settings_that_ansible_gives_it(tmp_path, monkeypat
         False,
         "sglang",
     ]
+
+
+@pytest.mark.slow
+def test_the_role_refuses_what_it_does_not_understand_and_takes_every_key(toy, local):
+    toy("bundle", toy.root / "roles/patchkit")
+    names = [f"patchkit_{key}" for key in (*KEYS, *ROLE_KEYS) if key != "restart"]
+    hosts = {
+        "misspelt": {"patchkit_require_gpu_reciept": True},
+        "unclear": {"patchkit_protect": "required"},
+        "empty": {"patchkit_require_gpu_receipt": None},
+        # Every name is known, so the task gets as far as the guard.
+        "guarded": dict.fromkeys(names, "")
+        | dict.fromkeys((f"patchkit_{key}" for key in (*GUARDS, *ROLE_KEYS)), False)
+        | {"patchkit_health_timeout": 1, "patchkit_stay_up": 1, "patchkit_env": {}}
+        | {"patchkit_flags": [], "patchkit_require_gpu_receipt": "y"},
+    }
+    for variables in hosts.values():
+        variables["patchkit_python"] = str(local.python)
+        variables |= {"ansible_connection": "local", "ansible_python_interpreter": sys.executable}
+    (toy.root / "hosts.json").write_text(json.dumps({"all": {"hosts": hosts}}))
+    (toy.root / "play.yml").write_text("- {hosts: all, gather_facts: no, roles: [patchkit]}")
+    said = subprocess.run(
+        [Path(sys.executable).with_name("ansible-playbook"), "-i", "hosts.json", "play.yml"],
+        cwd=toy.root,
+        env=os.environ | {"ANSIBLE_REMOTE_TMP": str(toy.root / "tmp"), "LC_ALL": "C.UTF-8"},
+        input="",
+        capture_output=True,
+        text=True,
+    ).stdout
+    failures = dict(re.findall(r"fatal: \[(\w+)\]: (.*)", said))
+    assert "patchkit_require_gpu_reciept is not a known" in failures["misspelt"]
+    assert "protect" in failures["unclear"] and "require_gpu_receipt" in failures["empty"]
+    assert "GPU" in failures["guarded"]
+    assert not (local.site / ".patchkit/state.json").exists()
+
+
+@pytest.mark.slow
+def test_an_inventory_with_deep_groups_or_a_broken_file_gives_no_traceback(patchkit):
+    (patchkit.root / "patchkit.toml").write_text("inventory = 'inventory'")
+    (folder := patchkit.root / "inventory").mkdir()
+    groups = "".join(f"[g{n}:children]\ng{n + 1}\n" for n in range(150))
+    (folder / "hosts").write_text(f"{groups}[g150]\nbox ansible_connection=local\n")
+    assert [found.name for found in find_hosts(patchkit.workspace, ["g0"])] == ["box"]
+    (folder / "guards").write_text("[g0:vars\npatchkit_protect=true\n")
+    assert "cannot read the inventory" in patchkit("status", "g0", status=2).stderr

@@ -9,11 +9,12 @@ from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
-ARGUMENTS = {
+ARGUMENTS: dict[str, dict[str, Any]] = {
     # no_log keeps the patched sources out of the host's syslog.
     "bundle": {"required": True, "no_log": True},
     "name": {"required": True},
     "by": {"required": True},
+    "variables": {"type": "list", "elements": "str", "default": []},
     "python": {"type": "path", "required": True},
     "service": {},
     "restart": {"type": "list", "elements": "str"},
@@ -29,11 +30,26 @@ ARGUMENTS = {
     "require_gpu_receipt": {"type": "bool", "default": False},
     "force": {"type": "bool", "default": False},
 }
+# `patchkit` itself reads these from an inventory, and the role registers `patchkit_result`.
+NOT_FOR_THE_ROLE = ("ssh", "ssh_options", "exec", "sudo", "sudo_user", "timeout", "result")
 NEED_A_SERVICE = ("health", "flags", "live_check", "always_restart")
+
+
+def check_variables(module: AnsibleModule) -> None:
+    """A misspelt name or an empty value must not switch a guard off."""
+    keys = {*ARGUMENTS, *NOT_FOR_THE_ROLE} - {"bundle", "name", "by", "variables"}
+    known = sorted(f"patchkit_{key}" for key in keys)
+    for name in module.params["variables"]:
+        if name not in known:
+            module.fail_json(msg=f"{name} is not a known variable; they are {', '.join(known)}")
+    for key, spec in ARGUMENTS.items():
+        if spec.get("type") == "bool" and module.params[key] is None:  # Before Ansible 2.15.
+            module.fail_json(msg=f"patchkit_{key} must be true or false")
 
 
 def request_of(module: AnsibleModule) -> dict[str, Any]:
     """The host's name, and the fields of the bundle's DeployRequest."""
+    check_variables(module)
     given = module.params
     services = []
     if given["service"] or given["restart"]:

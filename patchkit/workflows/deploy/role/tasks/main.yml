@@ -4,6 +4,7 @@
     bundle: "{{ lookup('ansible.builtin.file', 'bundle.pyz.b64') }}"
     name: "{{ inventory_hostname }}"
     by: "ansible ({{ lookup('ansible.builtin.pipe', 'echo $(id -un)@$(uname -n)') }})"
+    variables: "{{ query('ansible.builtin.varnames', '(?i)^patchkit([^a-z0-9]|$)') }}"
     python: "{{ patchkit_python }}"
     service: "{{ patchkit_service | default(omit) }}"
     restart: "{{ patchkit_restart | default(omit) }}"
