@@ -1,4 +1,7 @@
-"""pull, apply ddtree, verify --launch and push, on the real wheel, between two ssh hosts."""
+"""pull, apply ddtree, verify --launch and push, on the real wheel, between two ssh hosts.
+
+The launch is the first users' kind: SGLang 0.5.11, a hybrid model, two ranks.
+"""
 
 import json
 import shutil
@@ -10,7 +13,9 @@ import pytest
 
 from patchkit.environments.selection import runtime_for
 from tests.support import small
-from tests.support.ssh import Network, make_venv
+from tests.support.deploying import contents
+from tests.support.launch import launching_venv
+from tests.support.ssh import Network
 
 ROOT = Path(__file__).parents[2]
 PARSE = """
@@ -32,13 +37,10 @@ def make_push(workspace, host):
 
 @pytest.mark.ssh
 @pytest.mark.launch
-def test_ddtree_goes_from_one_host_to_another(patchkit, wheel, tmp_path, monkeypatch):
+def test_ddtree_goes_from_one_host_to_another(patchkit, tmp_path, monkeypatch):
     with Network(tmp_path / "network") as network:
         monkeypatch.setenv("PATCHKIT_SSH", network.ssh_command)
-        _, second = (
-            make_venv(network.add(name).home / "venv", wheel("0.5.11"))
-            for name in ("ct129", "ct200")
-        )
+        _, second = (launching_venv(network.add(name), "0.5.11") for name in ("ct129", "ct200"))
         stock = small.read(second.package)
 
         assert "unplugged" in patchkit("pull", "--from", "unplugged", status=4).stderr
@@ -50,13 +52,19 @@ def test_ddtree_goes_from_one_host_to_another(patchkit, wheel, tmp_path, monkeyp
         assert "verify --launch" in patchkit("push", "ct200", status=3).stderr
         assert small.read(second.package) == stock
 
-        assert "cpu" in patchkit("verify", "--launch").stdout.lower()
+        before = contents(second.package, skip=())
+        launch = ["--launch", "--on", "ct200", "--model", "toy:hybrid", "--json", "--", "--tp", "2"]
+        report = json.loads(patchkit("verify", *launch).stdout)
+        receipt = report["receipt"]
+        assert (receipt["host"], receipt["ranks"], receipt["model"]) == ("ct200", 2, "toy:hybrid")
+        assert (receipt["flags"], receipt["smoked"]) == (["--tp", "2"], ["ddtree"])
+        assert " TP1] " in Path(report["log"]).read_text()
+        assert contents(second.package, skip=()) == before
         assert "smoke" in json.loads(patchkit("status", "--json").stdout)["verified"]["rungs"]
         pushed = make_push(patchkit.root, "ct200")
         assert pushed.returncode == 0, pushed.stderr
         assert small.read(second.package) == small.read(patchkit.package)
 
-        # The host's venv holds only SGLang; the CPU environment lends its dependencies.
         parsed = runtime_for(second.site).run(["-c", PARSE])
         assert f"{second.package}/__init__.py DDTREE 64" in parsed.stdout, parsed.stderr
 

@@ -7,13 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.environments import installer
 from patchkit.launch.smoke import Launch
 from patchkit.remote.jobs import stock_model
-from patchkit.workspace import cache_dir
-from tests.support.deploying import contents
 from tests.support.launch import RELEASES, run_inside, runtime
-from tests.support.ssh import Network, make_venv
 
 OLDEST, NEWEST = RELEASES[0], RELEASES[-1]
 LADDER = ["compile", "names", "structure", "import", "arguments", "start", "smoke"]
@@ -34,27 +30,6 @@ def launch_ddtree(patchkit, version, *arguments, **options):
 )
 def test_ddtree_climbs_the_whole_ladder(patchkit, version):
     assert launch_ddtree(patchkit, version)["version"] == version
-
-
-@pytest.mark.launch
-@pytest.mark.ssh
-def test_ddtree_is_verified_on_a_host_whose_package_stays_as_it_was(patchkit, wheel, tmp_path):
-    python = runtime(OLDEST, series=()).python
-    with Network(tmp_path / "network") as network:
-        host = network.add("ct200")
-        venv = make_venv(host.home / "venv", python=python.resolve())
-        packages = installer.site_packages(python.parent.parent)
-        (venv.site / "rest.pth").write_text(f"import site; site.addsitedir({str(packages)!r})\n")
-        version = venv.site.parent.name.removeprefix("python")
-        venv.uv("install", "--no-deps", wheel(OLDEST, version))
-        # Otherwise the host fits its own models.
-        (host.home / ".cache").mkdir()
-        (host.home / ".cache" / "patchkit").symlink_to(cache_dir())
-        before = contents(venv.package, skip=())
-        env = {"PATCHKIT_SSH": network.ssh_command}
-        report = launch_ddtree(patchkit, OLDEST, "--on", "ct200", env=env)
-        assert (report["host"], report["device"]) == ("ct200", "cpu")
-        assert contents(venv.package, skip=()) == before
 
 
 @pytest.mark.launch

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from patchkit import series as all_series
 from patchkit import wheels
+from patchkit.environments import installer
 from patchkit.environments.selection import runtime_for
 from patchkit.files import File, FolderFiles, write_changes
 from patchkit.launch.caching import cached
 from patchkit.workspace import Workspace, cache_dir
+from tests.support.ssh import make_venv
 
 RELEASES = (
     *("0.5.11", "0.5.12", "0.5.12.post1", "0.5.13", "0.5.13.post1", "0.5.14", "0.5.15"),
@@ -64,3 +66,16 @@ def run_inside(runtime, script, *arguments, **options):
     result = runtime.run([script, *arguments], **options)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-6000:]
     return result.stdout
+
+
+def launching_venv(host, version):
+    """A venv on a test host, with this release installed and the CPU environment's packages."""
+    python = runtime(version, series=()).python
+    venv = make_venv(host.home / "venv", python=python.resolve())
+    packages = installer.site_packages(python.parent.parent)
+    (venv.site / "rest.pth").write_text(f"import site; site.addsitedir({str(packages)!r})\n")
+    abi = venv.site.parent.name.removeprefix("python")
+    venv.uv("install", "--no-deps", wheels.fetch(version, abi))
+    (host.home / ".cache").mkdir()  # Otherwise the host trains toy models of its own.
+    (host.home / ".cache" / "patchkit").symlink_to(cache_dir())
+    return venv

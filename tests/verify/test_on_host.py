@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from tests.support import small, toy_server
+from tests.support import toy_server
 from tests.support.deploying import contents, find_python, start_patchkit
 from tests.support.ssh import Network, make_venv, wait_until
 from tests.support.toy_server import SMOKE, edited, toy_series
@@ -17,11 +17,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.ssh]
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """The venv of ct200, with the stock toy server. Its temporary files go beside it."""
+    """The venv of ct200, with the stock toy server."""
     venv = make_venv(tmp_path / "venv", python=find_python("3.10"), installer="pip")
-    small.source(venv.site, toy_server.FILES)
-    metadata = {"sglang-1.2.3.dist-info/METADATA": "Name: sglang\nVersion: 1.2.3\n"}
-    small.write(venv.site, metadata | {"torch.py": toy_server.fake_torch(gpu=False)})
+    toy_server.install_in(venv)
     with Network(tmp_path / "network") as network:
         network.add("ct200")
         monkeypatch.setenv("PATCHKIT_SSH", network.ssh_command)
