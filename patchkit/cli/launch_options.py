@@ -28,6 +28,9 @@ _OPTIONS = (
     click.option("--python", metavar="PATH", help="Launch here with this venv or Python."),
     click.option("--model", metavar="PATH", help="The target model. Default: the series' toy."),
     click.option("--draft", metavar="PATH", help="The target's drafter."),
+    click.option(
+        "--like-service", is_flag=True, help="Take the models and flags from the service of --on."
+    ),
     click.argument("flags", nargs=-1, metavar="[-- SERVER_FLAGS...]"),
 )
 

@@ -26,7 +26,7 @@ def runtime_for(
     version: str | None = None,
     requires_python: str = "",
     python: Path | None = None,
-    needs: devices.Needs | None = None,
+    needs: devices.DeviceNeeds | None = None,
 ) -> Runtime:
     """A runtime for the folder that holds `sglang/`.
 
@@ -36,7 +36,7 @@ def runtime_for(
     tree, cache = folder.resolve(), cache_dir() / "launch"
     if not (tree / "sglang" / "__init__.py").is_file():
         raise BadInput(f"{folder} holds no sglang package", "`patchkit pull` makes a snapshot.")
-    needs = needs or devices.Needs()
+    needs = needs or devices.DeviceNeeds()
     if python:
         return devices.runtime_of(_interpreter(python), tree, cache, needs, progress.warn)
     cards, _ = devices.list_cards()

@@ -14,7 +14,7 @@ from patchkit.hosts import bootstrap
 from patchkit.hosts.channel import Channel
 from patchkit.hosts.host import Host
 from patchkit.remote import agent, framing, shipping
-from patchkit.remote.protocol import Caller, Request
+from patchkit.remote.protocol import Call, Caller
 from patchkit.remote.redact import printable
 
 OLDEST_PYTHON = (3, 10)
@@ -85,7 +85,7 @@ class Connection(Caller):
     def _error(self, kind: type[PatchkitError], message: str, hint: str) -> PatchkitError:
         return kind(f"{self.host.name}: {printable(message)}", printable(hint) or None)
 
-    def _send(self, request: Request) -> None:
+    def _send(self, request: Call) -> None:
         needed = shipping.files_for(request.module)
         files = {path: source for path, source in needed.items() if path not in self._shipped}
         try:

@@ -16,7 +16,7 @@ from typing import IO, Any
 from patchkit.errors import PatchkitError
 from patchkit.remote import framing, shipping
 from patchkit.remote.errors import as_error, kind_of
-from patchkit.remote.protocol import Request, annotations_of
+from patchkit.remote.protocol import Call, annotations_of
 from patchkit.remote.redact import redact
 from patchkit.remote.session import Session
 from patchkit.remote.values import parse
@@ -90,7 +90,7 @@ def become(session: Session, python: str, code: str, nonce: str) -> None:
 
 def _answer_all(session: Session, line: _Line) -> None:
     while True:
-        request = Request(*line.receive())
+        request = Call(*line.receive())
         if (request.module, request.function) == (__name__, become.__name__):
             line.writing.acquire()
             os.dup2(line.replies, 1)
@@ -100,7 +100,7 @@ def _answer_all(session: Session, line: _Line) -> None:
         line.busy.clear()
 
 
-def _answer(session: Session, request: Request) -> None:
+def _answer(session: Session, request: Call) -> None:
     try:
         shipping.receive(request.files)
         operation = getattr(importlib.import_module(request.module), request.function)

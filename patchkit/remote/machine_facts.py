@@ -19,7 +19,9 @@ from typing import NamedTuple
 from patchkit.errors import PatchkitError
 from patchkit.remote import nvidia_smi, processes
 from patchkit.remote.environ import environ_with
+from patchkit.remote.jobs.like_service import environment
 from patchkit.remote.package.install import PACKAGE
+from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 
 # Compiled against one CUDA release, without always saying so in their version.
@@ -65,9 +67,9 @@ class MachineFacts(NamedTuple):
     tools: Tools = Tools()
 
 
-def gather(session: Session, env: dict[str, str]) -> MachineFacts:
-    """`env` holds the variables that a launch would get."""
-    environ = environ_with(env)
+def gather(session: Session, service: Service | None, env: dict[str, str]) -> MachineFacts:
+    """Programs are looked for, and torch is imported, with the variables of a launch."""
+    environ = environ_with(environment(session, service) | env)
     installed: dict[str, metadata.Distribution] = {}
     for found in metadata.distributions():
         # The first on the path is the one that Python imports.

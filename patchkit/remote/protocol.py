@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     R = TypeVar("R")
 
 
-class Request(NamedTuple):
+class Call(NamedTuple):
     """`files` are the sources that the operation needs and that were not sent before."""
 
     module: str
@@ -90,7 +90,7 @@ class Caller(ABC):
         """The error for a reply that patchkit's own code would not give."""
 
     @abstractmethod
-    def _send(self, request: Request) -> None: ...
+    def _send(self, request: Call) -> None: ...
 
     @abstractmethod
     def _receive(self) -> Any: ...
@@ -105,7 +105,7 @@ class Caller(ABC):
     def _request(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         names = operation.__code__.co_varnames[1:]
         arguments = {**{names[at]: value for at, value in enumerate(args)}, **kwargs}
-        self._send(Request(operation.__module__, operation.__name__, arguments, {}))
+        self._send(Call(operation.__module__, operation.__name__, arguments, {}))
 
     def _replies(self, name: str, reply_type: Any) -> Iterator[Any]:
         while True:

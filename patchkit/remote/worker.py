@@ -14,7 +14,7 @@ from typing import IO, Any
 from patchkit.errors import PatchkitError
 from patchkit.remote import agent, framing, processes
 from patchkit.remote.logs import LaunchFailed
-from patchkit.remote.protocol import Caller, Request
+from patchkit.remote.protocol import Call, Caller
 from patchkit.remote.session import Session
 
 # Without "" on the path, a folder called `kernels` or `sglang` here cannot hide the real one.
@@ -45,7 +45,7 @@ class Worker(Caller):
         if self._session:
             self._session.send(kind, value)
 
-    def _send(self, request: Request) -> None:
+    def _send(self, request: Call) -> None:
         with suppress(ConnectionError):  # Waiting for the reply shows why it died.
             self._line.sendall(framing.encode(request))
 

@@ -20,7 +20,7 @@ from patchkit.hosts.memo import hash_files
 from patchkit.launch.runtime import Runtime
 from patchkit.remote import shipping
 from patchkit.remote.jobs import runner, staging
-from patchkit.remote.jobs.devices import Needs
+from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.jobs.runner import Job, Order
 from patchkit.remote.protocol import annotations_of
 from patchkit.remote.session import Session
@@ -43,7 +43,7 @@ class OnHost:
     """
 
     host: Host
-    needs: Needs
+    needs: DeviceNeeds
     tree: Files | None = None
     version: str = ""  # A host that has another release is refused.
     step_timeout: float = STEP_TIMEOUT
@@ -54,7 +54,7 @@ Place = Runtime | OnHost
 
 def place_of(
     snapshot: Snapshot,
-    needs: Needs,
+    needs: DeviceNeeds,
     *,
     on: str | None = None,
     python: Path | None = None,
@@ -115,7 +115,7 @@ def _run_here(
 
 
 def _run_on_host(connection: Connection, place: OnHost, order: Order, timeout: float) -> Any:
-    env = dict(place.host.env)
+    env, service = dict(place.host.env), place.host.service_settings() if place.tree else None
     if tree := place.tree:
         hashes = hash_files(tree)
         missing = hashes.keys() & connection.call(staging.copy_tree, hashes, place.version)
@@ -126,7 +126,9 @@ def _run_on_host(connection: Connection, place: OnHost, order: Order, timeout: f
         files = FolderFiles(folder)
         _send(connection, ((f"{copies[name]}/{path}", files.get(path)) for path in files.paths()))
     order = order._replace(folders=copies)
-    return connection.call(staging.run_job, order, place.needs, env, place.step_timeout, timeout)
+    return connection.call(
+        staging.run_job, order, place.needs, service, env, place.step_timeout, timeout
+    )
 
 
 def _send(connection: Connection, files: Iterable[tuple[str, File | None]]) -> None:

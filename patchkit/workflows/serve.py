@@ -35,7 +35,7 @@ def serve(
     on_ready: Callable[[Serving], object],
 ) -> None:
     """Ends only by an exception: an interrupt, or the server's exit. `on_ready` gets our port."""
-    options = _own_flags_taken_out(options).checked()
+    options = _own_flags_taken_out(options).checked().with_service(workspace)
     secrets = secrets_in(flag_values(options.flags))
     snapshot = Snapshot.open(workspace)
     chosen = _series_to_serve(require_current(snapshot).stack, series, options)

@@ -6,7 +6,7 @@ import pytest
 
 from patchkit.errors import CheckFailed, Refused, Unreachable
 from patchkit.hosts.config import find_host
-from patchkit.remote.jobs.devices import Needs
+from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.jobs.serve import ServeRequest, run_server
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.jobs import OnHost, run_job
@@ -34,7 +34,7 @@ def run(toy, venv, code, on_line=print, timeout=120, version="1.0"):
     smoke = f"import glob, os, subprocess, sys, time\ndef prepare(launch):\n    exec({code!r})\n"
     folder = small.write(toy.root / "smoke", {"smoke.py": smoke})
     head = Snapshot.open(toy.workspace).head()
-    place = OnHost(find_host(toy.workspace, "ct200"), Needs(), head, version)
+    place = OnHost(find_host(toy.workspace, "ct200"), DeviceNeeds(), head, version)
     request = ServeRequest(None, None, [], None)
     run_job(
         place, run_server, request, folders={"smoke": folder}, on_event=on_line, timeout=timeout

@@ -1,7 +1,7 @@
 import pytest
 
 from patchkit.errors import BadInput, Refused
-from patchkit.remote.jobs.devices import Needs, choose_cards, list_cards
+from patchkit.remote.jobs.devices import DeviceNeeds, choose_cards, list_cards
 from tests.support import small
 
 # It answers as the real one does, with the sentence that a failed card leaves among the rows.
@@ -37,7 +37,7 @@ def choose(tmp_path, monkeypatch):
     def choose(flags="", gpu=None, visible=None, room=True):
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        chosen = choose_cards(list_cards()[0], Needs(gpu, flags.split(), room))
+        chosen = choose_cards(list_cards()[0], DeviceNeeds(gpu, flags.split(), room))
         return ",".join(card.id for card in chosen)
 
     return choose

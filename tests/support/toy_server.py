@@ -153,8 +153,11 @@ def fake_torch(gpu):
 
 
 def fake_nvidia_smi(folder, listing):
-    """Put a command that prints `listing` first on the PATH that is returned."""
-    script = f"#!/bin/sh\ncat <<'END'\n{textwrap.dedent(listing).strip()}\nEND\n"
+    """Put one first on the PATH that is returned. Each row: index, UUID, free MiB, name."""
+    script = (
+        '#!/bin/sh\ncase "$1" in *=index,name) columns=1,4- ;; *) columns=1- ;; esac\n'
+        f"cut -d, -f$columns <<'END'\n{textwrap.dedent(listing).strip()}\nEND\n"
+    )
     (small.write(folder, {"nvidia-smi": script}) / "nvidia-smi").chmod(0o755)
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 

@@ -75,6 +75,64 @@ def test_every_server_gets_the_hosts_env_the_venvs_tools_and_the_users_flags(lau
     assert receipt["flags"] == [*flags[:-1], "***"]
 
 
+@pytest.fixture
+def service(box, tmp_path):
+    """The settings of a stopped service, which a script starts."""
+    for name in ("big", "small"):
+        small.write(tmp_path / "models" / name, {"config.json": "{}"})
+    script = f"""#!/bin/sh
+export CUDA_HOME=/opt/theirs HF_HOME=/data/hf HOME=/nonexistent
+cd {tmp_path}
+exec {box.python} -m sglang.launch_server --model-path models/big --tp 2 --port 8000 \\
+  --api-key hunter2 --speculative-algorithm DFLASH --speculative-draft-model-path models/small \\
+  --speculative-draft-model-quantization unquant --page-size 64
+"""
+    small.write(tmp_path, {"start.sh": File(script.encode(), True)})
+    return {"restart": [tmp_path / "start.sh"]}
+
+
+def test_the_services_variables_hold_unless_the_hosts_env_says_otherwise(launch_on, service):
+    _, seen = launch_on(env='HF_HOME = "/mine"', **service)
+    environ = seen["served"]["environ"]
+    assert (environ["CUDA_HOME"], environ["HF_HOME"]) == ("/opt/theirs", "/mine")
+    assert environ["HOME"] != "/nonexistent"
+    assert "--tp" not in seen["served"]["argv"]
+
+
+def test_like_service_takes_its_models_and_flags_but_not_its_key(launch_on, service, tmp_path):
+    report, seen = launch_on("--like-service", "--", "--page-size", "1", **service)
+    receipt, models = report["receipt"], tmp_path / "models"
+    assert (receipt["model"], seen["draft"]) == (f"{models}/big", f"{models}/small")
+    kept = "--tp 2 --speculative-draft-model-quantization unquant --page-size 1"
+    assert " ".join(receipt["flags"]) == kept
+    assert f"{models}/big --speculative-algorithm TOY {kept} --host" in " ".join(
+        seen["served"]["argv"]
+    )
+    assert seen["served"]["environ"]["CUDA_VISIBLE_DEVICES"] == "0,1"
+
+
+def test_like_service_needs_a_service(toy, box):
+    for place, says in [(["--on", box.root], "no single launch command"), ([], "needs --on")]:
+        assert says in toy("verify", "--launch", "--like-service", *place, status=2).stderr
+
+
+def test_the_import_check_of_push_has_the_launchs_environment(toy, box, launch_on, service):
+    needy = (
+        "import os, shutil\nos.environ['CUDA_HOME'], os.environ['TELL'], shutil.which('ninja')[0]\n"
+    )
+    toy_series(toy, {"jit/add.cuh": "", "srt/needy.py": needy}, {"smoke/smoke.py": SMOKE})
+    launch_on(**service)
+    assert "import" not in toy("push", "box", "--no-restart").stderr
+
+
+def test_push_warns_when_the_host_has_another_card_than_the_receipt(toy, launch_on, tmp_path):
+    launch_on()
+    assert "A6000" not in toy("push", "box", "--dry-run").stderr
+    toy_server.fake_nvidia_smi(tmp_path / "tools", "0, GPU-a, 90000, NVIDIA RTX PRO 6000")
+    warning = toy("push", "box", "--dry-run").stderr
+    assert "it has NVIDIA RTX PRO 6000, and this tree was launched on NVIDIA RTX A6000" in warning
+
+
 def test_a_second_run_rebuilds_no_toy_and_only_a_changed_kernel(toy, launch_on):
     (_, first), (_, second) = launch_on(), launch_on()
     assert (first["built"], second["built"]) == (True, False)

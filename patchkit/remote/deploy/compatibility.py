@@ -31,6 +31,7 @@ class Release(TypedDict):
     files: dict[str, DeployedFile]
     # What its receipt leaves open on a GPU. None if it was launched on one.
     unproven: str | None
+    card: str | None  # The GPU model that it was launched on.
 
 
 def require_version(session: Session, version: str) -> None:
@@ -76,9 +77,14 @@ def check_base(
 
 
 def check_receipt(session: Session, release: Release, required: bool) -> None:
+    command = f"patchkit verify --launch --on {session.name}"
+    if release["card"] and release["files"] and (other := _other_cards(release["card"])):
+        session.warn(
+            f"it has {other}, and this tree was launched on {release['card']}; SGLang chooses its "
+            f"kernels by the card\n  To show that it runs here: {command}"
+        )
     if not release["unproven"] or not release["files"]:
         return
-    command = f"patchkit verify --launch --on {session.name}"
     if required:
         raise Refused(
             "it requires a GPU receipt, and this tree has none",
@@ -88,3 +94,12 @@ def check_receipt(session: Session, release: Release, required: bool) -> None:
         return
     if shutil.which("nvidia-smi") or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
         session.warn(f"it has a GPU, and {release['unproven']}\n  To show that, run: {command}")
+
+
+def _other_cards(card: str) -> str | None:
+    """The host's GPU models, if a receipt's `card` is none of them."""
+    from patchkit.remote import nvidia_smi
+
+    names = dict.fromkeys(row["name"] for row in nvidia_smi.query("index", "name").rows)
+    shown = {name.partition(" MIG ")[0] for name in card.split(" and ")}
+    return " and ".join(names) if shown.isdisjoint(names) else None

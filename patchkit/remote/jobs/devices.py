@@ -31,7 +31,7 @@ except Exception as error:
 """
 
 
-class Needs(NamedTuple):
+class DeviceNeeds(NamedTuple):
     """What a launch asks of the machine. A job that loads no model needs no room on a card."""
 
     gpu: str | None = None  # As the user wrote --gpu.
@@ -66,7 +66,7 @@ def list_cards() -> tuple[list[Card], str | None]:
     return cards, table.error
 
 
-def choose_cards(cards: list[Card], needs: Needs) -> list[Card]:
+def choose_cards(cards: list[Card], needs: DeviceNeeds) -> list[Card]:
     """Those that --gpu names; else the emptiest of those that CUDA_VISIBLE_DEVICES allows."""
     count = cards_needed(needs.flags)
     if needs.gpu is not None:
@@ -105,7 +105,7 @@ def why_no_gpu(python: Path, visible: str | None = None) -> str | None:
 
 
 def runtime_of(
-    python: Path, tree: Path, cache: Path, needs: Needs, warn: Callable[[str], None]
+    python: Path, tree: Path, cache: Path, needs: DeviceNeeds, warn: Callable[[str], None]
 ) -> Runtime:
     """An existing environment: on GPUs if its torch can use them, else on the CPU."""
     cards, complaint = list_cards()

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from patchkit.errors import PatchkitError
 from patchkit.launch.runtime import Runtime
-from patchkit.remote.jobs.devices import Needs, runtime_of
+from patchkit.remote.jobs.devices import DeviceNeeds, runtime_of
 from patchkit.remote.logs import LaunchFailed
 from patchkit.remote.processes import unwinding_on_signals
 from patchkit.remote.protocol import annotations_of
@@ -65,7 +65,7 @@ def run(session: Session, order: Order, runtime: Runtime) -> Any:
 
 
 def choose_runtime(
-    session: Session, tree: Path, cache: Path, needs: Needs, timeout: float
+    session: Session, tree: Path, cache: Path, needs: DeviceNeeds, timeout: float
 ) -> Runtime:
     """On a host this runs in the job's process, which has the service's environment."""
     runtime = runtime_of(Path(sys.executable), tree, cache, needs, session.warn)

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 from patchkit.errors import BadInput
 from patchkit.remote.deploy.compatibility import require_version
 from patchkit.remote.environ import cache_dir, environ_with
-from patchkit.remote.jobs import runner
-from patchkit.remote.jobs.devices import Needs
+from patchkit.remote.jobs import like_service, runner
+from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.package import manifest
 from patchkit.remote.package.install import PACKAGE
 from patchkit.remote.scratch import Scratch
+from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 from patchkit.remote.worker import worker
 
@@ -68,7 +69,8 @@ def put(session: Session, files: dict[str, tuple[bytes, bool]]) -> None:
 def run_job(
     session: Session,
     order: runner.Order,
-    needs: Needs,
+    needs: DeviceNeeds,
+    service: Service | None,
     env: dict[str, str],
     step_timeout: float,
     timeout: float,
@@ -84,7 +86,7 @@ def run_job(
             tree = session.install.package.parent
         with worker(
             sys.executable,
-            environ_with(env, scratch.folder),
+            environ_with(like_service.environment(session, service) | env, scratch.folder),
             timeout,
             session,
             cwd=scratch.folder,

@@ -42,7 +42,7 @@ def bench(
     workspace: Workspace, options: BenchOptions, launch: LaunchOptions
 ) -> tuple[Results, list[Path]]:
     """The results, and the files that hold them. Outputs that disagree are in the results."""
-    launch = launch.checked()
+    launch = launch.checked().with_service(workspace)
     texts = read_prompts(options.prompts) if options.prompts else []
     snapshot = Snapshot.open(workspace)
     series = _series_to_sweep(require_current(snapshot).stack, options.series)

@@ -12,7 +12,7 @@ from patchkit import tomlfile
 from patchkit.errors import BadInput
 from patchkit.hosts.config import find_host
 from patchkit.remote.jobs.check_args import job
-from patchkit.remote.jobs.devices import Needs
+from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.launch_command.command import Command, assignments_in, command_in
 from patchkit.remote.launch_command.unit import MAX_BYTES, as_text, read_unit, unit_text
 from patchkit.snapshot import Snapshot
@@ -53,7 +53,7 @@ def check_args(
         card,
         known_fixes(),
     )
-    needs = Needs(room=False)
+    needs = DeviceNeeds(room=False)
     if on:
         return run_job(OnHost(find_host(workspace, on), needs), job.main, request, timeout=_TIMEOUT)
     snapshot = Snapshot.open(workspace)

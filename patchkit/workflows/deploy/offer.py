@@ -39,7 +39,8 @@ def make_offer(workspace: Workspace, *, skip_launch: bool) -> Offer:
         unproven = NEVER_LAUNCHED
     elif receipt.device != "cuda":
         unproven = f"this tree was launched only on a CPU, which does not show {CPU_DOES_NOT_SHOW}"
-    return _offer(snapshot, {}, unproven, scratch=False)
+    card = receipt.card or (receipt.device_name if receipt.device == "cuda" else None)
+    return _offer(snapshot, {}, unproven, scratch=False, card=card)
 
 
 def make_scratch_offer(workspace: Workspace) -> Offer:
@@ -61,7 +62,14 @@ def tree_id_with(snapshot: Snapshot, edits: Changes) -> str:
     )
 
 
-def _offer(snapshot: Snapshot, edits: Changes, unproven: str | None, *, scratch: bool) -> Offer:
+def _offer(
+    snapshot: Snapshot,
+    edits: Changes,
+    unproven: str | None,
+    *,
+    scratch: bool,
+    card: str | None = None,
+) -> Offer:
     workspace, head = snapshot.workspace, snapshot.head()
     contents = {}
 
@@ -97,6 +105,7 @@ def _offer(snapshot: Snapshot, edits: Changes, unproven: str | None, *, scratch:
         scratch=scratch,
         files=files,
         unproven=unproven,
+        card=card,
     )
     return Offer(release, contents, base)
 

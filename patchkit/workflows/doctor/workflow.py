@@ -34,7 +34,7 @@ def examine(workspace: Workspace, specs: Sequence[str]) -> list[Examination]:
 
 def _examine(host: Host) -> Examination:
     with connect(host) as connection:
-        facts = connection.call(machine_facts.gather, dict(host.env))
+        facts = connection.call(machine_facts.gather, host.service_settings(), dict(host.env))
     summary = {printable(topic): printable(text) for topic, text in _summary(facts).items()}
     found = [Finding(printable(one.problem), printable(one.fix)) for one in findings(facts)]
     return Examination(host.name, summary, found)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.launch.flags import cards_needed
 from patchkit.remote.jobs.model_paths import locate_model
-from patchkit.remote.launch_command.command import flag_groups
-from patchkit.remote.redact import MASK, is_secret, redact
+from patchkit.remote.launch_command.command import Command, flag_groups
+from patchkit.remote.redact import MASK, is_secret, printable, redact
 from patchkit.snapshot import Snapshot
+from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
     from patchkit.workflows.jobs import Place
@@ -26,10 +29,13 @@ class LaunchOptions:
     draft: str | None = None
     timeout: float = 900  # Seconds, for each import, start or request.
     flags: tuple[str, ...] = ()  # For every server.
+    like_service: bool = False
 
     def checked(self) -> LaunchOptions:
         """With local folders made absolute; raises BadInput before anything slow begins."""
-        if self.draft and not self.model:
+        if self.like_service and not self.on:
+            raise BadInput("--like-service needs --on", "name the host whose service to copy.")
+        if self.draft and not (self.model or self.like_service):
             raise BadInput("--draft needs --model", "a drafter fits one target model; give both.")
         if self.on and self.python:
             raise BadInput(
@@ -50,11 +56,35 @@ class LaunchOptions:
             draft=locate_model("--draft", self.draft),
         )
 
+    def with_service(self, workspace: Workspace) -> LaunchOptions:
+        """With --like-service, the service's models and flags, under those that were given."""
+        if not (self.like_service and self.on):
+            return self
+        from patchkit.hosts.config import find_host
+        from patchkit.hosts.connection import connect
+        from patchkit.remote.jobs.like_service import service_launch
+
+        host = find_host(workspace, self.on)
+        with connect(host) as connection:
+            found = connection.call(service_launch, host.service_settings())
+        options = replace(
+            self,
+            model=self.model or found.model,
+            draft=self.draft or (None if self.model else found.draft),  # It fits only its model.
+            flags=Command(found.flags).edited(self.flags).flags,
+            like_service=False,
+        )
+        draft = ["--draft", options.draft] if options.draft else []
+        words = ["--model", str(options.model), *draft, "--", *options.masked_flags()]
+        left_out = f"\n  left out: {' '.join(found.left_out)}" if found.left_out else ""
+        progress.say("like the service", "cyan", printable(shlex.join(words) + left_out))
+        return options
+
     def place(self, snapshot: Snapshot) -> Place:
-        from patchkit.remote.jobs.devices import Needs
+        from patchkit.remote.jobs.devices import DeviceNeeds
         from patchkit.workflows.jobs import place_of
 
-        needs = Needs(self.gpu, self.flags)
+        needs = DeviceNeeds(self.gpu, self.flags)
         return place_of(snapshot, needs, on=self.on, python=self.python, step_timeout=self.timeout)
 
     def masked_flags(self) -> tuple[str, ...]:

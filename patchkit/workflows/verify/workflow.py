@@ -53,7 +53,7 @@ def verify(
     """Judge the tree as it is on disk. A rung that fails is in the report; it does not raise."""
     from patchkit.workflows.verify import static
 
-    options = (options or LaunchOptions()).checked()
+    options = (options or LaunchOptions()).checked().with_service(workspace)
     snapshot = Snapshot.open(workspace)
     state, tree = require_current(snapshot), snapshot.head()
     tree.update(state.edits)

@@ -1,0 +1,79 @@
+"""What a launch takes over from the host's service: its variables, its models and its flags."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from patchkit.errors import BadInput
+from patchkit.remote.environ import transferable
+from patchkit.remote.launch_command.command import MODEL_FLAGS, flag_groups
+from patchkit.remote.redact import is_secret
+from patchkit.remote.service.settings import Service
+from patchkit.remote.session import Session
+
+_DRAFT_FLAGS = ("--speculative-draft-model-path", "--speculative-draft-model")
+# Addresses, cards and files that the running service holds.
+_TAKEN = (
+    *("--host", "--port", "--nccl-port", "--dist-init-addr", "--nccl-init-addr", "--grpc-"),
+    *("--ssl-", "--enable-ssl", "--base-gpu-id", "--gpu-id-step", "--config", "--kv-events-config"),
+    *("--crash-dump-folder", "--log-requests", "--export-metrics-to-file", "--otlp-"),
+    "--enable-trace",
+    "--log-level",  # A launch waits for the line in the log that says "ready".
+)
+# These describe the drafter. The series chooses the algorithm, and its other settings.
+_OF_THE_DRAFTER = ("--speculative-draft-", "--speculative-dflash-")
+
+
+class ServiceLaunch(NamedTuple):
+    model: str
+    draft: str | None
+    flags: tuple[str, ...]
+    left_out: list[str]  # The names of the service's other flags.
+
+
+def environment(session: Session, service: Service | None) -> dict[str, str]:
+    """The service's variables. They may hold tokens, so they are never sent from the host."""
+    if service is None:
+        return {}
+    try:
+        # The text fills in for a process whose variables this user may not read.
+        commands = [*service.startup(()).commands, service.command(session.install)]
+    except BadInput as error:
+        session.warn(f"going on without the service's environment: {error.message}")
+        return {}
+    return transferable({n: v for each in commands if each for n, v in each.env.items()})
+
+
+def service_launch(session: Session, service: Service | None) -> ServiceLaunch:
+    """Without a configured service, that of the server that runs from this environment."""
+    if service:
+        command = service.command(session.install)
+    else:
+        running = Service().servers(session.install)
+        command = running[0].command if len(running) == 1 else None
+    model = command.value_of(*MODEL_FLAGS) if command else None
+    if not command or not model:
+        raise BadInput(
+            "--like-service found no single launch command with a --model-path",
+            "set the host's `service` in patchkit.toml or start the service; "
+            "or give --model, --draft and `-- FLAGS` yourself.",
+        )
+
+    def located(value: str) -> str:
+        """The launch does not run in the service's working directory."""
+        path = os.path.join(command.folder, value)
+        return os.path.normpath(path) if value and os.path.exists(path) else value
+
+    flags, left_out = [], []
+    for name, *values in flag_groups(command.flags):
+        if name in (*MODEL_FLAGS, *_DRAFT_FLAGS):
+            continue
+        speculative = name.startswith("--speculative-") and not name.startswith(_OF_THE_DRAFTER)
+        if speculative or name.startswith(_TAKEN) or is_secret(name):
+            left_out.append(name)
+        else:
+            names_file = name.endswith(("-path", "-paths", "-template", "-dir"))
+            flags += [name, *(map(located, values) if names_file else values)]
+    draft = command.value_of(*_DRAFT_FLAGS)
+    return ServiceLaunch(located(model), draft and located(draft), tuple(flags), left_out)

@@ -1,0 +1,78 @@
+"""Typed requests: what crosses, what is refused, and which sources travel."""
+
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Literal, NamedTuple, TypedDict
+
+import pytest
+
+from patchkit.hosts.connection import connect
+from patchkit.hosts.host import Host
+from patchkit.remote import framing, shipping
+from patchkit.remote.package import description
+from patchkit.remote.values import Mismatch, parse
+
+
+class Entry(TypedDict):
+    digest: str | None
+
+
+class Row(NamedTuple):
+    path: Path
+    entries: dict[str, Entry]
+    side: Literal["old", "new"] = "old"
+
+
+@dataclass
+class Reply:
+    rows: tuple[Row, ...]
+    pair: tuple[bytes, float]
+    names: set[str]
+
+
+def crossed(kind, value):
+    return parse(kind, framing.decode(BytesIO(framing.encode(value)).read))
+
+
+def test_a_value_arrives_with_its_types():
+    reply = Reply((Row(Path("a"), {"b": {"digest": None}}, "new"),), (b"\0", 1), {"c"})
+    assert repr(crossed(Reply | None, reply)) == repr(reply)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (int, True),
+        (str, b""),
+        (list[str], "text"),
+        (tuple[int, int], [1]),
+        (Entry, {}),
+        (Entry, {"digest": "", "more": 1}),
+        (Row, ["a", {}, "middle"]),
+        (Row, {"path": "a"}),
+        (Reply | None, 0),
+    ],
+)
+def test_a_value_of_another_type_is_refused(kind, value):
+    with pytest.raises(Mismatch):
+        crossed(kind, value)
+
+
+def test_a_request_ships_what_it_imports_and_no_more():
+    files = shipping.files_for(description.__name__)
+    assert {"patchkit/errors.py", "patchkit/remote/package/manifest.py"} <= files.keys()
+    assert not [path for path in files if "/deploy/" in path or "/jobs/" in path]
+
+
+def test_remote_code_imports_only_in_the_form_that_shipping_follows():
+    for path, source in shipping.all_files().items():
+        lines = [line.strip() for line in source.decode().splitlines()]
+        odd = [line for line in lines if line.startswith(("from .", "import patchkit"))]
+        assert not odd or path.endswith("shipping.py"), path
+
+
+@pytest.mark.slow
+def test_a_fault_of_ours_is_not_blamed_on_the_host(local):
+    with pytest.raises(TypeError), connect(Host("box", python=str(local.root))) as connection:
+        assert connection.call(description.describe).version + 1
