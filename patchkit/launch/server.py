@@ -13,12 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from patchkit.errors import CheckFailed
-from patchkit.remote.logs import LaunchFailed as LaunchFailed
+from patchkit.remote.logs import ProcessFailed
 from patchkit.remote.processes import Supervised
 
 LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 29000)  # Below SGLang's default and the ports of outgoing connections.
 _READY = "ready to roll"
+
+
+class LaunchFailed(ProcessFailed):
+    """A server or a script did not start, died or took too long."""
 
 
 class Rejected(CheckFailed):

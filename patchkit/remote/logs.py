@@ -13,8 +13,8 @@ _POINTER = re.compile(r"\s*[~^]+\s*$")
 _WIDTH = 300
 
 
-class LaunchFailed(CheckFailed):
-    """A server or a script did not start, died or took too long."""
+class ProcessFailed(CheckFailed):
+    """The message is `what`, and the lines of `log` that say why."""
 
     def __init__(self, what: str, log: str = "") -> None:
         self.what, self.log = what, log

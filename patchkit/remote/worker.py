@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from patchkit.errors import PatchkitError
 from patchkit.remote import agent, framing, processes
-from patchkit.remote.logs import LaunchFailed
+from patchkit.remote.logs import ProcessFailed
 from patchkit.remote.protocol import Call, Caller
 from patchkit.remote.session import Session
 
@@ -27,7 +27,7 @@ serve_parent(int(sys.argv.pop()))
 _LOG_BYTES = 1 << 18
 
 
-class WorkerEnded(LaunchFailed):
+class WorkerEnded(ProcessFailed):
     """Its Python exited while a reply was due."""
 
 
@@ -39,7 +39,7 @@ class Worker(Caller):
         self._deadline = 0.0
 
     def nonsense(self, what: str) -> PatchkitError:
-        return LaunchFailed(f"Python sent {what}", self._output())
+        return ProcessFailed(f"Python sent {what}", self._output())
 
     def _tell(self, kind: str, value: Any) -> None:
         if self._session:
@@ -62,7 +62,7 @@ class Worker(Caller):
             if self._session:
                 self._session.require_connection()
             if time.monotonic() > self._deadline:
-                raise LaunchFailed(f"Python gave no answer in {self._timeout:g} s", self._output())
+                raise ProcessFailed(f"Python gave no answer in {self._timeout:g} s", self._output())
             if select.select([self._line], [], [], 0.1)[0]:
                 with suppress(ConnectionError):
                     if more := self._line.recv(size - len(data)):

@@ -18,7 +18,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from patchkit.errors import PatchkitError
 from patchkit.launch.runtime import Runtime
 from patchkit.remote.jobs.devices import DeviceNeeds, runtime_of
-from patchkit.remote.logs import LaunchFailed
+from patchkit.remote.logs import ProcessFailed
 from patchkit.remote.processes import unwinding_on_signals
 from patchkit.remote.protocol import annotations_of
 from patchkit.remote.session import Session
@@ -61,7 +61,7 @@ def run(session: Session, order: Order, runtime: Runtime) -> Any:
         except PatchkitError:
             raise
         except Exception as error:  # As likely in a series' smoke/ files as in patchkit.
-            raise LaunchFailed("the launch failed", traceback.format_exc()) from error
+            raise ProcessFailed("the launch failed", traceback.format_exc()) from error
 
 
 def choose_runtime(
