@@ -76,6 +76,7 @@ def jobs(release: str, folder: Path, host: Any) -> Iterator[Job]:
     yield Job("push", "rsync of the tree", 2, push, Side(upload, pristine_target))
     ansible = Side(_playbook(folder, host, workspace, package, target), pristine_target)
     yield Job("push", "Ansible copy", 0.2, push, ansible, most_runs=1)
+    yield _try_one_edit(release, workspace, host, spec, target)
 
     click = Side([sys.executable, "-c", "import click"])
     yield Job("--help", "import click", 2, Side([BIN / "patchkit", "--help"]), click)
@@ -112,6 +113,25 @@ def _after_one_edit(
             f"verify again, {name} edited", "compileall", target, side, compileall, most_runs=3
         )
         run(save)
+
+
+def _try_one_edit(release: str, workspace: Path, host: Any, spec: str, target: Path) -> Job:
+    """Against copying the file by hand. Neither side's import check or restart counts."""
+    path, numbers = "sglang/srt/speculative/ddtree/worker.py", itertools.count()
+    file = workspace / "snapshot" / "tree" / path
+
+    def edit() -> None:
+        with file.open("a") as stream:
+            stream.write(f"EDIT = {next(numbers)}\n")
+
+    by_hand = 'scp -q -F "$0" "$1" "$2:$3" && ssh -F "$0" "$2" true'
+    return Job(
+        "try a line of DDTree's worker",
+        "scp, then ssh",
+        3 if release == "0.5.11" else None,
+        Side(patchkit(workspace, "try", spec, "--json"), edit, _import_check_and_restart),
+        Side(["sh", "-c", by_hand, host.network.config, file, host.name, target / "worker.py"]),
+    )
 
 
 def _empty(folder: Path) -> None:
