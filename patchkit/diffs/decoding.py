@@ -63,10 +63,11 @@ def _read(commit: Commit) -> Patch:
     elif not commit.subject:
         _forbid_indented(lines, parts)
     message, first_line = commit.message, parts[0].line if parts else 1
-    empty = [part.name for part in parts if isinstance(part.flaw, EmptyHeader)]
+    last = {part.name: part for part in parts}.values()
+    notes = [
+        f"{p.name} has a header, but no change" for p in last if isinstance(p.flaw, EmptyHeader)
+    ]
     parts = [part for part in parts if not isinstance(part.flaw, EmptyHeader)]
-    changed = {part.name for part in parts}
-    notes = [f"{name} has a header, but no change" for name in empty if name not in changed]
     if message is None:
         if commit.subject and parts and not parts[0].from_git and parts[-1].from_git:
             raise BadInput(

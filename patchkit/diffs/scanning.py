@@ -81,9 +81,8 @@ class _Scanner:
         if self.is_repeated(part):
             self.announced = announced
             return
-        is_last = isinstance(part.flaw, EmptyHeader) and self.at_end()
-        if is_last and all(other.name != part.name for other in self.parts):
-            part.flaw = Flaw(_NO_HUNK, _UNIFIED_HINT)  # Here the patch was probably cut off.
+        if isinstance(part.flaw, EmptyHeader) and not self.is_complete(part):
+            part.flaw = Flaw(_NO_HUNK, _UNIFIED_HINT)
         names = {_base_name(name) for name in (part.old, part.new) if name}
         if announced and self.parts[-1] is announced and _base_name(announced.name) in names:
             self.parts.pop()
@@ -96,8 +95,19 @@ class _Scanner:
             not (part.hunks or part.blob) and header == self.lines[self.at : self.at + len(header)]
         )
 
-    def at_end(self) -> bool:
-        return not any(self.lines[at].strip() for at in range(self.at, len(self.lines)))
+    def is_complete(self, part: Part) -> bool:
+        """Whether a header with no change is all that there is of `part`.
+
+        Before other text, the change may lie beyond that text. At the end, it may be cut off.
+        """
+        filled = (at for at in range(self.at, len(self.lines)) if self.lines[at].strip())
+        if (at := next(filled, None)) is None:
+            return any(other.name == part.name for other in self.parts)
+        return (
+            self.lines[at].startswith(("diff -", "Index: "))
+            or hunks.starts_file(self.lines, at)
+            or hunks.starts_signature(self.lines, at)
+        )
 
     def git_part(self, part: Part) -> None:
         part.from_git = True

@@ -47,7 +47,16 @@ def test_a_header_that_says_nothing_is_skipped_and_named(run, header):
     assert_outcome("git-diff", differences(BASE, read_tree(run.package)))
 
 
-@pytest.mark.parametrize("rest", [b"", b"Look:\n@@ -1 +1 @@\n-a\n+b\n", b"-a\n+b\n"])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"",
+        b"x\nold mode 100644\nnew mode 100755\n",
+        b"\nnew file mode 100644\n",
+        b"Look:\n@@ -1 +1 @@\n-a\n+b\n",
+        b"-a\n+b\n",
+    ],
+)
 def test_a_header_whose_change_is_lost_or_astray_is_refused(rest):
     with pytest.raises(BadInput, match=r"truncated|malformed"):
         patched(EDIT + OTHER + rest)
