@@ -1,4 +1,4 @@
-"""Carry out one action on a tree, and judge a condition."""
+"""Run a step's codemod, diff or file copy on a tree, and evaluate its conditions."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from patchkit.errors import BadInput, DoesNotFit
 from patchkit.files import Changes, Files, Overlay, check_folders, read_file
-from patchkit.series.code import blaming, load_module, loaded_files
+from patchkit.series.code import load_module, loaded_files, locating_errors
 from patchkit.series.model import Action, Condition, Series
 
 
@@ -26,7 +26,7 @@ def changes_of(
         if not callable(codemod):
             raise BadInput(f"{action.codemod} has no function `apply`", "define `apply(tree)`.")
         try:
-            with blaming(series):
+            with locating_errors(series):
                 codemod(Tree(scratch))
         finally:
             if code is not None:

@@ -20,7 +20,7 @@ def load_module(series: Series, path: str | Path) -> ModuleType:
     """Run a file of the series afresh. It may import its neighbours with `from . import x`."""
     file = Path(os.path.abspath(series.folder / path))
     root, package = _package_of(series, file)
-    with blaming(series):
+    with locating_errors(series):
         check_size(file, file.stat().st_size)
         return load_by_location(package, file, root)
 
@@ -38,7 +38,7 @@ def _package_of(series: Series, file: Path) -> tuple[Path, str]:
 
 
 @contextmanager
-def blaming(series: Series) -> Iterator[None]:
+def locating_errors(series: Series) -> Iterator[None]:
     """Report a crash in the series' code by its file and line."""
     try:
         yield

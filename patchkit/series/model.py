@@ -127,7 +127,11 @@ def _step(table: Table) -> Step:
     if variants := _uniquely_named(table.tables("variant")):
         for kind in _KINDS:
             if kind in table:
-                raise table.error(kind, "stands beside variants", "make it a [[step.variant]] too.")
+                raise table.error(
+                    kind,
+                    "cannot be given together with variants",
+                    "make it a [[step.variant]] too.",
+                )
         actions = tuple(_variant(variant) for variant in variants)
     else:
         actions = (_action(table),)

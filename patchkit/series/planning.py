@@ -100,7 +100,7 @@ def _reuse(series: Series, step: Step, tree: Overlay, cache: StepCache) -> StepR
 
 
 def run_step(series: Series, step: Step, tree: Files, code: set[Path] | None = None) -> StepResult:
-    """Take the first variant whose conditions hold or, if it has none, that fits."""
+    """Run the first variant whose conditions hold. One without conditions is taken if it fits."""
     variant, misses = None, list[tuple[str | None, DoesNotFit]]()
     try:
         if not allows(tree, step.when, step.unless):
@@ -128,7 +128,7 @@ def run_step(series: Series, step: Step, tree: Files, code: set[Path] | None = N
 
 
 def _with_clash(result: StepResult, earlier: list[StepResult], base: Files) -> StepResult:
-    """Name the earlier step, if any, that took this one's place or made the same change."""
+    """Name the earlier step, if any, that changed the same lines or made the same change."""
     if isinstance(result.error, BadInput):
         return result
     if result.error is None and run_step(result.series, result.step, base) == result:

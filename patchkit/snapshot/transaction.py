@@ -195,27 +195,11 @@ def _clean_up_after_a_kill(workspace: Workspace) -> None:
 
 
 def _undo(workspace: Workspace) -> None:
-    """Safe to repeat. A file that was edited after the transaction wrote it stays as it is."""
+    """Play the log back. Safe to repeat."""
     folder, tree = _undo_folder(workspace), workspace.snapshot / "tree"
     lines = (folder / "log").read_text().split("\n")[:-1] if (folder / "log").exists() else []
     entries = [json.loads(line) for line in lines]
-    first: dict[str, dict[str, Any]] = {}
-    written: dict[str, set[str | None]] = {}
-    for entry in entries:
-        if "path" in entry:
-            first.setdefault(entry["path"], entry)
-            written.setdefault(entry["path"], set()).add(entry["written"])
-    for name, entry in reversed(first.items()):
-        path = Path(os.path.normpath(workspace.root / name))
-        for leftover in path.parent.glob(PARTIAL):
-            leftover.unlink()
-        with suppress(BadInput):  # Too large to be ours.
-            if _digest(_read(path)) in written[name]:
-                _put_back(path, entry["original"] and folder / entry["original"])
-        with suppress(OSError):
-            for parent in path.parents[: entry["new_folders"]]:
-                with suppress(FileNotFoundError):
-                    parent.rmdir()
+    _undo_writes(workspace, [entry for entry in entries if "path" in entry])
     if (tags := next((e["tags"] for e in entries if "tags" in e), None)) and tree.exists():
         git = SealedGit(tree)
         git.remove_stale_locks()
@@ -225,13 +209,46 @@ def _undo(workspace: Workspace) -> None:
     _discard_log(folder)
 
 
-def _put_back(path: Path, original: Path | None) -> None:
+def _undo_writes(workspace: Workspace, entries: list[dict[str, Any]]) -> None:
+    """A file that someone edited after the transaction wrote it stays as it is."""
+    first: dict[Path, dict[str, Any]] = {}
+    ours: set[Path] = set()
+    for entry in entries:
+        path = Path(os.path.normpath(workspace.root / entry["path"]))
+        first.setdefault(path, entry)
+        with suppress(BadInput):  # Too large to be ours.
+            ours |= {path} if _digest(_read(path)) == entry["written"] else set()
+    for folder in {path.parent for path in first}:
+        for leftover in folder.glob(PARTIAL):
+            leftover.unlink()
+    originals = {
+        path: _undo_folder(workspace) / entry["original"]
+        for path, entry in first.items()
+        if entry["original"]
+    }
+    # An edited series.toml may name the new files beside it, so those stay too.
+    edited = [
+        path.parent
+        for path in first.keys() - ours
+        if path.name == "series.toml" and _was_replaced(path, originals.get(path))
+    ]
+    for path, entry in reversed(first.items()):
+        if path in ours and path in originals and os.path.lexists(originals[path]):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(originals[path], path)
+        elif path in ours and path not in originals and not any(map(path.is_relative_to, edited)):
+            with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                path.unlink()
+        with suppress(OSError):
+            for parent in path.parents[: entry["new_folders"]]:
+                with suppress(FileNotFoundError):
+                    parent.rmdir()
+
+
+def _was_replaced(path: Path, original: Path | None) -> bool:
     if original is None:
-        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            path.unlink()
-    elif os.path.lexists(original):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(original, path)
+        return path.exists()
+    return original.exists() and _read(original) != _read(path)
 
 
 def _discard_log(folder: Path) -> None:

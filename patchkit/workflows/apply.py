@@ -54,6 +54,12 @@ def apply(
     with exclusive(workspace):
         snapshot, over = open_for_rebuild(workspace, discard_edits=discard_edits)
         before, named = snapshot.record, snapshot.named()
+        unrecorded = named is not None and named.series is None
+        if names is None and unrecorded and not (before.series or discard_edits):
+            raise BadInput(
+                "no series is applied, and snapshot/lock.toml is too old to name any",
+                "name them, as in `patchkit apply ddtree`.",
+            )
         stack = resolve(workspace, snapshot.wanted_series() if names is None else names)
         changed = discard_edits or bool(before.left_out) or before.fingerprint != fingerprint(stack)
         computed = _compute_or_explain(snapshot, stack, refresh=discard_edits) if changed else None

@@ -118,7 +118,7 @@ def _save(
             if not (why and why.strip()):
                 raise BadInput("a new step needs its reason", 'give it with --why "...".')
             step, end = step or editor.free_name(why), _tree_after(base, upto)
-            editor.add_diff(step, why, make_diff(end, _carried(rest, before.tree, end)))
+            editor.add_diff(step, why, make_diff(end, _rebased(rest, before.tree, end)))
 
         stack = resolve(workspace, names)
         after = compute(snapshot, stack)
@@ -137,7 +137,7 @@ def _on_current_series(edits: Changes, applied: Files, current: Files) -> Change
     """The series may have been edited, or may have grown, since the tree was built."""
     pending = {path: file for path, file in edits.items() if file != current.get(path)}
     try:
-        return _carried(pending, applied, current)
+        return _rebased(pending, applied, current)
     except DoesNotFit as error:
         raise DoesNotFit(
             f"the series are not as they were applied, and {error.message}",
@@ -165,7 +165,7 @@ def _amend(editor: Editor, result: StepResult, earlier: Files, edits: Changes, t
             "save them as a new step, or make the change in the step's own code.",
         )
     amended = Overlay(earlier, result.changes)
-    amended.update(_carried(edits, tree, amended))
+    amended.update(_rebased(edits, tree, amended))
     if amended.changes:
         editor.write(action.diff, make_diff(earlier, amended.changes))
     elif result.variant is None:
@@ -175,8 +175,8 @@ def _amend(editor: Editor, result: StepResult, earlier: Files, edits: Changes, t
         raise BadInput(f"the edits undo all of {result}", f"remove its variant from {MANIFEST}.")
 
 
-def _carried(changes: Changes, old: Files, new: Files) -> Changes:
-    """`changes`, which were made on `old`, as they come out on `new`."""
+def _rebased(changes: Changes, old: Files, new: Files) -> Changes:
+    """Rebase `changes` from the files `old` onto the files `new`."""
     moved = {path: file for path, file in changes.items() if old.get(path) != new.get(path)}
     scratch = Overlay(new)
     if moved:

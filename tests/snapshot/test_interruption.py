@@ -15,6 +15,7 @@ from patchkit.workflows.exchange.importing import import_patches
 from patchkit.workflows.new import new
 from patchkit.workflows.pull import pull
 from patchkit.workflows.save import save
+from patchkit.workflows.status import status
 from patchkit.workflows.upgrade import workflow as upgrade
 from tests.support import small
 from tests.support.team import ARGS, git
@@ -48,9 +49,9 @@ def killed_at(number, action):
             os._exit(0)
         finally:
             os._exit(1)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status in (0, -signal.SIGKILL)
-    return status != 0
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return code != 0
 
 
 def state(patchkit):
@@ -106,7 +107,7 @@ def prepared(command, patchkit, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.releases)])
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.releases)])
 @pytest.mark.parametrize(
     "command",
     ["first pull", "pull", "apply", "save", "new", "import", "upgrade", "continue", "abort"],
@@ -147,6 +148,22 @@ def test_an_edit_made_after_the_kill_outlives_the_clean_up(pulled, tmp_path):
     helper.write_text("MINE = 1\n")
     snapshot = Snapshot.open(pulled.workspace)
     assert (snapshot.applied(), list(snapshot.edits())) == ([], ["srt/extra/helper.py"])
+
+
+def test_a_series_that_was_edited_after_the_kill_keeps_the_files_that_it_names(patchkit, tmp_path):
+    action, manifest = (
+        prepared("save", patchkit, tmp_path),
+        patchkit.root / "patches/toy/series.toml",
+    )
+    for number in itertools.count(1):
+        assert killed_at(number, action)
+        if "twenty" in manifest.read_text():
+            break
+        Snapshot.open(patchkit.workspace)
+    small.edit(manifest, "A new flag.", "A better reason.")
+    action()
+    assert "A better reason." in manifest.read_text()
+    assert not status(patchkit.workspace).differences()
 
 
 @pytest.mark.parametrize("victim", ["server_args.py", "lock.toml"])

@@ -78,6 +78,7 @@ def test_the_defaults_of_git_3_change_no_id(pulled, tmp_path, wrap_git):
     pull(pulled.workspace, None)
     assert not reapply(pulled.workspace).differs_from_lock
     assert Snapshot.open(pulled.workspace).tag_ids() == before
+    save_edit(pulled, "twenty", "return 2", "return 20")
     git(pulled.package, "gc", "-q")  # It packs the refs too.
     unapply(pulled.workspace, None)
     assert git(pulled.package, "status", "--porcelain") == ""

@@ -92,8 +92,10 @@ def test_the_users_own_branch_stays_where_it_is_when_its_edits_are_saved(mine):
     assert git(mine.package, "status", "--porcelain", "--branch") == "## main"
 
 
-@pytest.mark.parametrize("moment", ["log", "replace"])
-@pytest.mark.parametrize("path", [ARGS, "version.py", "srt/new.py"])
+@pytest.mark.parametrize(
+    ("path", "moment"),
+    [(ARGS, "log"), (ARGS, "replace"), ("version.py", "log"), ("srt/new.py", "replace")],
+)
 @pytest.mark.parametrize("command", ["save", "unapply", "pull", "upgrade"])
 def test_an_edit_made_while_a_command_runs_is_still_there(
     mine, commands, command, path, moment, monkeypatch

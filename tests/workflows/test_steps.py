@@ -175,7 +175,7 @@ def lacks(number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", [1, 37, 64])
+@pytest.mark.parametrize("fault", [1, 37, pytest.param(64, marks=pytest.mark.releases)])
 def test_bisect_finds_a_fault_among_64_steps_in_at_most_8_runs(pulled, tmp_path, fault):
     many_steps(pulled, 64)
     before, runs = seen(pulled), tmp_path / "runs"

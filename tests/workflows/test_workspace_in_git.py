@@ -237,10 +237,13 @@ def test_a_clone_restores_a_host_that_was_pulled_with_its_hand_edits(patchkit, t
     assert small.read(second.package) == small.read(patchkit.package)
 
 
-def test_a_lock_of_format_1_is_read_and_gains_the_series_at_the_next_apply(first):
+def test_a_lock_of_format_1_is_read_and_gains_the_series_at_the_next_apply(first, tmp_path):
     lock = Lock.read(first.workspace.snapshot)
     fields = (f'{key} = "{getattr(lock, key)}"' for key in ("version", "origin", "content_hash"))
     (first.workspace.snapshot / "lock.toml").write_text("\n".join(["format = 1", *fields]))
+    commit(first)
+    with pytest.raises(BadInput, match="too old to name any"):
+        rebuilt(clone(first, tmp_path / "second"))
     current(first, whole=True)
     assert not reapply(first.workspace).changed
     assert Lock.read(first.workspace.snapshot) == lock
