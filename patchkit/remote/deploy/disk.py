@@ -6,10 +6,10 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _FEW = 8
 _AT_ONCE = 16
@@ -122,12 +122,13 @@ def remove(path: Path) -> None:
 
 
 def remove_tree(folder: Path) -> None:
-    # A twin copies the modes of the package's folders, and a read-only one cannot be emptied.
+    levels: dict[int, list[str]] = {}
     for parent, _, _ in os.walk(folder):
-        if not os.access(parent, os.W_OK):
+        levels.setdefault(parent.count(os.sep), []).append(parent)
+        if not os.access(parent, os.W_OK):  # A twin copies the modes of the package's folders.
             os.chmod(parent, 0o700)
-    if folder.is_dir():
-        shutil.rmtree(folder)
+    for depth in sorted(levels, reverse=True):
+        _side_by_side(shutil.rmtree, levels[depth])
 
 
 def prune(folder: Path, root: Path) -> None:
@@ -142,16 +143,7 @@ def prune(folder: Path, root: Path) -> None:
 
 
 def sync_files(paths: Iterable[Path]) -> None:
-    """Many at once, since each waits some milliseconds for the disk."""
-    files = list(paths)
-    if len(files) < _FEW:
-        for path in files:
-            _sync(path)
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        list(pool.map(_sync, files))
+    _side_by_side(_sync, list(paths))
 
 
 def sync_folder(folder: Path) -> None:
@@ -165,3 +157,15 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _side_by_side(action: Callable[[Any], None], paths: Sequence[Path | str]) -> None:
+    """For actions that each wait some milliseconds for the disk, as fsync and rmdir do."""
+    if len(paths) < _FEW:
+        for path in paths:
+            action(path)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(action, paths))

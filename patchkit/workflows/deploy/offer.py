@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from patchkit.errors import Refused
 from patchkit.files import Changes, File
 from patchkit.hosts import memo
 from patchkit.remote.deploy.compatibility import Release
 from patchkit.remote.deploy.store import Content, DeployedFile, OfferedStep
 from patchkit.remote.package import manifest
-from patchkit.series import find
 from patchkit.snapshot import Snapshot
 from patchkit.snapshot.step_digests import step_digests
 from patchkit.workflows.deploy.live import tests_of
+from patchkit.workflows.tree_state import TreeState, require_current
 from patchkit.workflows.verify.gate import require_static_pass, require_verified
 from patchkit.workflows.verify.receipts import CPU_DOES_NOT_SHOW
 from patchkit.workspace import Workspace
@@ -33,24 +32,23 @@ class Offer:
 def make_offer(workspace: Workspace, *, skip_launch: bool) -> Offer:
     """Refuses a tree that has unsaved edits, or that lacks the receipt it needs."""
     snapshot = Snapshot.open(workspace)
-    receipt = require_verified(workspace, snapshot, skip_launch=skip_launch)
+    state = require_current(snapshot, whole=True)
+    receipt = require_verified(workspace, snapshot, skip_launch, state)
     unproven = None
     if not receipt.launched:
         unproven = NEVER_LAUNCHED
     elif receipt.device != "cuda":
         unproven = f"this tree was launched only on a CPU, which does not show {CPU_DOES_NOT_SHOW}"
     card = receipt.card or (receipt.device_name if receipt.device == "cuda" else None)
-    return _offer(snapshot, {}, unproven, scratch=False, card=card)
+    return _offer(snapshot, state, unproven, scratch=False, card=card)
 
 
 def make_scratch_offer(workspace: Workspace) -> Offer:
     """The tree as it stands, unsaved edits included, once it has passed the static checks."""
     snapshot = Snapshot.open(workspace)
-    edits = snapshot.edits()
-    report = require_static_pass(workspace)
-    if (report.tree_id, snapshot.edits()) != (snapshot.tree_id, edits):
-        raise Refused("the tree changed while it was being checked", "run it again.")
-    return _offer(snapshot, edits, NEVER_LAUNCHED, scratch=True)
+    state = require_current(snapshot)
+    require_static_pass(snapshot, state)
+    return _offer(snapshot, state, NEVER_LAUNCHED, scratch=True)
 
 
 def tree_id_with(snapshot: Snapshot, edits: Changes) -> str:
@@ -64,13 +62,14 @@ def tree_id_with(snapshot: Snapshot, edits: Changes) -> str:
 
 def _offer(
     snapshot: Snapshot,
-    edits: Changes,
+    state: TreeState,
     unproven: str | None,
     *,
     scratch: bool,
     card: str | None = None,
 ) -> Offer:
     workspace, head = snapshot.workspace, snapshot.head()
+    edits, stack = state.edits, state.stack
     contents = {}
 
     def content(file: File | None) -> Content | None:
@@ -92,7 +91,6 @@ def _offer(
         steps.append(
             OfferedStep(series="", name="unsaved edits", digest=_digest(edits), paths=sorted(edits))
         )
-    stack = [find(workspace, name) for name in snapshot.applied()]
     release = Release(
         version=snapshot.lock.version,
         base=manifest.summary(base),

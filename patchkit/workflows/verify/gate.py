@@ -5,18 +5,26 @@ from __future__ import annotations
 from patchkit import progress
 from patchkit.errors import CheckFailed, Refused
 from patchkit.snapshot import Snapshot
-from patchkit.workflows.tree_state import require_current
+from patchkit.workflows.tree_state import TreeState, require_current
 from patchkit.workflows.verify import receipts
+from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workflows.verify.receipts import Receipt
-from patchkit.workflows.verify.workflow import Report, verify
+from patchkit.workflows.verify.workflow import Report, verify_state
 from patchkit.workspace import Workspace
 
 
 def require_verified(
-    workspace: Workspace, snapshot: Snapshot, skip_launch: bool = False
+    workspace: Workspace,
+    snapshot: Snapshot,
+    skip_launch: bool = False,
+    state: TreeState | None = None,
 ) -> Receipt:
-    """The tree's receipt. If it has none, the static rungs are run first."""
-    stack, tree_id = require_current(snapshot, whole=True).stack, snapshot.tree_id
+    """The tree's receipt. If it has none, the static rungs are run first.
+
+    `state` is for a caller that has run `require_current(snapshot, whole=True)` already.
+    """
+    state = state or require_current(snapshot, whole=True)
+    stack, tree_id = state.stack, snapshot.tree_id
     for failure in receipts.failed_launches(workspace, tree_id):
         if not skip_launch:
             raise Refused(
@@ -25,7 +33,9 @@ def require_verified(
                 "a launch as strong as that one, or pass --skip-launch.",
             )
         progress.warn(f"on this tree, {failure}")
-    receipt = receipts.find(workspace, tree_id, stack) or require_static_pass(workspace).receipt
+    receipt = (
+        receipts.find(workspace, tree_id, stack) or require_static_pass(snapshot, state).receipt
+    )
     if receipt is None or receipt.tree_id != tree_id:
         raise Refused("the tree changed while it was being verified", "run it again.")
     unsmoked = [
@@ -41,9 +51,9 @@ def require_verified(
     return receipt
 
 
-def require_static_pass(workspace: Workspace) -> Report:
-    """Run the static rungs on the tree as it is on disk, and raise unless they pass."""
-    report = verify(workspace)
+def require_static_pass(snapshot: Snapshot, state: TreeState) -> Report:
+    """Run the static rungs on the tree with its unsaved edits, and raise unless they pass."""
+    report = verify_state(snapshot, state, False, LaunchOptions())
     if report.passed:
         return report
     failed = (rung for rung in report.rungs if rung.failed)

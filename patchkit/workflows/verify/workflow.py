@@ -16,7 +16,7 @@ from patchkit.series import Series
 from patchkit.series.hashing import tests_hash
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.blame import blame_lines_in
-from patchkit.workflows.tree_state import require_current
+from patchkit.workflows.tree_state import TreeState, require_current
 from patchkit.workflows.verify import receipts
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workflows.verify.receipts import FailedLaunch, Receipt
@@ -51,11 +51,22 @@ def verify(
     on_rung: Callable[[Rung], object] | None = None,
 ) -> Report:
     """Judge the tree as it is on disk. A rung that fails is in the report; it does not raise."""
-    from patchkit.workflows.verify import static
-
     options = (options or LaunchOptions()).checked().with_service(workspace)
     snapshot = Snapshot.open(workspace)
-    state, tree = require_current(snapshot), snapshot.head()
+    return verify_state(snapshot, require_current(snapshot), launch, options, on_rung)
+
+
+def verify_state(
+    snapshot: Snapshot,
+    state: TreeState,
+    launch: bool,
+    options: LaunchOptions,
+    on_rung: Callable[[Rung], object] | None = None,
+) -> Report:
+    """As `verify`, for a caller that has read the tree and will ship exactly that."""
+    from patchkit.workflows.verify import static
+
+    workspace, tree = snapshot.workspace, snapshot.head()
     tree.update(state.edits)
     report = Report(
         snapshot.lock.version,
