@@ -10,20 +10,25 @@ import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
 from patchkit.files import File, check_path
 from patchkit.hosts.connection import Connection
-from patchkit.remote.deploy.listing import Listing, contents
-from patchkit.remote.deploy.listing import listing as list_package
 from patchkit.remote.package.description import Description, describe
+
+if TYPE_CHECKING:
+    from patchkit.remote.deploy.listing import Listing
 
 MAX_FILES = 100_000
 MAX_BYTES = 2 << 30
 
 
 def read_listing(connection: Connection) -> Listing:
+    # Imported late: a pull that finds nothing changed needs none of the deployment's code.
+    from patchkit.remote.deploy.listing import listing as list_package
+
     listing = connection.call(list_package)
     paths = {*listing.files, *listing.pristine, *listing.deployed}
     if len(paths) > MAX_FILES or listing.size > MAX_BYTES:
@@ -90,6 +95,8 @@ class Download:
 
     def _receive(self) -> Iterator[None]:
         """Pause after each content but the last, so that nothing can fail once all are here."""
+        from patchkit.remote.deploy.listing import contents
+
         wanted = [(path, digest) for digest, path in self._wanted.items()]
         batches = self._connection.stream(contents, wanted)
         start, end, hasher = 0, 0, hashlib.sha256()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from patchkit import progress
 from patchkit.errors import PatchkitError, Refused
@@ -14,12 +15,14 @@ from patchkit.hosts.config import find_host
 from patchkit.hosts.connection import connect
 from patchkit.hosts.memo import Entries
 from patchkit.hosts.reading import Download, HashedFiles, read_description, read_listing
-from patchkit.remote.deploy.listing import Listing
 from patchkit.remote.errors import indent
 from patchkit.remote.package import description, manifest
 from patchkit.remote.redact import printable
 from patchkit.snapshot import Lock
 from patchkit.workspace import Workspace
+
+if TYPE_CHECKING:
+    from patchkit.remote.deploy.listing import Listing
 
 
 @contextmanager

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patchkit.errors import BadInput, Refused, Unreachable
-from patchkit.hosts import reading
+from patchkit.hosts import bootstrap, reading
 from patchkit.hosts.connection import connect, dial_ahead
 from patchkit.hosts.host import Host
 from patchkit.remote import framing, shipping
 from patchkit.remote.redact import printable
 from patchkit.workflows.pull import pull
-from tests.support.deploying import Service, configure, contents, mood
+from tests.support.deploying import Service, configure, contents, find_python, mood
 from tests.support.ssh import make_venv, wait_until
 
 over_ssh = pytest.mark.ssh
@@ -40,6 +40,19 @@ def test_several_environments_are_listed_with_how_they_were_found(patchkit, host
     assert f"ct200:{conda.root}  (a usual place)" in listing
     assert f"ct200:{hidden.root}  (running)" in listing
     assert f"ct200:{on_path.root}  (on PATH)" in listing
+
+
+@over_ssh
+@pytest.mark.releases
+def test_python_3_8_can_find_the_running_servers_environment(host, tiny_wheel, monkeypatch):
+    start = f"exec {find_python('3.8')} -B -c {{loader}} {{nonce}}"
+    monkeypatch.setattr(bootstrap, "_ANY_PYTHON", start)
+    hidden = make_venv(host.home / "far/far/away", tiny_wheel)
+    service = Service(host, hidden)
+    service.start()
+    with connect(Host("ct200", "ct200")) as connection:
+        assert connection.python == str(hidden.python)
+    service.stop()
 
 
 @over_ssh

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import stat
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from patchkit.errors import BadInput
 from patchkit.remote.limits import check_size
 from patchkit.remote.package.walk import files_in
 
-Manifest = dict[str, str]
+Manifest = typing.Dict[str, str]  # noqa: UP006 - discovery imports this on Python 3.8.
 """SHA-256 in hex, by path inside the package."""
 
 _COMPILED = re.compile(r"\.so(\.\d+)*$")
@@ -43,7 +44,7 @@ def stamp(info: os.stat_result) -> tuple[int, ...]:
     return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
 
 
-@functools.cache
+@functools.lru_cache(None)
 def _hash_once(path: str, stamp: tuple[int, ...]) -> str | None:
     return file_hash(path)
 
