@@ -42,7 +42,11 @@ def prepare(launch: Launch) -> Setup:
     flags += server_flags.for_radix_cache(launch, chosen, wanted=full)
     # Without the radix cache, a hybrid model needs no other flag on any release.
     tree = [*chosen.flags("DDTREE"), NO_RADIX_CACHE]
-    bad_values = [(BUDGET, "0"), ("--speculative-ddtree-schedule", "8:16,4:64")]
+    bad_values = [
+        (BUDGET, "0"),
+        ("--speculative-ddtree-schedule", "8:16,4:64"),
+        ("--speculative-ddtree-attention-backend", "torch_native"),
+    ]
     no_drafter = ["--speculative-algorithm", "DDTREE", NO_RADIX_CACHE]
     return Setup(
         chosen.target,
@@ -51,8 +55,6 @@ def prepare(launch: Launch) -> Setup:
         refuses=[
             Case(no_drafter, says="--speculative-draft-model-path"),
             *(Case([*tree, flag, value], says=flag) for flag, value in bad_values),
-            # For some models SGLang refuses this backend first, in words of its own.
-            Case([*tree, "--attention-backend", "torch_native"], says="attention backend"),
         ],
         state=chosen,
         tokenizer=full,
