@@ -185,8 +185,7 @@ class Runtime:
                     command, env=environ, cwd=scratch, stdout=log, stderr=log
                 ) as process,
             ):
-                key = Command(tuple(words)).value_of("--api-key")
-                server = Server(process, port, log_file, timeout or self.timeout, key)
+                server = Server(process, port, log_file, timeout or self.timeout, words)
                 try:
                     yield server
                 finally:

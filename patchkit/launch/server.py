@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from patchkit.errors import CheckFailed
+from patchkit.remote.launch_command.command import Command
 from patchkit.remote.logs import ProcessFailed
 from patchkit.remote.processes import Supervised
 
@@ -50,13 +51,15 @@ class Server:
         port: int,
         log_file: Path,
         timeout: float,
-        api_key: str | None = None,
+        flags: Sequence[str] = (),
     ) -> None:
         self.pid, self.port, self.url = process.command_pid, port, f"http://{LOOPBACK}:{port}"
         self._process, self._log_file, self._timeout = process, log_file, timeout
         self._last_log, self._stopped = "", False
         self._headers = {"Content-Type": "application/json"}
-        if api_key:
+        command = Command(tuple(flags))
+        self._logs_ready = (command.value_of("--log-level") or "info").lower() in ("debug", "info")
+        if api_key := command.value_of("--api-key"):
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def log(self) -> str:
@@ -81,7 +84,13 @@ class Server:
         self._process.stop()
 
     def is_ready(self) -> bool:
-        return _READY in self.log() and self._is_listening()
+        if self._logs_ready:  # The cheaper sign: /health makes some releases generate a token.
+            return _READY in self.log() and self._is_listening()
+        if self._is_listening():
+            with suppress(Rejected):
+                self.get("/health")
+                return True
+        return False
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._timeout

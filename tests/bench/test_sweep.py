@@ -38,9 +38,12 @@ def server(model, flags):
     """Its flags are the requests that it takes at once, if given, and its tokens a step."""
     width, requests = int(flags[-1]), int(flags[0])
     if width * requests > 50:
-        raise LaunchFailed("out of memory", "RuntimeError: Not enough memory.")
+        raise LaunchFailed("it exited", "RuntimeError: Not enough memory.")
     if (width, requests) == (BUGGY, 2):
-        raise LaunchFailed("it crashed", "IndexError: 2")
+        raise LaunchFailed(
+            "it crashed",
+            "autotune skipped: not enough memory\nTraceback (most recent call last):\nIndexError",
+        )
 
     def generate(prompt, sampling):
         tokens = sampling["max_new_tokens"]

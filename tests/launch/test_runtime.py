@@ -47,8 +47,8 @@ def test_the_tree_wins_over_an_installed_sglang(runtime, tmp_path):
 @pytest.mark.parametrize(
     ("call", "outcome"),
     [
-        ("edit('sglang.*.server_args', 'return 1', 'return 5')", "5\n"),
-        ("edit('sglang.*.server_args', 'return 9', 'return 5')", ""),
+        ("edit_where_found('sglang.*.server_args', 'return 1', 'return 5')", "5\n"),
+        ("rewrite('sglang.*.server_args', lambda source: 1 / 0)", ""),
         ("no_such_hook()", ""),
     ],
 )
@@ -101,3 +101,14 @@ def test_each_rank_of_a_cpu_server_is_given_a_core(runtime):
     small.source(runtime.tree, toy_server.FILES)
     with runtime.server("toy", ["--tp-size", "2"]) as server:
         assert server.generate([1])["environ"]["SGLANG_CPU_OMP_THREADS_BIND"] == "0|0"
+
+
+def test_a_server_that_is_told_to_log_little_is_still_seen_to_be_ready(runtime):
+    health = (
+        "    def do_GET(self):\n        self.send_response(200)\n        self.end_headers()\n\n"
+    )
+    quiet = toy_server.HTTP_SERVER.replace('print("ready to roll")', "pass")
+    quiet = quiet.replace("    def do_POST", f"{health}    def do_POST")
+    small.source(runtime.tree, toy_server.FILES | {"srt/entrypoints/http_server.py": quiet})
+    with runtime.server("toy", ["--log-level=warning"], timeout=60) as server:
+        assert server.generate([1])["answer"] == 42

@@ -111,6 +111,17 @@ def test_like_service_takes_its_models_and_flags_but_not_its_key(launch_on, serv
     assert seen["served"]["environ"]["CUDA_VISIBLE_DEVICES"] == "0,1"
 
 
+def test_bench_like_the_service_still_sizes_its_own_pools(toy, launch_on, service, tmp_path):
+    small.edit(tmp_path / "start.sh", "--page-size 64", "--max-running-requests 48")
+    tell = "def prepare(launch, request):\n    raise ValueError([launch.model, *launch.flags])\n"
+    own = {"smoke/smoke.py": SMOKE, "smoke/bench.py": tell}
+    toy_series(toy, {"jit/add.cuh": ""}, own)
+    launch_on(**service)
+    said = toy("bench", "--on", "box", "--like-service", status=1).stderr
+    assert "big', '--tp', '2', '--speculative-draft-model-quantization', 'unquant']" in said
+    assert "left out: --port --api-key --speculative-algorithm --max-running-requests" in said
+
+
 def test_like_service_needs_a_service(toy, box):
     for place, says in [(["--on", box.root], "no single launch command"), ([], "needs --on")]:
         assert says in toy("verify", "--launch", "--like-service", *place, status=2).stderr

@@ -28,20 +28,14 @@ def after_import(module: str, callback: Callable[[Any], object]) -> None:
     _callbacks.append((module, callback))
 
 
-def edit(module: str, old: str, new: str) -> None:
-    """Replace text in a module of SGLang's. Importing it fails if the text is not there."""
-
-    def replace(source: str) -> str:
-        if old not in source:
-            raise RuntimeError(f"cannot edit {module}: it does not hold {old!r}")
-        return source.replace(old, new)
-
-    _rewrites.append((module, replace))
+def rewrite(module: str, change: Callable[[str], str]) -> None:
+    """Change the source of a module of SGLang's before it is compiled."""
+    _rewrites.append((module, change))
 
 
 def edit_where_found(module: str, pattern: str, new: str) -> None:
     """Replace a regular expression, in the releases that have it."""
-    _rewrites.append((module, lambda source: re.sub(pattern, new, source)))
+    rewrite(module, lambda source: re.sub(pattern, new, source))
 
 
 def _is_sglang(name: str) -> bool:
@@ -80,9 +74,9 @@ class _Loader(SourceFileLoader):
         if not _is_sglang(self.name):
             return super().get_code(fullname)
         source = original = decode_source(self.get_data(self.path))
-        for pattern, rewrite in _rewrites:
+        for pattern, change in _rewrites:
             if fnmatchcase(self.name, pattern):
-                source = rewrite(source)
+                source = change(source)
         if source != original:  # Triton reads a kernel's text through linecache.
             linecache.cache[self.path] = (len(source), None, source.splitlines(True), self.path)
         return self._compile(source)

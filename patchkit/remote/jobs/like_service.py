@@ -13,13 +13,12 @@ from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 
 _DRAFT_FLAGS = ("--speculative-draft-model-path", "--speculative-draft-model")
-# Addresses, cards and files that the running service holds.
+# The starts of the flags for the running service's own addresses, cards and logs.
 _TAKEN = (
     *("--host", "--port", "--nccl-port", "--dist-init-addr", "--nccl-init-addr", "--grpc-"),
     *("--ssl-", "--enable-ssl", "--base-gpu-id", "--gpu-id-step", "--config", "--kv-events-config"),
     *("--crash-dump-folder", "--log-requests", "--export-metrics-to-file", "--otlp-"),
-    "--enable-trace",
-    "--log-level",  # A launch waits for the line in the log that says "ready".
+    *("--enable-trace", "--log-level"),
 )
 # These describe the drafter. The series chooses the algorithm, and its other settings.
 _OF_THE_DRAFTER = ("--speculative-draft-", "--speculative-dflash-")

@@ -1,4 +1,4 @@
-"""The outcome of one rung of the ladder."""
+"""The outcome of one of `verify`'s checks, which are called rungs."""
 
 from __future__ import annotations
 

@@ -24,6 +24,8 @@ from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workspace import Workspace
 
 _PATIENCE = 1800  # Seconds for a start or a request; large models load slowly.
+# A sweep sizes each server for its concurrency, and lowers that where memory is short.
+_POOL_SIZES = ("--max-running-requests", "--max-mamba-cache-size", "--max-total-tokens")
 _LONGEST = 48 * 3600  # Each start and request has a time limit of its own.
 
 
@@ -42,7 +44,7 @@ def bench(
     workspace: Workspace, options: BenchOptions, launch: LaunchOptions
 ) -> tuple[Results, list[Path]]:
     """The results, and the files that hold them. Outputs that disagree are in the results."""
-    launch = launch.checked().with_service(workspace)
+    launch = launch.checked().with_service(workspace, without=_POOL_SIZES)
     texts = read_prompts(options.prompts) if options.prompts else []
     snapshot = Snapshot.open(workspace)
     series = _series_to_sweep(require_current(snapshot).stack, options.series)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -56,8 +57,11 @@ class LaunchOptions:
             draft=locate_model("--draft", self.draft),
         )
 
-    def with_service(self, workspace: Workspace) -> LaunchOptions:
-        """With --like-service, the service's models and flags, under those that were given."""
+    def with_service(self, workspace: Workspace, without: Sequence[str] = ()) -> LaunchOptions:
+        """With --like-service, the service's models and flags, under those that were given.
+
+        The service's flags that `without` names are left out.
+        """
         if not (self.like_service and self.on):
             return self
         from patchkit.hosts.config import find_host
@@ -71,12 +75,15 @@ class LaunchOptions:
             self,
             model=self.model or found.model,
             draft=self.draft or (None if self.model else found.draft),  # It fits only its model.
-            flags=Command(found.flags).edited(self.flags).flags,
+            flags=Command(found.flags).edited(self.flags, without).flags,
             like_service=False,
         )
         draft = ["--draft", options.draft] if options.draft else []
         words = ["--model", str(options.model), *draft, "--", *options.masked_flags()]
-        left_out = f"\n  left out: {' '.join(found.left_out)}" if found.left_out else ""
+        names = " ".join(
+            [*found.left_out, *(n for n, *_ in flag_groups(found.flags) if n in without)]
+        )
+        left_out = f"\n  left out: {names}" if names else ""
         progress.say("like the service", "cyan", printable(shlex.join(words) + left_out))
         return options
 

@@ -19,7 +19,11 @@ from patchkit.remote.loading import load_by_location
 
 TOKENS = {"cpu": 32, "cuda": 256}
 WARM_UP_TOKENS = 4  # Enough to compile each kernel and to reach every buffer.
-_NO_ROOM = re.compile(r"not enough (gpu )?memory|out of memory|OutOfMemoryError", re.IGNORECASE)
+# How torch and the releases of SGLang say that memory is short.
+_NO_ROOM = re.compile(
+    r"(?i)not enough (gpu )?memory|out ?of ?memory|no gpu memory|state cache is too small"
+    r"|Error: .*mem.fraction.static"
+)
 
 
 class BenchRequest(NamedTuple):
@@ -91,7 +95,7 @@ def _start(
         try:
             return stack.enter_context(job.runtime.server(model, [*sizes, *arm.flags])), most
         except LaunchFailed as error:
-            if not (loads and arm.sized_for and _NO_ROOM.search(error.log)):
+            if not (loads and arm.sized_for and _NO_ROOM.search(error.message)):
                 raise
 
 
