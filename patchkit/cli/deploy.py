@@ -109,7 +109,7 @@ def try_(
     workspace: Workspace, host: str, undo: bool, follow: bool, as_json: bool, **options: Any
 ) -> None:
     """Deploy the tree as it stands, until the next try or push."""
-    from patchkit.cli.host_reports import echo, print_results
+    from patchkit.cli.host_reports import print_log, print_results
     from patchkit.errors import BadInput
     from patchkit.workflows.deploy.logs import read_log
     from patchkit.workflows.deploy.push import try_on
@@ -120,8 +120,7 @@ def try_(
     log = read_log(workspace, host, _LOG_LINES, follow=True) if follow else ()
     results = (undo_try if undo else try_on)(workspace, host, _rollout(**options))
     print_results(results, "undo" if undo else "try", as_json)
-    for line in log:
-        echo(line)
+    print_log(log)
 
 
 @click.command(epilog=example("patchkit logs ct200", "patchkit logs ct200 -f"))
@@ -138,11 +137,10 @@ def try_(
 @pass_workspace
 def logs(workspace: Workspace, host: str, follow: bool, lines: int) -> None:
     """Show the log of a host's service, with secrets masked."""
-    from patchkit.cli.host_reports import echo
+    from patchkit.cli.host_reports import print_log
     from patchkit.workflows.deploy.logs import read_log
 
-    for line in read_log(workspace, host, lines, follow=follow):
-        echo(line)
+    print_log(read_log(workspace, host, lines, follow=follow))
 
 
 @click.command(epilog=example('patchkit adopt ct200 --series myfixes --why "Stops the OOM."'))

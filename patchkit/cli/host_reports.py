@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from patchkit.workflows.deploy.host_status import HostStatus
     from patchkit.workflows.deploy.live import LiveReport
 
+_LOG_WIDTH = 1 << 15  # SGLang logs all its arguments in one line.
 _DONE = {"push": "deployed", "try": "trying", "rollback": "rolled back to", "undo": "back to"}
 _UNCHANGED = {
     "push": "up to date",
@@ -38,6 +39,11 @@ _FLAG_PROBLEMS = {
 
 def echo(text: str) -> None:
     click.echo(printable(text))
+
+
+def print_log(lines: Iterable[str]) -> None:
+    for line in lines:
+        click.echo(printable(line, _LOG_WIDTH))
 
 
 def print_results(results: Sequence[HostResult], command: str, as_json: bool) -> None:
@@ -108,7 +114,8 @@ def _result_lines(result: HostResult, command: str, alone: bool) -> Iterator[str
         yield f"{result.host}: would change {files} in {result.package}, and then has {runs}"
         yield from (f"  {action} {path}" for path, action in result.files.items())
     elif alone and result.outcome == "unchanged":
-        yield f"{result.host}: {_UNCHANGED[command]}; it has {runs}"
+        has = f"it has {runs}" if result.series else "its history names no series"
+        yield f"{result.host}: {_UNCHANGED[command]}; {has}"
     elif alone:
         yield f"{result.host}: {_DONE[command]} {runs} ({files} changed in {result.package})"
     if result.flags != result.flags_before:

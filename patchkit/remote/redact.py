@@ -49,8 +49,8 @@ def redact_flags(flags: Sequence[str]) -> list[str]:
     ]
 
 
-def printable(text: str) -> str:
+def printable(text: str, width: int = 2000) -> str:
     """A host's text, without secrets or anything that would steer a terminal."""
     # The cuts keep the patterns' time in bounds.
-    lines = (line[:2000] for line in text[: 1 << 16].split("\n"))
+    lines = (line[:width] for line in text[: 1 << 16].split("\n"))
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", redact("\n".join(lines)))

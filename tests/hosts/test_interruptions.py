@@ -114,7 +114,7 @@ def test_killed_at_every_filesystem_operation(
         ("flags alone", None),
         ("rollback", "journal"),
         ("try", "exchange"),
-        ("try --undo", "exchange"),
+        pytest.param("try --undo", "exchange", marks=pytest.mark.releases),
     ],
 )
 def test_after_any_kill_the_unit_can_start_and_the_next_command_aligns_flags_and_files(

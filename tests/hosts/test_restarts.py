@@ -149,3 +149,24 @@ def test_a_unit_that_systemd_lacks_stops_the_push_before_it_changes_anything(toy
     box.configure(toy, python=box.venv.root, unit="-sglang")
     assert "systemd has no unit -sglang" in toy("push", "ct", status=2).stderr
     assert mood(box.venv) == "stock"
+
+
+def test_a_program_of_the_users_own_that_starts_sglang_is_watched_too(toy, box):
+    program = box.machine.folder / "serve.py"
+    program.write_text(
+        "import runpy\nrunpy.run_module('sglang.launch_server', run_name='__main__')\n"
+    )
+    box.machine.start_unit(f"ExecStart={box.venv.python} {program} $PATCHKIT_FLAGS")
+    box.configure(toy, python=box.venv.root, flags=["--served-model-name", "mine"])
+    assert report(toy, "push", "ct")["healthy"]
+    assert (box.machine.get(), box.machine.flags()) == ("toyed", ["--served-model-name", "mine"])
+    assert report(toy, "push", "ct")["outcome"] == "unchanged"
+
+
+def test_when_the_second_unit_fails_both_go_back(toy, box):
+    box.start()
+    box.machine.start_unit(f"ExecStart={box.launch} --port 30001", "second", 30001)
+    configure(toy, "ct", **box.settings())
+    configure(toy, "ct2", **box.settings("second", 30001, flags=["--served-model-name", "fatal"]))
+    assert toy("push", "ct", "ct2", status=1).stderr.count("second stopped after the restart") == 1
+    assert [box.machine.get(port) for port in (30000, 30001)] == ["stock", "stock"]

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.remote.launch_command.unit import UnitFile, read_unit
+from patchkit.remote.launch_command.unit import UnitSettings, read_unit
 
 SERVER = "/v/bin/python -m sglang.launch_server"
 PATH = Path("sglang@1.service")
@@ -10,7 +10,7 @@ HEAD = '[Service]\nEnvironment="MORE=--tp 2" MOOD=calm\nExecStart='
 
 
 def rewritten(start, *flags):
-    lines = UnitFile.parse(PATH, HEAD + start).with_flags(flags)
+    lines = UnitSettings.parse(PATH, HEAD + start).with_flags(flags)
     return lines and lines[0]
 
 

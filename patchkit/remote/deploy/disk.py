@@ -16,6 +16,8 @@ _AT_ONCE = 16
 
 
 class Rights(NamedTuple):
+    """A file's mode and owner."""
+
     mode: int
     user: int
     group: int
@@ -36,7 +38,7 @@ class Rights(NamedTuple):
         return self._replace(mode=plain | (plain & 0o444) >> 2 if executable else plain)
 
     def give(self, target: Path | str | int) -> None:
-        """Only root can give a file away; `may_give` tells beforehand."""
+        """Set them on `target`. Only root can change the owner; `may_give` tells beforehand."""
         try:
             os.chown(target, self.user, self.group)
         except OSError as error:

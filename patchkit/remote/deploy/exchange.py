@@ -1,4 +1,4 @@
-"""Swap a folder for a changed twin in one atomic step."""
+"""Swap a folder in one atomic step for its twin: a copy made of hard links, then changed."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from patchkit.errors import CheckFailed
 from patchkit.remote import probe, shipping
-from patchkit.remote.deploy.plan import Change
+from patchkit.remote.deploy.plan import FileChange
 from patchkit.remote.environ import environ_with, transferable
 from patchkit.remote.errors import indent
 from patchkit.remote.logs import telling_lines
@@ -28,7 +28,7 @@ _ALGORITHM = "--speculative-algorithm"
 Reply = TypeVar("Reply")
 
 
-def require_compiling(session: Session, changes: Sequence[Change]) -> None:
+def require_compiling(session: Session, changes: Sequence[FileChange]) -> None:
     problems = []
     for change in changes:
         if change.data is not None and change.path.endswith(".py"):
@@ -49,7 +49,7 @@ def require_compiling(session: Session, changes: Sequence[Change]) -> None:
 
 def try_tree(
     session: Session,
-    changes: Sequence[Change],
+    changes: Sequence[FileChange],
     flags: Sequence[tuple[str, str]],
     *,
     imports: bool,
@@ -157,7 +157,7 @@ def _judge(session: Session, broken: Mapping[str, tuple[str, Raised | None, Rais
         session.warn(f"could not check the import of {modules[0]}{others}: {reason}")
 
 
-def _modules(changes: Sequence[Change]) -> dict[str, str]:
+def _modules(changes: Sequence[FileChange]) -> dict[str, str]:
     """The modules to import, each with the one that stands for it in the old tree."""
     changed = {change.path: change for change in changes if change.path.endswith(".py")}
     modules = {PACKAGE: PACKAGE} if changed else {}
@@ -167,7 +167,7 @@ def _modules(changes: Sequence[Change]) -> dict[str, str]:
     return modules
 
 
-def _with_bytecode(package: Path, changes: Sequence[Change]) -> dict[str, bytes | None]:
+def _with_bytecode(package: Path, changes: Sequence[FileChange]) -> dict[str, bytes | None]:
     """The changed files with the very bytecode that the switch will put beside them."""
     files = {change.path: change.data for change in changes}
     for change in changes:

@@ -1,7 +1,8 @@
 """The switch from old files and flags to new ones, which any later command can finish or undo.
 
-Both sides of every file wait in the work folder before the journal is written, and stay there
-until the transaction ends. Turning to either side can therefore be repeated any number of times.
+The old and the new version of every file (its two sides) are put in the work folder before the
+journal is written, and stay there until the transaction ends. So a switch to either side can be
+repeated any number of times.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ def state_of(path: Path) -> str | None:
     return digest and digest + ("x" if manifest.is_executable(path.stat()) else "")
 
 
-class Journal:
+class SwitchJournal:
     def __init__(
         self,
         install: Install,
@@ -76,7 +77,7 @@ class Journal:
         changes: Sequence[Replacement],
         flags: Sequence[FlagChange],
         purpose: Purpose,
-    ) -> Journal:
+    ) -> SwitchJournal:
         work = install.state / "work"
         steps = [
             FileSwitch(
@@ -98,7 +99,7 @@ class Journal:
         return cls(install, steps, flags, purpose)
 
     @classmethod
-    def find(cls, install: Install) -> Journal | None:
+    def find(cls, install: Install) -> SwitchJournal | None:
         for name in ("journal.json", "undo.json"):
             if document := read_document(install.state / "work" / name):
                 steps = [FileSwitch(**step) for step in document["steps"]]
@@ -123,11 +124,11 @@ class Journal:
         )
 
     def forward(self) -> str:
-        """Turn to the new side. Returns the kind of switch: "exchange" or "journal"."""
+        """Switch to the new side. Returns the kind of switch: "exchange" or "journal"."""
         self._put_flags_between("new")
         folder = self._exchange("new")
         try:
-            self._settle("new", exchanged=folder is not None)
+            self._switch_rest("new", exchanged=folder is not None)
             for step in (*self._files, *self._metadata):
                 if state_of(self._root / step.path) != step.new:
                     raise changed_meanwhile(step.path)
@@ -144,16 +145,16 @@ class Journal:
         if not self.undoing:
             os.rename(self._work / "journal.json", self._work / "undo.json")
         self._put_flags_between("old")
-        self._settle("old", exchanged=self._exchange("old") is not None)
+        self._switch_rest("old", exchanged=self._exchange("old") is not None)
         flag_switch.put(self._flags, "old")
 
     def complete(self) -> None:
         """Bring RECORD, the history and the flags up to a package that has `reached_new`."""
-        self._settle("new", exchanged=False)
+        self._switch_rest("new", exchanged=False)
         flag_switch.put(self._flags, "new")
 
     def _put_flags_between(self, side: Side) -> None:
-        """Before the files turn to `side`, give each service flags that both sides accept."""
+        """Before the files switch to `side`, give each service flags that both sides accept."""
         if not self._files_are(side):
             due = [f for f in self._flags if f.between != (f.old if side == "new" else f.new)]
             flag_switch.put(due, "between")
@@ -161,8 +162,8 @@ class Journal:
     def _files_are(self, side: Side) -> bool:
         return all(state_of(self._root / step.path) == getattr(step, side) for step in self._files)
 
-    def _settle(self, side: Side, *, exchanged: bool) -> None:
-        """Turn, one file at a time, whatever an exchange has not."""
+    def _switch_rest(self, side: Side, *, exchanged: bool) -> None:
+        """Switch, one file at a time, whatever an exchange has not switched."""
         if exchanged:
             self._prune(side, self._package, self._package)
         else:
@@ -198,7 +199,7 @@ class Journal:
         return folder
 
     def _put_all(self, side: Side, folder: Path, place: Path) -> None:
-        """Turn the files of `folder`, which are to be found under `place`."""
+        """Switch the files of `folder`. They lie under `place`, which is the folder or its twin."""
         # Removals go first: a file may give way to a folder of the same name.
         for step in self._files:
             if getattr(step, side) is None:
@@ -240,7 +241,7 @@ def changed_meanwhile(path: str) -> Refused:
 
 
 def _stage(change: Replacement, work: Path, number: int) -> tuple[str | None, str | None]:
-    """Lay both sides of a file in the work folder, and return their states."""
+    """Put the old and the new version of a file in the work folder, and return their states."""
     old, new = work / f"{number}.old", work / f"{number}.new"
     before = state_of(change.target)
     if before:

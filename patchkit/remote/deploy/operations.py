@@ -28,7 +28,7 @@ from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.plan import Contents
 from patchkit.remote.deploy.service_plan import ServicePlan
 from patchkit.remote.deploy.store import HISTORY, DeployedFile, Deployment, History, now
-from patchkit.remote.deploy.transaction import Plan
+from patchkit.remote.deploy.transaction import DeploymentPlan
 from patchkit.remote.errors import indent
 from patchkit.remote.package.manifest import Manifest
 from patchkit.remote.redact import redact_flags
@@ -210,7 +210,7 @@ def _deploy(
     steps.announce(session, lost, request.by, protect=protect, is_rollback=is_rollback)
     flags = incoming["flags"] if incoming else {}
     services = service_plan.plan_services(state, flags, request, files_change=bool(changes))
-    planned = Plan(state, contents, changes, history, services, tests, is_rollback)
+    planned = DeploymentPlan(state, contents, changes, history, services, tests, is_rollback)
     result = DeployResult(
         outcome="unchanged",
         package=str(state.install.package),
@@ -233,9 +233,9 @@ def _deploy(
         flag_changes, result["seconds"] = preflight.check_tree(session, planned, request)
         result["outcome"] = "planned" if request.dry_run else "done"
         if switches and not request.dry_run:
-            _note(result, transaction.carry_out(session, planned, flag_changes))
+            _add_to(result, transaction.carry_out(session, planned, flag_changes))
         elif not request.dry_run:
-            _note(result, _restart_alone(session, planned, request))
+            _add_to(result, _restart_alone(session, planned, request))
     elif request.services and request.restart is None and not request.dry_run:
         state.store.clear_unchecked()  # Every service has now been seen to be up.
     result["old_servers"] = deployment_status.old_servers(
@@ -245,7 +245,7 @@ def _deploy(
 
 
 def _check_service(
-    session: Session, planned: Plan, each: ServicePlan, request: DeployRequest
+    session: Session, planned: DeploymentPlan, each: ServicePlan, request: DeployRequest
 ) -> ServiceResult:
     service = each.service
     preflight.check_service(session, planned, each)
@@ -262,7 +262,7 @@ def _check_service(
     )
 
 
-def _note(result: DeployResult, done: transaction.Done) -> None:
+def _add_to(result: DeployResult, done: transaction.CarriedOut) -> None:
     result["switch"], result["kept"] = done.switch, done.kept
     result["seconds"]["restart"] = done.restart_seconds
     for key, restarted in done.restarted.items():
@@ -270,7 +270,9 @@ def _note(result: DeployResult, done: transaction.Done) -> None:
         result["services"][key]["live"] = restarted.live
 
 
-def _restart_alone(session: Session, planned: Plan, request: DeployRequest) -> transaction.Done:
+def _restart_alone(
+    session: Session, planned: DeploymentPlan, request: DeployRequest
+) -> transaction.CarriedOut:
     """Restart on files and flags that are in place already."""
     state, began = planned.state, time.monotonic()
     try:
@@ -283,7 +285,7 @@ def _restart_alone(session: Session, planned: Plan, request: DeployRequest) -> t
         raise CheckFailed(
             f"{failure.message}\n{outcome}", failure.hint or "the log shows why."
         ) from failure
-    return transaction.Done(None, None, restarted, time.monotonic() - began)
+    return transaction.CarriedOut(None, None, restarted, time.monotonic() - began)
 
 
 def _go_back(session: Session, state: PackageState, request: DeployRequest) -> str:

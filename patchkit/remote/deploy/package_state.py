@@ -1,4 +1,4 @@
-"""How a host's package stands: what was installed, what is deployed on it, and what has drifted."""
+"""The state of a host's package: what was installed, what is deployed, and what was edited."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class PackageState:
 
     @cached_property
     def found(self) -> Manifest:
-        """The files as they are, less the compiled ones."""
+        """The hashes of the files as they are now, without the compiled ones."""
         return manifest.scan(self.install.package)
 
     @cached_property

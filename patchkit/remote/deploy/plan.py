@@ -19,7 +19,7 @@ from patchkit.remote.session import Session
 _DIFF_LINES = 60
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """`now` is the hash of what is there. `expected` is the hash of what ought to be."""
 
     path: str
@@ -72,8 +72,8 @@ class Contents:
 
 def changes_to(
     state: PackageState, files: Mapping[str, DeployedFile], contents: Contents
-) -> list[Change]:
-    """What turns the package into the original with `files` on it."""
+) -> list[FileChange]:
+    """The changes that turn the package into the original plus `files`."""
     changes = []
     for path in sorted({*files, *state.files}):
         deployed, incoming = state.files.get(path), files.get(path)
@@ -90,7 +90,7 @@ def changes_to(
             rights = rights.with_execute(wanted["executable"])
         if now != hash_of(wanted) or rights != before:
             data = contents.get(path, hash_of(wanted))
-            changes.append(Change(path, data, rights, now, hash_of(expected)))
+            changes.append(FileChange(path, data, rights, now, hash_of(expected)))
     return changes
 
 
@@ -104,7 +104,7 @@ def _inside(package: Path, path: str) -> Path:
     return target
 
 
-def refuse_drift(session: Session, changes: list[Change], contents: Contents) -> None:
+def refuse_drift(session: Session, changes: list[FileChange], contents: Contents) -> None:
     drifted = [change for change in changes if change.drifted]
     if not drifted:
         return
@@ -144,10 +144,10 @@ def _diff(path: str, expected: bytes | None, found: bytes | None) -> list[str]:
 
 def require_writable(install: Install, paths: list[str]) -> None:
     targets = [install.package / path for path in paths]
-    books = [Store(install).history_file, *([install.record] if install.record else [])]
+    metadata = [Store(install).history_file, *([install.record] if install.record else [])]
     caches = [Path(bytecode.cache_of(str(path))) for path in targets if path.suffix == ".py"]
     hint = "connect as the package's owner or as root (`sudo = true`), on a writable filesystem."
-    for target in (*targets, *books, *caches):
+    for target in (*targets, *metadata, *caches):
         folder = next(parent for parent in target.parents if parent.is_dir())
         if not os.access(folder, os.W_OK | os.X_OK):
             raise Refused(f"{folder} is read-only for this user", f"nothing was changed; {hint}")

@@ -12,7 +12,7 @@ from patchkit.remote.deploy import import_check, plan
 from patchkit.remote.deploy.flag_switch import FlagChange, flags_between
 from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.deploy.service_plan import ServicePlan
-from patchkit.remote.deploy.transaction import Plan
+from patchkit.remote.deploy.transaction import DeploymentPlan
 from patchkit.remote.errors import indent
 from patchkit.remote.launch_command.command import flag_groups, flag_values
 from patchkit.remote.launch_command.shell import is_uncertain
@@ -26,12 +26,12 @@ Rejection = Callable[[Sequence[str]], bool]
 """Whether the incoming tree rejects a flag, given as its name and values."""
 
 
-class Checked(NamedTuple):
+class CheckedTree(NamedTuple):
     flag_changes: list[FlagChange]
     seconds: dict[str, float]
 
 
-def check_service(session: Session, planned: Plan, each: ServicePlan) -> None:
+def check_service(session: Session, planned: DeploymentPlan, each: ServicePlan) -> None:
     """Would it run this package, with these flags? Checked even when nothing is to change."""
     install, service = session.install, each.service
     startup = service.startup(each.new_flags)
@@ -105,7 +105,7 @@ def try_health(session: Session, each: ServicePlan, *, insist: bool) -> str | No
     return said
 
 
-def check_tree(session: Session, planned: Plan, request: DeployRequest) -> Checked:
+def check_tree(session: Session, planned: DeploymentPlan, request: DeployRequest) -> CheckedTree:
     """Compile and import the incoming tree, and put every service's flags to it."""
     plan.require_writable(session.install, [change.path for change in planned.changes])
     for each in planned.services:
@@ -132,12 +132,12 @@ def check_tree(session: Session, planned: Plan, request: DeployRequest) -> Check
                 "  Take them out before its next start."
             )
     changing = [each for each in planned.services if each.changes_flags]
-    return Checked([_flag_change(session, each, is_rejected) for each in changing], seconds)
+    return CheckedTree([_flag_change(session, each, is_rejected) for each in changing], seconds)
 
 
 def _try_tree(
     session: Session,
-    planned: Plan,
+    planned: DeploymentPlan,
     request: DeployRequest,
     others: Sequence[servers.ServerProcess],
 ) -> Rejection:
@@ -163,7 +163,7 @@ def _try_tree(
     return lambda group: bool({group[0].lower(), " ".join(group[:2]).lower()} & lowered)
 
 
-def _flags_of_series_that_go(planned: Plan) -> list[str]:
+def _flags_of_series_that_go(planned: DeploymentPlan) -> list[str]:
     def declared(enabled_by: dict[str, str]) -> set[str]:
         return {" ".join(g[:2]) for text in enabled_by.values() for g in flag_groups(text.split())}
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from patchkit.errors import CheckFailed, Refused
 from patchkit.remote.deploy import lock
-from patchkit.remote.deploy.journal import Journal
+from patchkit.remote.deploy.journal import SwitchJournal
 from patchkit.remote.deploy.store import Store
 from patchkit.remote.errors import as_error
 from patchkit.remote.session import Session
@@ -26,7 +26,7 @@ def recover(session: Session) -> None:
     if not session.install.has_leftovers():
         return
     store = Store(session.install)
-    if journal := Journal.find(session.install):
+    if journal := SwitchJournal.find(session.install):
         complete = journal.reached_new()
         if journal.purpose.restarts and (complete or journal.undoing):
             store.mark_unchecked()
@@ -43,7 +43,7 @@ def recover(session: Session) -> None:
 
 def require_settled(session: Session) -> None:
     lock.require_idle(session.install)
-    if Journal.find(session.install):
+    if SwitchJournal.find(session.install):
         raise Refused(
             "a deployment was interrupted, and the package may be half switched",
             f"run `patchkit status {session.name}` as a user who may write the package.",

@@ -86,7 +86,8 @@ def _is_behind(
     state: PackageState, service: Service, running: list[ServerProcess], flags: list[str]
 ) -> bool:
     changed = deployment_status.last_change(state.install)
-    if any(s.started < changed or not s.started_with(flags) for s in running):
+    # All of them: with a `restart` command, a server that was started by hand may be among them.
+    if running and all(s.started < changed or not s.started_with(flags) for s in running):
         return True
     if (since := state.store.unchecked_since()) is None:
         return False

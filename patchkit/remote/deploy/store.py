@@ -1,4 +1,4 @@
-"""The host's own account of what was deployed on it, with the originals."""
+"""The host's `.patchkit/`: its history of deployments, and the contents needed to go back."""
 
 from __future__ import annotations
 
@@ -181,7 +181,7 @@ class Store:
         return folder
 
     def tidy(self) -> None:
-        """Drop the contents that no deployment names, and then the work folder."""
+        """Delete the stored contents that no deployment needs, and then the work folder."""
         named: set[str | None] = set()
         for deployment in read_history(self.folder).deployments:
             named.add(deployment["original_record"])

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from patchkit.errors import CheckFailed, PatchkitError
 from patchkit.remote.deploy import disk
 from patchkit.remote.deploy.flag_switch import FlagChange
-from patchkit.remote.deploy.journal import Journal, Purpose, Replacement, changed_meanwhile
+from patchkit.remote.deploy.journal import Purpose, Replacement, SwitchJournal, changed_meanwhile
 from patchkit.remote.deploy.package_state import PackageState
-from patchkit.remote.deploy.plan import Change, Contents
+from patchkit.remote.deploy.plan import Contents, FileChange
 from patchkit.remote.deploy.service_plan import ServicePlan
 from patchkit.remote.deploy.store import History, hash_of
 from patchkit.remote.errors import as_error
@@ -24,12 +24,12 @@ from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 
 
-class Plan(NamedTuple):
+class DeploymentPlan(NamedTuple):
     """`history` is as it will be afterwards; its last deployment is the incoming one."""
 
     state: PackageState
     contents: Contents
-    changes: Sequence[Change]
+    changes: Sequence[FileChange]
     history: History
     services: Sequence[ServicePlan]
     live_tests: Sequence[LiveTest]
@@ -47,14 +47,16 @@ class Restarted(NamedTuple):
     live: list[LiveResult]
 
 
-class Done(NamedTuple):
+class CarriedOut(NamedTuple):
     switch: str | None
     kept: str | None
     restarted: dict[str, Restarted]
     restart_seconds: float
 
 
-def carry_out(session: Session, plan: Plan, flag_changes: Sequence[FlagChange]) -> Done:
+def carry_out(
+    session: Session, plan: DeploymentPlan, flag_changes: Sequence[FlagChange]
+) -> CarriedOut:
     """Call with the lock held."""
     store = plan.state.store
     try:
@@ -63,17 +65,17 @@ def carry_out(session: Session, plan: Plan, flag_changes: Sequence[FlagChange]) 
         replacements = _stage(plan)
         session.require_connection()  # The last point at which Ctrl-C calls it off.
         purpose = Purpose(bool(plan.to_restart), plan.is_rollback)
-        journal = Journal.begin(session.install, replacements, flag_changes, purpose)
+        journal = SwitchJournal.begin(session.install, replacements, flag_changes, purpose)
     except (OSError, PatchkitError) as error:
         with suppress(OSError):
             store.tidy()
-        raise _noting(error, "nothing was changed") from error
+        raise _with_outcome(error, "nothing was changed") from error
     try:
         switch = journal.forward()
     except (OSError, PatchkitError) as error:
         _go_back(session, journal, error)
         _finish(plan, journal)
-        raise _noting(error, "the host is as it was") from error
+        raise _with_outcome(error, "the host is as it was") from error
     began = time.monotonic()
     restarted: dict[str, Restarted] = {}
     try:
@@ -87,10 +89,10 @@ def carry_out(session: Session, plan: Plan, flag_changes: Sequence[FlagChange]) 
         raise CheckFailed(f"{failure.message}\n{outcome}", failure.hint or hint) from failure
     seconds = time.monotonic() - began
     _finish(plan, journal)
-    return Done(switch if plan.changes else None, kept, restarted, seconds)
+    return CarriedOut(switch if plan.changes else None, kept, restarted, seconds)
 
 
-def restart_alone(session: Session, plan: Plan) -> dict[str, Restarted]:
+def restart_alone(session: Session, plan: DeploymentPlan) -> dict[str, Restarted]:
     """Restart with no switch. If that fails or is cut short, `status` says so."""
     restarted: dict[str, Restarted] = {}
     session.require_connection()
@@ -99,7 +101,7 @@ def restart_alone(session: Session, plan: Plan) -> dict[str, Restarted]:
     return restarted
 
 
-def _restart_each(session: Session, plan: Plan, restarted: dict[str, Restarted]) -> None:
+def _restart_each(session: Session, plan: DeploymentPlan, restarted: dict[str, Restarted]) -> None:
     """One service at a time. Those that came up are in `restarted`, even if a later one fails."""
     for service in (each.service for each in plan.to_restart):
         session.note(f"restarting {service.name}, and waiting until it is up")
@@ -112,7 +114,7 @@ def _restart_each(session: Session, plan: Plan, restarted: dict[str, Restarted])
         plan.state.store.clear_unchecked()
 
 
-def _test_live(session: Session, plan: Plan, service: Service) -> list[LiveResult]:
+def _test_live(session: Session, plan: DeploymentPlan, service: Service) -> list[LiveResult]:
     if not (service.live_check and plan.live_tests):
         return []
     session.note("testing the running service")
@@ -128,7 +130,9 @@ def _test_live(session: Session, plan: Plan, service: Service) -> list[LiveResul
     return results
 
 
-def _restart_as_before(session: Session, plan: Plan, touched: Sequence[ServicePlan]) -> str:
+def _restart_as_before(
+    session: Session, plan: DeploymentPlan, touched: Sequence[ServicePlan]
+) -> str:
     """Restart on the previous files and flags, and say how that went."""
     problems, healthy = [], True
     for each in touched:
@@ -145,34 +149,34 @@ def _restart_as_before(session: Session, plan: Plan, touched: Sequence[ServicePl
     return f"Rolled back: the previous {what} are in place, and the service {state}."
 
 
-def _go_back(session: Session, journal: Journal, cause: Exception) -> None:
+def _go_back(session: Session, journal: SwitchJournal, cause: Exception) -> None:
     try:
         journal.back()
     except (OSError, PatchkitError) as error:
         raise CheckFailed(
             f"{as_error(cause).message}\nGoing back failed too: {as_error(error).message}",
-            f"mend that; `patchkit status {session.name}` then finishes going back.",
+            f"fix that; `patchkit status {session.name}` then finishes going back.",
         ) from error
 
 
-def _finish(plan: Plan, journal: Journal) -> None:
+def _finish(plan: DeploymentPlan, journal: SwitchJournal) -> None:
     with suppress(OSError):  # The next command would do the same.
         journal.close()
         plan.state.store.tidy()
 
 
-def _noting(error: Exception, outcome: str) -> PatchkitError:
+def _with_outcome(error: Exception, outcome: str) -> PatchkitError:
     failure = as_error(error)
     return type(failure)(failure.message, f"{outcome}; {failure.hint}")
 
 
-def _keep_drifted(plan: Plan) -> str | None:
+def _keep_drifted(plan: DeploymentPlan) -> str | None:
     package = plan.state.install.package
     drifted = {c.path: package / c.path for c in plan.changes if c.drifted and c.now}
     return str(plan.state.store.keep(drifted)) if drifted else None
 
 
-def _stage(plan: Plan) -> list[Replacement]:
+def _stage(plan: DeploymentPlan) -> list[Replacement]:
     """Store what a rollback will need, and list every file that the switch replaces."""
     state = plan.state
     install, store = state.install, state.store

@@ -102,7 +102,7 @@ class Command(NamedTuple):
         return next((Path(c).resolve() for c in copies if os.path.isfile(f"{c}/__init__.py")), None)
 
 
-class Word(NamedTuple):
+class WrittenWord(NamedTuple):
     """A word in the text of a command: where it stands, and the arguments that it becomes.
 
     `varies`: it holds a variable, so it may become other arguments at the next start.
@@ -134,7 +134,7 @@ def command_in(
 
 
 def rewrite_flags(
-    text: str, words: Sequence[Word], flags: Sequence[str], quote: Callable[[str], str]
+    text: str, words: Sequence[WrittenWord], flags: Sequence[str], quote: Callable[[str], str]
 ) -> str | None:
     """`text`, with `flags` in place of those of the same name. None if `words` start no server.
 
@@ -145,7 +145,7 @@ def rewrite_flags(
     at = _first_flag([value for word in words for value in word.values])
     if at is None:
         return None
-    groups: list[list[Word]] = [[]]
+    groups: list[list[WrittenWord]] = [[]]
     for word in words[owners[at - 1] + 1 :]:
         if not word.values or word.values[0].startswith("--"):
             groups.append([])

@@ -15,7 +15,7 @@ from contextlib import suppress
 from patchkit.errors import BadInput
 from patchkit.remote.launch_command.command import (
     Command,
-    Word,
+    WrittenWord,
     assignments_in,
     command_in,
     rewrite_flags,
@@ -52,7 +52,7 @@ def inline_script(words: Sequence[str]) -> int | None:
 def with_flags(script: str, flags: Sequence[str], env: Mapping[str, str]) -> str | None:
     """`script` with `flags` on its server's command. None if it has no such command."""
     for spans in _simple_commands(script):
-        words = [Word(*span.span(), _expand(span[0], env), "$" in span[0]) for span in spans]
+        words = [WrittenWord(*span.span(), _expand(span[0], env), "$" in span[0]) for span in spans]
         if (rewritten := rewrite_flags(script, words, flags, shlex.quote)) is not None:
             return rewritten
     return None

@@ -12,7 +12,12 @@ from typing import NamedTuple
 
 from patchkit.errors import BadInput
 from patchkit.remote.launch_command import shell
-from patchkit.remote.launch_command.command import Command, Word, assignments_in, rewrite_flags
+from patchkit.remote.launch_command.command import (
+    Command,
+    WrittenWord,
+    assignments_in,
+    rewrite_flags,
+)
 from patchkit.remote.text import decode
 
 MAX_BYTES = 1 << 20
@@ -28,7 +33,7 @@ _FILE_VALUE = re.compile(
 )
 
 
-class UnitFile(NamedTuple):
+class UnitSettings(NamedTuple):
     """The settings of a unit's [Service] section that decide what it runs, as they are written.
 
     The name of `path` fills in specifiers such as %i.
@@ -38,7 +43,7 @@ class UnitFile(NamedTuple):
     settings: Mapping[str, Sequence[str]]
 
     @classmethod
-    def parse(cls, path: Path, text: str) -> UnitFile:
+    def parse(cls, path: Path, text: str) -> UnitSettings:
         settings: dict[str, list[str]] = {key: [] for key in _KEYS}
         section = ""
         for line in _logical_lines(text, path):
@@ -68,7 +73,7 @@ class UnitFile(NamedTuple):
         lines = self.settings["ExecStart"]
         return [[v for word in self._words(line, env) for v in word.values] for line in lines]
 
-    def starting(self, lines: Sequence[str]) -> UnitFile:
+    def starting(self, lines: Sequence[str]) -> UnitSettings:
         """The same unit with other ExecStart= lines."""
         return self._replace(settings={**self.settings, "ExecStart": lines})
 
@@ -97,21 +102,21 @@ class UnitFile(NamedTuple):
             return None
         return line[: words[at].start] + quote(script) + line[words[at].end :]
 
-    def _words(self, line: str, env: Mapping[str, str]) -> list[Word]:
+    def _words(self, line: str, env: Mapping[str, str]) -> list[WrittenWord]:
         """The words of an ExecStart= line, up to a `;` that would start another command."""
         words = []
         spans = self._spans(line, len(_prefixes(line)))
         for span in takewhile(lambda span: span[1] != ";", spans):
             text = self._filled(_unquoted(span[1]))
             if not _expands_variables(line):
-                words.append(Word(*span.span(1), [text], False))
+                words.append(WrittenWord(*span.span(1), [text], False))
             elif re.fullmatch(r"\$\w+", text):  # Alone, $NAME becomes any number of words.
-                words.append(Word(*span.span(1), self._split(env.get(text[1:], "")), True))
+                words.append(WrittenWord(*span.span(1), self._split(env.get(text[1:], "")), True))
             else:
                 value = re.sub(
                     r"\$\$|\$\{(\w+)\}", lambda m: env.get(m[1], "") if m[1] else "$", text
                 )
-                words.append(Word(*span.span(1), [value], text.startswith("${")))
+                words.append(WrittenWord(*span.span(1), [value], text.startswith("${")))
         return words
 
     def _split(self, text: str) -> list[str]:
@@ -141,7 +146,7 @@ def read_unit(path: Path, text: str | None = None) -> Command:
 
     `text` stands for the file and its drop-ins, as `systemctl cat` prints them.
     """
-    unit = UnitFile.parse(path, unit_text(path) if text is None else text)
+    unit = UnitSettings.parse(path, unit_text(path) if text is None else text)
     env = unit.environment()
     if not unit.settings["ExecStart"]:
         raise BadInput(

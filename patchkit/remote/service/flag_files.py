@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from patchkit.errors import BadInput
 from patchkit.remote.launch_command.shell import ScriptReader
-from patchkit.remote.launch_command.unit import UnitFile, quote, read_text
+from patchkit.remote.launch_command.unit import UnitSettings, quote, read_text
 from patchkit.remote.package import manifest
 from patchkit.remote.package.install import Install
 from patchkit.remote.service import systemd
@@ -58,7 +58,7 @@ class FlagFile(NamedTuple):
             _require_plain(flags)
             return " ".join(flags) + "\n"
         unit = systemd.show(self.unit)
-        own = unit.own_file()
+        own = unit.own_settings()
         lines = [
             _HEADER,
             f"# Flags: {json.dumps(list(flags))}",
@@ -79,7 +79,7 @@ class FlagFile(NamedTuple):
         return how if self.unit else f"{how}, or with $(cat {self.path} 2>/dev/null)"
 
 
-def start_lines(own: UnitFile, flags: Sequence[str]) -> list[str] | None:
+def start_lines(own: UnitSettings, flags: Sequence[str]) -> list[str] | None:
     """The ExecStart= lines with `flags` written in. None where a wrapper hides the command."""
     if (lines := own.with_flags(flags)) is None:
         return None

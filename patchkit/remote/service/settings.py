@@ -122,7 +122,7 @@ class Service(NamedTuple):
         variable = {VARIABLE: " ".join(flags)}
         with suppress(BadInput):  # A file that cannot be read or parsed leaves only the process.
             if unit:
-                own = unit.own_file()
+                own = unit.own_settings()
                 own = own.starting(start_lines(own, flags) or own.settings["ExecStart"])
                 env = {**own.environment(), **variable}
                 folder, lines = own.folder(), own.arguments(env)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import BadInput, CheckFailed
-from patchkit.remote.launch_command.unit import UnitFile, read_text
+from patchkit.remote.launch_command.unit import UnitSettings, read_text
 
 UNITS = Path("/etc/systemd/system")
 DROP_IN = "zz-patchkit.conf"  # Drop-ins apply in the order of their names, and the last one wins.
@@ -34,10 +34,10 @@ class Unit(NamedTuple):
         """Stopped, failed, or waiting to be started again after a crash."""
         return self.state in ("failed", "inactive") or self.substate.startswith("auto-restart")
 
-    def own_file(self) -> UnitFile:
+    def own_settings(self) -> UnitSettings:
         """The unit as its owner wrote it, without patchkit's drop-in."""
         texts = [read_text(path) for path in self.files if path.name != DROP_IN]
-        return UnitFile.parse(Path(self.name), "\n\n".join(texts))
+        return UnitSettings.parse(Path(self.name), "\n\n".join(texts))
 
 
 def show(unit: str) -> Unit:
