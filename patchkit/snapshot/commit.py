@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, File, FolderFiles
+from patchkit.files import PACKAGE, Changes, File, FolderFiles
 from patchkit.remote.package.manifest import is_compiled
 from patchkit.snapshot.sealed import SealedGit
 
@@ -60,10 +61,23 @@ class CommitFiles:
 
         It leaves out the compiled files of the wheel, but not those that differ from `base`.
         """
-        changed = set(self.differing(base)) if base else set()
-        paths = sorted(changed.union(path for path in self.entries if not is_compiled(path)))
-        text = "".join(f"{path}\0{self.entries.get(path)}\n" for path in paths)
-        return "sha256:" + hashlib.sha256(os.fsencode(text)).hexdigest()
+        return _hash(self.entries, self.differing(base) if base else ())
+
+    def hash_with(self, changes: Changes) -> str:
+        """The hash that a commit of `changes` on this base would have."""
+        entries = {path: entry for path, entry in self.entries.items() if path not in changes}
+        for path, file in changes.items():
+            if file is not None:
+                entries[path] = (
+                    f"{100755 if file.executable else 100644} blob {_blob_id(file.data)}"
+                )
+        return _hash(entries, changes)
+
+
+def _hash(entries: dict[str, str], changed: Iterable[str]) -> str:
+    paths = sorted([*filter(is_compiled, changed), *itertools.filterfalse(is_compiled, entries)])
+    text = "".join(f"{path}\0{entries.get(path, '')}\n" for path in paths)
+    return "sha256:" + hashlib.sha256(os.fsencode(text)).hexdigest()
 
 
 def _blob_id(data: bytes) -> str:

@@ -51,6 +51,7 @@ class Snapshot:
         self.package = self.root / PACKAGE
         self.git = SealedGit(self.root)
         self._commits: dict[str, CommitFiles] = {}
+        self._hashes: dict[tuple[str, str], str] = {}
         self._read_tags()
 
     @classmethod
@@ -89,7 +90,10 @@ class Snapshot:
     @property
     def tree_hash(self) -> str:
         """Names the applied tree as the lock does: the same on every processor and Python."""
-        return self._files("applied").hash(self.base())
+        key = self.base().commit, self.applied_files().commit
+        if key not in self._hashes:
+            self._hashes[key] = self.applied_files().hash(self.base())
+        return self._hashes[key]
 
     @property
     def metadata(self) -> dict[str, bytes]:

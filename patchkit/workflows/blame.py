@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import difflib
 import io
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from patchkit.errors import BadInput
 from patchkit.files import PACKAGE, FolderFiles, check_path, package_path
@@ -43,7 +45,10 @@ def blame(snapshot: Snapshot, place: str) -> Blame:
     """`place` is PATH:LINE, with the line numbered as in the working file."""
     if not (found := re.fullmatch(r"(.+?):(\d{1,9})(:.*)?", place)):  # As `grep` prints it, too.
         raise BadInput(f"{place!r} names no line", "write it like srt/server_args.py:120.")
-    path, number, partial = package_path(found[1]), int(found[2]), snapshot.record.partial
+    here = Path(os.path.abspath(found[1]))  # The user may stand inside the package.
+    inside = here.is_relative_to(snapshot.package) and os.path.isfile(here)
+    path = here.relative_to(snapshot.package).as_posix() if inside else package_path(found[1])
+    number, partial = int(found[2]), snapshot.record.partial
     check_path(path)
     if (file := FolderFiles(snapshot.package).get(path)) is None:
         raise BadInput(f"the package has no {found[1]}", "write it like srt/server_args.py:120.")
@@ -73,7 +78,7 @@ def blame_lines_in(snapshot: Snapshot, problems: Iterable[str]) -> list[Blame]:
     named = (found for problem in problems for found in _PLACE.findall(problem))
     inside = ((path, line) for path, line in named if f"{PACKAGE}/" in path or path in changed)
     places = dict.fromkeys(
-        f"{package_path(p)}:{n}" for p, n in inside if package_path(p) in changed
+        f"{snapshot.package}/{package_path(p)}:{n}" for p, n in inside if package_path(p) in changed
     )
     blames = []
     for place in list(places)[:_MOST_PLACES]:

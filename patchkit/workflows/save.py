@@ -9,7 +9,7 @@ from patchkit import progress
 from patchkit.diffs import apply_diff, make_diff
 from patchkit.errors import BadInput, DoesNotFit, Refused
 from patchkit.files import Changes, Files, Overlay
-from patchkit.series import Action, StepResult, find, resolve
+from patchkit.series import Action, Plan, StepResult, find, resolve
 from patchkit.series.edit import Editor, editing
 from patchkit.series.model import MANIFEST
 from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
@@ -127,10 +127,26 @@ def _save(
                 "with the edits in that step, the series would not give the edited tree",
                 "nothing was changed. Save them as a new step of the last series.",
             )
+        differed = _differs_from_lock(snapshot, before)
         store(snapshot, stack, after, over=over)  # The series now hold each of those edits.
+    if differed:
+        progress.warn(
+            "even without these edits, the series gave another tree than snapshot/lock.toml "
+            "recorded. The lock now has the new one"
+        )
     if was.partial:
         progress.warn(f"the tree was {was.partial}; it now has the whole stack")
     return Saved(name, step if rest else None, tuple(edits), shipped)
+
+
+def _differs_from_lock(snapshot: Snapshot, before: Plan) -> bool:
+    """As when a colleague's patchkit has newer bundled series than this one."""
+    named = snapshot.named()
+    if named is None or named.tree_hash is None or not snapshot.has_base_of(named):
+        return False
+    if not {result.series.name for result in before.results} <= set(named.series or ()):
+        return False  # The edits go to a series that is only now applied.
+    return named.tree_hash != snapshot.base().hash_with(before.tree.changes)
 
 
 def _on_current_series(edits: Changes, applied: Files, current: Files) -> Changes:

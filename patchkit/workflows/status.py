@@ -9,6 +9,7 @@ from patchkit.snapshot import AppliedStep, Snapshot, is_upgrading
 from patchkit.workflows.diff import kinds_of
 from patchkit.workflows.tree_state import applied_stack, difference_from_lock, staleness
 from patchkit.workflows.verify import receipts
+from patchkit.workflows.verify.failures import FailedLaunch, FailureLog
 from patchkit.workspace import Workspace
 
 
@@ -28,7 +29,7 @@ class Status:
     partial: str | None
     left_out: dict[str, str]
     """New files that do not count as edits, each with the reason."""
-    failed_launches: list[receipts.FailedLaunch]
+    failed_launches: list[FailedLaunch]
 
     def differences(self) -> list[str]:
         """All that `status --check` fails on."""
@@ -55,7 +56,7 @@ def status(workspace: Workspace) -> Status:
         [note] if note else [],
         record.partial,
         working.left_out,
-        receipts.failed_launches(workspace, snapshot.tree_id),
+        FailureLog(workspace, snapshot.tree_hash).read(),
     )
 
 

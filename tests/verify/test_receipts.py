@@ -8,10 +8,12 @@ import pytest
 
 from patchkit.errors import CheckFailed, Refused
 from patchkit.snapshot import Snapshot
+from patchkit.workflows.save import save
 from patchkit.workflows.tree_state import applied_stack
 from patchkit.workflows.verify import receipts, verify
+from patchkit.workflows.verify.failures import FailedLaunch, FailureLog
 from patchkit.workflows.verify.gate import require_verified
-from patchkit.workflows.verify.receipts import FailedLaunch, Receipt
+from patchkit.workflows.verify.receipts import Receipt
 from patchkit.workspace import Workspace
 from tests.support import small
 from tests.support.toy_server import SMOKE, edited, toy_series
@@ -143,6 +145,16 @@ def test_a_failed_launch_refuses_the_tree_until_a_launch_passes(toy, launch, tmp
     assert gate(toy).launched
 
 
+@pytest.mark.slow
+def test_a_launch_that_failed_on_unsaved_edits_counts_once_they_are_saved(toy, launch):
+    toy_series(toy)
+    small.write(toy.package, edited("srt/engine.py", "return 42", "return 1 / 0"))
+    launch(status=1)
+    save(toy.workspace, None, step=None, why="A fault.")
+    with pytest.raises(Refused, match="failed at the start rung"):
+        gate(toy)
+
+
 FAILED = FailedLaunch("2026-01-01T00:00:00+00:00", "smoke", "cuda", "ct200")
 
 
@@ -152,6 +164,7 @@ FAILED = FailedLaunch("2026-01-01T00:00:00+00:00", "smoke", "cuda", "ct200")
         (replace(FAILED, device="cpu"), STATIC, CPU),
         (FAILED, replace(CPU, host="ct200"), GPU),
         (replace(FAILED, device=None), CPU, replace(CPU, host="ct200")),
+        (FAILED, replace(GPU, rungs=("start",)), GPU),
         (replace(FAILED, ranks=2), GPU, replace(GPU, ranks=4)),
         (
             replace(FAILED, model="/m/a"),
@@ -162,12 +175,10 @@ FAILED = FailedLaunch("2026-01-01T00:00:00+00:00", "smoke", "cuda", "ct200")
     ],
 )
 def test_only_a_launch_as_strong_outweighs_a_failure(tmp_path, failure, weaker, as_strong):
-    workspace = Workspace(tmp_path)
-    receipts.keep_failures(workspace, "abc", [failure])
-    receipts.record(workspace, weaker)
-    assert receipts.failed_launches(workspace, "abc") == [failure]
-    receipts.record(workspace, as_strong)
-    assert receipts.failed_launches(workspace, "abc") == []
+    log = FailureLog(Workspace(tmp_path), "sha256:abc")
+    log.write([failure])
+    assert log.note_pass(weaker) == log.read() == [failure]
+    assert log.note_pass(as_strong) == log.read() == []
 
 
 @pytest.mark.parametrize(

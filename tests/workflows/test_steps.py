@@ -128,7 +128,7 @@ def test_omitting_a_step_that_a_later_one_needs_names_both_and_changes_nothing(t
     assert partly(toy, needed, "later").partial
 
 
-def test_blame_gives_the_step_and_its_reason_wherever_the_line_has_moved(toy):
+def test_blame_gives_the_step_and_its_reason_wherever_the_line_has_moved(toy, monkeypatch):
     small.edit(toy.package / ARGS, "import os\n", "import os\nimport sys\n")
     lines = (toy.package / ARGS).read_text().splitlines()
 
@@ -139,6 +139,8 @@ def test_blame_gives_the_step_and_its_reason_wherever_the_line_has_moved(toy):
     assert of("    fast: bool = False").step == "flag"
     assert (of("import sys").written_by, of("    return 2").written_by) == ("unsaved edit", "base")
     assert blame(opened(toy), "srt/extra/helper.py:1:HELP = 1").step == "helper"
+    monkeypatch.chdir(toy.package / "srt/extra")
+    assert blame(opened(toy), "helper.py:1").step == "helper"
 
 
 @pytest.mark.parametrize(

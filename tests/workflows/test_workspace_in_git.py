@@ -173,6 +173,14 @@ def test_a_newer_bundled_series_is_announced_and_fails_the_check_until_it_is_rec
         assert "lock.toml" in git(patchkit.root, "status", "--porcelain")
 
 
+def test_save_says_so_if_the_lock_recorded_another_tree(first, capsys):
+    save_edit(first, "twenty", "return 2", "return 20")
+    assert not capsys.readouterr().err
+    write_lock(first, tree_hash="sha256:0")
+    save_edit(first, "thirty", "return 3", "return 30")
+    assert "another tree than snapshot/lock.toml" in capsys.readouterr().err
+
+
 def test_the_lock_follows_an_edit_to_ones_own_series_but_ci_catches_a_forgotten_lock(
     first, tmp_path
 ):

@@ -7,6 +7,7 @@ from patchkit.errors import CheckFailed, Refused
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.tree_state import TreeState, require_current
 from patchkit.workflows.verify import receipts
+from patchkit.workflows.verify.failures import FailureLog
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workflows.verify.receipts import Receipt
 from patchkit.workflows.verify.workflow import Report, verify_state
@@ -25,7 +26,7 @@ def require_verified(
     """
     state = state or require_current(snapshot, whole=True)
     stack, tree_id = state.stack, snapshot.tree_id
-    for failure in receipts.failed_launches(workspace, tree_id):
+    for failure in FailureLog(workspace, snapshot.tree_hash).read():
         if not skip_launch:
             raise Refused(
                 f"on this tree, {failure}",

@@ -18,8 +18,9 @@ from patchkit.snapshot import Snapshot
 from patchkit.workflows.blame import blame_lines_in
 from patchkit.workflows.tree_state import TreeState, require_current
 from patchkit.workflows.verify import receipts
+from patchkit.workflows.verify.failures import FailedLaunch, FailureLog
 from patchkit.workflows.verify.options import LaunchOptions
-from patchkit.workflows.verify.receipts import FailedLaunch, Receipt
+from patchkit.workflows.verify.receipts import Receipt
 from patchkit.workspace import Workspace
 
 
@@ -81,19 +82,19 @@ def verify_state(
     )
     is_whole, series = not (state.edits or state.partial), _present(state.stack, snapshot)
     tested_with = tests_hash(series)
-    failures = receipts.failed_launches(workspace, report.tree_id)
+    failures = FailureLog(workspace, snapshot.base().hash_with(tree.changes))
+    earlier = failures.read()
 
     def note_failure(rung: Rung) -> None:
-        receipts.void(workspace, report.tree_id)
+        if is_whole:
+            receipts.void(workspace, report.tree_id)
         if rung.name in LAUNCH:
-            failure = _failure(report, rung, options)
-            receipts.keep_failures(workspace, report.tree_id, [*failures, failure])
+            failures.write([*earlier, _failure(report, rung, options)])
 
     def take(rung: Rung) -> None:
         report.rungs.append(rung)
         if rung.failed:
-            if is_whole:  # At once: the user may not wait for the end.
-                note_failure(rung)
+            note_failure(rung)  # At once: the user may not wait for the end.
             lines = blame_lines_in(snapshot, rung.problems)
             rung.notes += [f"{one.path}:{one.line} was written by {one.author}" for one in lines]
         if on_rung:
@@ -116,21 +117,23 @@ def verify_state(
             report.log = workspace.state / "server.log"
             write_atomically(report.log, climb.log.encode())
         if _has_changed(workspace, report, state.edits):
-            receipts.keep_failures(workspace, report.tree_id, failures)
+            failures.write(earlier)
             raise Refused(
                 "the tree changed during the launch, so the result holds for neither version",
                 "run `patchkit verify --launch` again.",
             )
     failed = next((rung for rung in report.rungs if rung.failed), None)
     report.passed = failed is None
-    if is_whole and failed:
+    if failed:
         note_failure(failed)  # Again, now that the device is known.
-    elif is_whole:
-        if tests_hash(series) != tested_with:
-            raise Refused("the checks or the smoke test changed as they ran", "verify again.")
-        report.receipt = receipts.record(workspace, _receipt(report, tested_with), series)
-        for failure in receipts.failed_launches(workspace, report.tree_id):
-            progress.warn(f"`push` still refuses this tree: {failure}, and this run is weaker")
+        return report
+    if tests_hash(series) != tested_with:
+        raise Refused("the checks or the smoke test changed as they ran", "verify again.")
+    shown = _receipt(report, tested_with)
+    for failure in failures.note_pass(shown):
+        progress.warn(f"`push` still refuses this tree: {failure}, and this run is weaker")
+    if is_whole:
+        report.receipt = receipts.record(workspace, shown, series)
     return report
 
 
