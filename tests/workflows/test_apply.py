@@ -4,11 +4,11 @@ import subprocess
 import pytest
 
 from patchkit.errors import BadInput, DoesNotFit, Refused
-from patchkit.wheels import record_hash
 from patchkit.workflows.apply import apply, reapply, unapply
 from patchkit.workflows.pull import pull
 from patchkit.workflows.status import status
 from tests.support import small
+from tests.support.fake_sglang import record_hash
 
 
 def git(patchkit, *arguments):
