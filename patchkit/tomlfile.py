@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import reprlib
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ def load(path: Path) -> Table:
     text = read_text(path)
     try:
         return Table(path, "", tomllib.loads(text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # Also an endless number, or endless nesting.
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1][:200] if place else ""
         hint = next((hint for marks, hint in _PASTED if re.search(marks, line)), "correct it.")
@@ -95,7 +96,9 @@ class Table:
         value = self.values.get(key)
         if value is not None and type(value) is not kind:
             wanted = _KINDS.get(kind, f"a {kind.__name__}")
-            raise self.error(key, f"must be {wanted}, not {value!r}", "correct the value.")
+            raise self.error(
+                key, f"must be {wanted}, not {reprlib.repr(value)}", "correct the value."
+            )
         if isinstance(value, str) and not value.strip():
             raise self.error(key, "is empty", "give it a value, or leave the key out.")
         return value

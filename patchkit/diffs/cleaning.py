@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 
 from patchkit.diffs import limits
-from patchkit.diffs.model import split_lines
+from patchkit.diffs.model import lines_of
 from patchkit.errors import BadInput
 from patchkit.remote.text import decode
 
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"BZh9", b"\x28\xb5\x2f\xfd")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
-_COLOURED_HEADER = re.compile(r"^[ \t]*+\x1b\[[0-9;]*+m(?:diff |--- |@@ -\d)", re.MULTILINE)
-_PLAIN_HUNK = re.compile(r"^@@ -\d", re.MULTILINE)
-_PADDED_HEADER = re.compile(r"^@@ -\d.* \r?$", re.MULTILINE)
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")
+_COLOURED_HEADER = re.compile(rb"^[ \t]*+\x1b\[[0-9;]*+m(?:diff |--- |@@ -\d)", re.MULTILINE)
+_PLAIN_HUNK = re.compile(rb"^@@ -\d", re.MULTILINE)
+_PADDED_HEADER = re.compile(rb"^@@ -\d.* \r?$", re.MULTILINE)
 _MARGIN = re.compile(r"([ \t>]++)(?:diff --git |--- \S|\*\*\* \S)")
 
 
@@ -22,25 +22,25 @@ def clean(data: bytes) -> tuple[list[str], str | None]:
     limits.check_size(len(data))
     if data.startswith(_PACKED):
         raise BadInput("this is a compressed file, not a patch", "unpack it first.")
-    try:
-        text = decode(data, "surrogateescape")
-    except UnicodeDecodeError as error:
-        problem = f"the patch is truncated or damaged {error.encoding.upper()}"
-        raise BadInput(problem, "save it as UTF-8.") from error
     doubt = None
     if b"\0" in data[:4]:
         doubt = "saving the patch as UTF-16 may have changed the encoding of its text"
-    if "\n" not in text:
-        text = text.replace("\r", "\n")
-    limits.check_lines(text.count("\n"))
-    text = text.replace("\n\ufeff", "\n")  # Files that were joined with `cat` have a mark each.
-    if "\x1b" in text and _COLOURED_HEADER.search(text) and not _PLAIN_HUNK.search(text):
-        text = _COLOUR.sub("", text)
+    try:  # UTF-16 and UTF-32 become UTF-8. Any other patch keeps its bytes, less a leading mark.
+        data = decode(data, "surrogateescape").encode(errors="surrogateescape")
+    except UnicodeDecodeError as error:
+        problem = f"the patch is truncated or damaged {error.encoding.upper()}"
+        raise BadInput(problem, "save it as UTF-8.") from error
+    if b"\n" not in data:
+        data = data.replace(b"\r", b"\n")
+    limits.check_lines(data.count(b"\n"))
+    data = data.replace(b"\n\xef\xbb\xbf", b"\n")  # Files joined with `cat` have a mark each.
+    if b"\x1b" in data and _COLOURED_HEADER.search(data) and not _PLAIN_HUNK.search(data):
+        data = _COLOUR.sub(b"", data)
         doubt = "removing the patch's colours may have removed escape codes from its text"
-    if padding := _padding(text):
-        text = re.sub(rf"(?m){padding}(?=\r?$)", "", text)
+    if padding := _padding(data):
+        data = re.sub(rb"(?m)%s(?=\r?$)" % padding, b"", data)
         doubt = "the patch's lines were padded with spaces, and some may have been their own"
-    lines = split_lines(text)
+    lines = lines_of(data)
     if lines and not lines[-1].endswith("\n"):
         crlf = len(lines) > 1 and lines[-2].endswith("\r\n") and not lines[-1].endswith("\r")
         lines[-1] += "\r\n" if crlf else "\n"
@@ -48,12 +48,12 @@ def clean(data: bytes) -> tuple[list[str], str | None]:
     return lines, doubt
 
 
-def _padding(text: str) -> str | None:
+def _padding(data: bytes) -> bytes | None:
     """A pattern for the spaces that a terminal or a web page has put after every line."""
-    if not _PADDED_HEADER.search(text) or re.search(r"(?m)^[-+@].*(?<![ \r])\r?\n", text):
+    if not _PADDED_HEADER.search(data) or re.search(rb"(?m)^[-+@].*(?<![ \r])\r?\n", data):
         return None
-    widths = {len(run) for run in re.findall(r"(?m)^(?:@@|\+\+\+ ).*[^ \r\n]( +)\r?$", text)}
-    return f" {{{widths.pop()}}}" if len(widths) == 1 and min(widths) < 9 else "(?<! ) ++"
+    widths = {len(run) for run in re.findall(rb"(?m)^(?:@@|\+\+\+ ).*[^ \r\n]( +)\r?$", data)}
+    return b" {%d}" % min(widths) if len(widths) == 1 and min(widths) < 9 else b"(?<! ) ++"
 
 
 def margin_at(lines: list[str], at: int) -> str | None:

@@ -159,7 +159,7 @@ def _decode_mail(lines: list[str]) -> tuple[str, list[str], str]:
     gap = b"\n" if "".join(lines[size : size + 1]).strip() else b""
     try:
         mail = email.message_from_bytes(bytes_of(lines[:size]) + gap + bytes_of(lines[size:]))
-        leaves = [leaf for leaf in mail.walk() if leaf.get_content_type() != "text/html"]
+        leaves = [m for m in mail.walk() if m is mail or m.get_content_type() != "text/html"]
         # The header parser takes quadratic time, so it gets no more than a subject can need.
         raw = next(value for key, value in mail.raw_items() if key.lower() == "subject")[:4096]
         subject = " ".join(email.policy.default.header_fetch_parse("Subject", raw).split())

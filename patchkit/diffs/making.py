@@ -20,7 +20,6 @@ def make_diff(before: Files, changes: Changes, *, prefix: str = "sglang/") -> by
     if not changes:
         return b""
     old = {path: before.get(path) for path in changes}
-    commits = b"".join([*_commit(b"old", old, prefix), *_commit(b"new", changes, prefix)])
     # `git diff --no-index` needs no repository, but puts its two folders into the names of
     # added, deleted and renamed files.
     with tempfile.TemporaryDirectory(prefix="patchkit-") as name:
@@ -30,7 +29,8 @@ def make_diff(before: Files, changes: Changes, *, prefix: str = "sglang/") -> by
         (folder / "HEAD").write_text("ref: refs/heads/new\n")
         (folder / "info/attributes").write_text("*.py diff=python\n")
         (folder / "config").write_text("[fastimport]\nunpackLimit = 0\n[pack]\ncompression = 0\n")
-        run_git(folder, "fast-import", "--quiet", "--depth=0", stdin=commits)
+        commits = [*_commit(b"old", old, prefix), *_commit(b"new", changes, prefix)]
+        run_git(folder, "fast-import", "--quiet", "--depth=0", stdin=b"".join(commits))
         options = "--patience", "--binary", "--find-renames", "--no-rename-empty", "--abbrev=12"
         return run_git(folder, "diff-tree", "-r", *options, "old", "new")
 

@@ -83,17 +83,13 @@ class Patch:
     notes: tuple[str, ...] = ()
 
 
-def split_lines(text: str) -> list[str]:
-    """Split at "\\n" alone, as diff does: `str.splitlines` also splits at form feeds."""
-    return io.StringIO(text, newline="\n").readlines()
-
-
 def lines_of(data: bytes) -> list[str]:
-    return split_lines(data.decode(errors="surrogateescape"))
+    """Split at "\\n" alone, as diff does: `splitlines` also splits at a lone CR."""
+    return [line.decode(errors="surrogateescape") for line in io.BytesIO(data)]
 
 
 def bytes_of(lines: list[str]) -> bytes:
-    return "".join(lines).encode(errors="surrogateescape")
+    return b"".join([line.encode(errors="surrogateescape") for line in lines])
 
 
 def excerpt(line: str) -> str:

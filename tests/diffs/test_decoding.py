@@ -175,3 +175,19 @@ def test_a_reversed_log_that_adds_a_file_and_moves_it_is_read(tmp_path):
     commit(write_package(tmp_path, {"a.py": None, "b.py": "x = 1\n"}))
     data = git(tmp_path, "log", "-p", "-2", "--oneline", "--reverse").stdout
     assert patched(data) == {"b.py": File(b"x = 1\n")}
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        b"Subject: =?x?q?a?= =?utf-8?b?////?= \xff\nContent-Type: text/plain; charset=\xff\n",
+        b"Subject: a\nContent-Type: text/plain; charset=unknown-8bit; format*=x''%ff\n",
+        b"Subject: a\nContent-Type: multipart/mixed\n",
+        b"Subject: a\nContent-Type: text/html\n",
+        b"From a Mon Sep 17 00:00:00 2001\nSubject: a\n\nFrom noon to 13:00:00 2025 it failed.\n",
+    ],
+)
+def test_a_mail_with_odd_headers_still_gives_its_patch(head):
+    (patch,) = decode(data := head + b"\nCaf\xe9.\n" + EDIT)
+    assert (patch.subject + patch.body).encode().endswith("Caf\ufffd.".encode())
+    assert_outcome("spare-blank-line", patched(data))

@@ -122,3 +122,13 @@ def test_an_ansible_inventory_gives_hosts_groups_and_variables(load, tmp_path):
     assert (one.ssh, two.ssh, one.service, one.health_timeout) == ("node1", "node2", "sglang", 60)
     assert (one.ssh_options, one.sudo) == (("-l", "ops", "-p", "2222"), True)
     assert "hunter2" not in repr(vars(one))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["timeout = " + "9" * 5000, "x = " + "[" * 5000, "[timeout" + ".a" * 3000 + "]"],
+    ids=len,
+)
+def test_an_endless_value_is_a_mistake_like_any_other(load, text):
+    with pytest.raises(BadInput, match=r"patchkit\.toml"):
+        find_hosts(load(text), ["a"])
