@@ -5,7 +5,7 @@ BIN := .venv/bin
 override HOST := $(value HOST)
 export HOST
 
-.PHONY: help demo push test test-fast test-releases lint bench gpu-check clean
+.PHONY: help demo push test test-fast test-releases lint bench gpu-check gpu-kit gpu-rehearsal clean
 
 help:  ## List the targets.
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -52,6 +52,12 @@ bench: .venv/dev  ## Time whole commands against rsync, git and Ansible.
 gpu-check:  ## Check and time the kernels on a GPU.
 	@if $(PYTHON) -c 'import torch, triton' 2>/dev/null; then $(PYTHON) -m kernels.gpu_check; \
 	else $(MAKE) .venv/dev && $(BIN)/python -m kernels.gpu_check; fi
+
+gpu-kit: .venv/base  ## Write build/gpu-kit, which tests DDTree on a GPU machine with no network.
+	$(BIN)/python -m gpu_kit.build
+
+gpu-rehearsal: .venv/dev gpu-kit  ## Run that kit on a CPU, offline, with a stock image's packages.
+	$(BIN)/python -m gpu_kit.rehearse $(ARGS)
 
 clean:  ## Remove the environment and build products.
 	rm -rf .venv build dist

@@ -1,0 +1,131 @@
+"""Stage 2: pull, apply, verify --launch and push, as a user would type them."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from gpu_kit.runner.checks import Attempt, Failed
+from gpu_kit.runner.faults import Fault
+from gpu_kit.runner.scratch import Scratch
+
+Json = dict[str, Any]
+WRONG_ANSWERS = "DDTree changed what the model says"
+REFERENCE = "Z Lab's dflash"
+_JIT_SOURCES = "snapshot/tree/sglang/jit_kernel"
+
+
+def server_flags(device: str, backend: str) -> list[str]:
+    """Flags that keep a server off what needs `sglang-kernel` or minutes of compiling."""
+    flags = ["--attention-backend", backend]
+    if device == "cuda":
+        flags += ["--sampling-backend", "pytorch", "--mm-attention-backend", "triton_attn"]
+        flags += ["--disable-piecewise-cuda-graph", "--dtype", "bfloat16"]
+    return flags
+
+
+def pull(scratch: Scratch, attempt: Attempt) -> str:
+    pulled = _json(scratch, attempt, "pull", "--from", scratch.venv)
+    return f"{pulled['files']} files of SGLang {pulled['version']}"
+
+
+def apply(scratch: Scratch, attempt: Attempt) -> str:
+    shutil.copytree(Path(__file__).parents[1] / "series", scratch.workspace / "patches")
+    steps = _json(scratch, attempt, "apply", "gcc12", "ddtree")["steps"]
+    # The other checks copy this, so that none sees another's receipt, log or fault.
+    shutil.copytree(scratch.workspace, scratch.work / "applied", symlinks=True)
+    return f"{sum(step['outcome'] == 'applied' for step in steps)} steps applied"
+
+
+def push(scratch: Scratch, attempt: Attempt) -> str:
+    """To the kit's own environment, with the receipt that the first launch left."""
+    (packages,) = scratch.venv.glob("lib/python*/site-packages")
+    worker = packages / "sglang/srt/speculative/ddtree/worker.py"
+    scratch.run(attempt, scratch.patchkit("push", scratch.venv))
+    if not worker.exists():
+        raise Failed(f"push succeeded, but {worker} is not there")
+    scratch.run(attempt, scratch.patchkit("rollback", scratch.venv))
+    if worker.exists():
+        raise Failed(f"rollback succeeded, but {worker} is still there")
+    return "pushed to a virtual environment, and rolled back"
+
+
+def verify(scratch: Scratch, toy: str, backend: str, first: bool, attempt: Attempt) -> str:
+    workspace = scratch.workspace if first else _copy_workspace(scratch, attempt.log.stem)
+    # On a GPU the smoke test always makes its longer checks, the drafter's among them.
+    report, log = _launch(scratch, attempt, workspace, toy, backend, DDTREE_SMOKE="full")
+    return judge_launch(report, log, scratch.device)
+
+
+def catch(scratch: Scratch, fault: Fault, backend: str, attempt: Attempt) -> str:
+    workspace = _copy_workspace(scratch, attempt.log.stem)
+    fault.plant(workspace / "snapshot/tree")
+    report, _ = _launch(scratch, attempt, workspace, fault.toy, backend)
+    return judge_fault(report, scratch.device)
+
+
+def judge_launch(report: Json, log: str, device: str) -> str:
+    if not report["passed"]:
+        raise Failed(_problems(report))
+    _require_device(report, device)
+    smoke = [rung for rung in report["rungs"] if rung["name"] == "smoke"]
+    if [rung["status"] for rung in smoke] != ["passed"]:
+        raise Failed("verify passed without running the smoke test")
+    if device == "cuda" and "Capture cuda graph end" not in log:
+        raise Failed("verify passed, but the server's log shows no captured CUDA graph")
+    if REFERENCE not in smoke[0]["detail"]:
+        raise Failed(f"verify did not compare the drafter with {REFERENCE}: {smoke[0]['detail']}")
+    return smoke[0]["detail"]
+
+
+def judge_fault(report: Json, device: str) -> str:
+    """A crash also fails the launch, but would not show that the tolerances catch the fault."""
+    if report["passed"]:
+        details = "; ".join(rung["detail"] for rung in report["rungs"] if rung["name"] == "smoke")
+        raise Failed(f"verify passed a tree with a fault in it: {details}")
+    if WRONG_ANSWERS not in (problems := _problems(report)):
+        raise Failed(f"verify failed, but not on the answers: {problems}")
+    _require_device(report, device)
+    return f"caught by {problems}"
+
+
+def _require_device(report: Json, device: str) -> None:
+    if report["device"] != device:
+        raise Failed(f"the server ran on {report['device']}, not on {device}")
+
+
+def _problems(report: Json) -> str:
+    failed = (rung for rung in report["rungs"] if rung["status"] == "failed")
+    return "\n".join(f"{rung['name']}: " + "\n".join(rung["problems"]) for rung in failed)
+
+
+def _json(scratch: Scratch, attempt: Attempt, *arguments: str | Path) -> Json:
+    return json.loads(scratch.run(attempt, scratch.patchkit(*arguments, "--json")))
+
+
+def _copy_workspace(scratch: Scratch, name: str) -> Path:
+    """SGLang caches a JIT module by its source's real path, so all copies share one."""
+    workspace = scratch.work / name
+    shutil.copytree(scratch.work / "applied", workspace, symlinks=True)
+    shutil.rmtree(workspace / _JIT_SOURCES)
+    (workspace / _JIT_SOURCES).symlink_to(scratch.workspace / _JIT_SOURCES)
+    return workspace
+
+
+def _launch(
+    scratch: Scratch, attempt: Attempt, workspace: Path, toy: str, backend: str, **env: str
+) -> tuple[Json, str]:
+    """verify's report, and the server's log."""
+    options = ["--launch", "--json", "--python", str(scratch.venv), "--model", f"toy:{toy}"]
+    flags = server_flags(scratch.device, backend)
+    status, printed = scratch.output(
+        attempt, scratch.patchkit("verify", *options, "--", *flags, workspace=workspace), **env
+    )
+    if status not in (0, 1) or not printed:
+        raise attempt.failure(f"verify ended with exit status {status}")
+    report = json.loads(printed)
+    log = Path(report["log"]).read_text(errors="replace") if report.get("log") else ""
+    attempt.log.with_suffix(".server.log").write_text(log)
+    return report, log

@@ -1,0 +1,124 @@
+"""Try what only SGLang's CUDA path does: `check_cuda_path.py TREE DEVICE ORDERS.json`.
+
+It imports the servers' modules, compares the stand-ins for `sglang-kernel` with SGLang's own
+PyTorch code, and hands SGLang the flags of stage 3. On a CPU, torch is told that it has an H100.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from time_steps import write_model
+
+MODULES = (
+    *("entrypoints.http_server", "managers.scheduler", "constrained.xgrammar_backend"),
+    *("models.qwen3", "models.qwen3_5", "models.dflash", "multimodal.processors.qwen_vl"),
+    *("speculative.dflash_worker", "speculative.ddtree.worker"),
+    *("layers.attention.triton_backend", "layers.attention.flashinfer_backend"),
+    *("layers.attention.hybrid_linear_attn_backend", "layers.attention.linear.gdn_backend"),
+    *("layers.attention.linear.kda_backend", "layers.attention.linear.lightning_backend"),
+)
+
+
+def pretend_to_have_a_card() -> None:
+    os.environ["TRITON_INTERPRET"] = "1"
+    importlib.import_module("torchvision")  # It imports parts of torch that must see the truth.
+    memory = 80 * 2**30
+    card = SimpleNamespace(
+        name="NVIDIA H100", major=9, minor=0, total_memory=memory, multi_processor_count=132
+    )
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "current_device": 0,
+        "get_device_capability": (card.major, card.minor),
+        "get_device_name": card.name,
+        "get_device_properties": card,
+        "mem_get_info": (memory, memory),
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+
+
+def check_norms(device: str) -> None:
+    from sglang.srt.layers.layernorm import GemmaRMSNorm, RMSNorm
+
+    # Triton's interpreter does not round to bfloat16 as a GPU does.
+    dtype, error = (torch.bfloat16, 3e-2) if device == "cuda" else (torch.float32, 1e-5)
+    for kind in (RMSNorm, GemmaRMSNorm):
+        for size in (128, 5120):
+            norm = kind(size).to(device, dtype)
+            norm.weight.data.normal_()
+            x, residual = torch.randn(2, 3, size, device=device, dtype=dtype)
+            for inputs in ([x], [x, residual]):
+                got = norm.forward_cuda(*(each.clone() for each in inputs))
+                wanted = norm.forward_native(*inputs)
+                torch.testing.assert_close(got, wanted, rtol=error, atol=error)
+
+
+def check_sampling(device: str) -> None:
+    """Through DFLASH's own caller: the first token that comes must follow the target."""
+    from sglang.srt.speculative.dflash_utils import compute_dflash_sampling_accept_len_and_bonus
+
+    batch, block = 20_000, 3
+    with torch.device(device):
+        logits = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.05]).log().repeat(batch * block, 1)
+        drafts = torch.ones(batch, block, dtype=torch.int64)
+        sampling = SimpleNamespace(
+            temperatures=torch.ones(batch, 1),
+            top_ks=torch.full((batch,), 4),
+            top_ps=torch.full((batch,), 0.8),
+            need_top_k_sampling=True,
+            need_top_p_sampling=True,
+        )
+    accepted, bonus = compute_dflash_sampling_accept_len_and_bonus(
+        candidates=drafts,
+        next_token_logits=logits,
+        sampling_info=sampling,
+        threshold_single=1.0,
+        threshold_acc=1.0,
+        use_sparse_topk=False,
+    )
+    shares = drafts[:, 1].where(accepted > 0, bonus).bincount(minlength=5).cpu() / batch
+    wanted = torch.tensor([0.4, 0.3, 0.15, 0, 0]) / 0.85
+    torch.testing.assert_close(shares, wanted, rtol=0, atol=0.015)
+
+
+def check_flags(order: dict[str, Any]) -> None:
+    from sglang.srt.server_args import prepare_server_args
+
+    folder = Path(order["folder"])
+    for name, config in order["configs"].items():
+        write_model(folder / name, config)
+    flags = ["--model-path", str(folder / "target"), "--skip-tokenizer-init", *order["flags"]]
+    prepare_server_args(flags).check_server_args()
+
+
+def main() -> None:
+    tree, device, file = sys.argv[1:]
+    sys.path.insert(0, tree)
+    if device == "cpu":
+        pretend_to_have_a_card()
+    torch.manual_seed(0)
+    for module in MODULES:
+        importlib.import_module(f"sglang.srt.{module}")
+    check_norms(device)
+    check_sampling(device)
+    orders = json.loads(Path(file).read_bytes())
+    for order in orders:
+        check_flags(order)
+    print(
+        f"{len(MODULES)} modules import for CUDA, the stand-ins agree with SGLang's PyTorch code, "
+        f"and SGLang accepts the flags of {len(orders)} timed servers"
+    )
+
+
+if __name__ == "__main__":
+    main()
