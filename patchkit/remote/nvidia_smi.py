@@ -12,12 +12,12 @@ from patchkit.remote import processes
 _TIMEOUT = 120  # Without persistence mode, each call first initialises every card.
 
 
-class Table(NamedTuple):
+class QueryResult(NamedTuple):
     rows: list[dict[str, str]]
     error: str | None  # All that it said besides the rows.
 
 
-def query(*fields: str, card: str | None = None) -> Table:
+def query(*fields: str, card: str | None = None) -> QueryResult:
     """A row for each working card, or for the one that `card` names in any form of `--id`.
 
     `fields` start with "index" and include "name". Without nvidia-smi there are no rows.
@@ -34,7 +34,7 @@ def query(*fields: str, card: str | None = None) -> Table:
             continue
         cells[name : name + spare + 1] = [", ".join(cells[name : name + spare + 1])]
         rows.append(dict(zip(fields, cells, strict=True)))
-    return Table(rows, "\n".join([*complaints, failure]).strip() or None)
+    return QueryResult(rows, "\n".join([*complaints, failure]).strip() or None)
 
 
 def mig_instances() -> dict[str, tuple[str, str]]:
