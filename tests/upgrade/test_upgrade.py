@@ -247,12 +247,32 @@ def test_unsaved_edits_refuse_an_upgrade(start, release):
 KILLED = """
 import os, sys
 from patchkit.cli.main import main
+from patchkit.snapshot.transaction import Transaction
 from patchkit.workflows.upgrade import workflow
 owner, name = sys.argv.pop(1).rsplit(".", 1)
 real = getattr(eval(owner), name)
 setattr(eval(owner), name, lambda *a, **k: (real(*a, **k), os._exit(9)))
 main()
 """
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["--continue", "--abort"])
+def test_a_command_that_is_killed_after_its_commit_works_again(start, release, option):
+    run = start(PORT)
+    run("upgrade", "--to", release("2.0", {ARGS: text(ARGS, "30000", "8000")}), status=1)
+    resolve(run.package / ARGS, "    port: int = 8001\n")
+    command = [sys.executable, "-c", KILLED, "Transaction._commit", "upgrade", "-C", run.root]
+    assert subprocess.run([*command, option]).returncode == 9
+    done = run.state()
+    assert (b"8001" in done[0][ARGS].data) == (option == "--continue")
+    if option == "--continue":  # It is too late to go back, and `--abort` must not claim to.
+        run("upgrade", "--abort", status=2)
+    run("upgrade", option)
+    assert run.state() == done and not list(run.root.glob(".patchkit/upgrade-attempt*"))
+    assert not (run.root / ".patchkit/upgrade").exists()
+
+
 POINTS = ["workflow.replace_snapshot", "workflow.add_variants", "workflow.store"]
 
 

@@ -54,11 +54,14 @@ class Incoming:
     @cached_property
     def digest(self) -> str:
         """Names what it changes. Dates, line numbers and the message do not count."""
-        parts = [
-            (p.old, p.new, p.executable, p.blob, [(hunk.old, hunk.new) for hunk in p.hunks])
-            for p in self.patch.parts
-        ]
-        return short_hash(ascii((parts, self.input.replacements)).encode())
+        hashes = []
+        for part in self.patch.parts:
+            lines = [(hunk.old, hunk.new) for hunk in part.hunks]
+            content = ascii(lines).encode() + (part.blob.deflated if part.blob else b"")
+            hashes.append((part.old, part.new, part.executable, short_hash(content)))
+        for name, file in self.input.replacements.items():
+            hashes.append((None, name, None, short_hash(file.data)))
+        return short_hash(ascii(hashes).encode())
 
 
 def short_hash(data: bytes) -> str:
