@@ -108,7 +108,9 @@ def test_a_changed_host_key_is_refused(network, host):
 @slow
 def test_a_silent_host_times_out(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        monkeypatch.setenv("PATCHKIT_SSH", f"ssh -F /dev/null -p {listener.getsockname()[1]}")
+        monkeypatch.setenv(
+            "PATCHKIT_SSH", f"ssh -F /dev/null -oBatchMode=yes -p {listener.getsockname()[1]}"
+        )
         with (
             pytest.raises(Unreachable, match="silent for 1 seconds"),
             connect(Host("mute", "127.0.0.1", timeout=1)),
