@@ -25,7 +25,7 @@ def test_the_tutorial_runs_as_written(tmp_path, wheel):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"srt/server_args.py:\d+: +watchdog_timeout: float = 900", done.stdout)
-    assert "unchanged" in done.stdout  # The second person's push.
+    assert "../host: up to date; it has myfixes" in done.stdout  # The second person's push.
     first, second = (Snapshot.open(Workspace(root)) for root in (tmp_path, tmp_path / "colleague"))
     assert first.tree_id == second.tree_id and second.applied() == ["myfixes"]
     (installed,) = tmp_path.glob("host/lib/*/site-packages/sglang/srt/server_args.py")
