@@ -17,6 +17,7 @@ import tempfile
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ def modules_of(paths: Iterable[str]) -> dict[str, str]:
 
 
 def try_imports(session: Session, modules: list[str]) -> list[Raised | None]:
-    require_tree(_tree())
+    _use_tree()
     # A second try at a package that half imported would give some other error.
     return [_try_import("sglang") or _try_import(module) for module in modules]
 
@@ -78,7 +79,7 @@ def try_arguments(
     session: Session, cases: list[tuple[list[str], dict[str, str]]]
 ) -> list[Raised | None]:
     """Run the whole argument handling on each case: its flags, and its environment variables."""
-    require_tree(_tree())
+    _use_tree()
     return [_try_arguments(flags, env) for flags, env in cases]
 
 
@@ -87,7 +88,7 @@ def unknown_flags(session: Session, flags: list[tuple[str, str]]) -> list[str] |
 
     This reads no model and touches no GPU, so it is safe beside a running service.
     """
-    require_tree(_tree())
+    _use_tree()
     parser = argparse.ArgumentParser()
     with suppress(Exception):
         _load_plugins()
@@ -147,6 +148,21 @@ def server_args(flags: Sequence[str]) -> Any:
         arguments.resolve_once()
     arguments.check_server_args()
     return arguments
+
+
+class _TreeFinder:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [str(_tree())]) if name == "sglang" else None
+
+
+def _use_tree() -> None:
+    """An editable install's .pth file or import hook comes before PYTHONPATH, so go before it."""
+    try:
+        require_tree(_tree())
+    except CheckFailed:
+        sys.meta_path.insert(0, _TreeFinder())
+        require_tree(_tree())
 
 
 def _tree() -> Path:

@@ -110,6 +110,8 @@ def test_an_editable_install_gets_the_files_where_python_imports_them(toy, host,
     assert report(toy, "status", "ct200")["editable"]
     toy("rollback", "ct200")
     assert contents(checkout) == original
+    use_series(toy, {"srt/engine.py": "raise RuntimeError('on import')\n"})
+    assert "modules do not import" in toy("push", "ct200", status=1).stderr
 
 
 def test_no_stale_bytecode_keeps_old_code_running(toy, venv):
