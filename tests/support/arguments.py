@@ -40,7 +40,7 @@ CONFIGS = {
         "MiniCPM3ForCausalLM", "llama", kv_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=8
     ),
     "draft": _DRAFT,
-    "selector": _DRAFT | {"dflash_config": {"selector_rank": 4, "selector_top_k": 4}},
+    "domino": _DRAFT | {"dflash_config": {"projector_type": "domino"}},
 }
 
 

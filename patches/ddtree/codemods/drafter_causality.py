@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative.ddtree import drafter_config"
+from .editing import PACKAGE, add_sorted_import
 
 CAUSALITY = """
 causal = drafter_config.is_causal(
@@ -15,4 +15,4 @@ self.attn_type = AttentionType.DECODER if causal else AttentionType.ENCODER_ONLY
 def apply(tree: Tree) -> None:
     constructor = tree.find_function("DFlashAttention.__init__")
     constructor.insert_before("self.attn = RadixAttention(...)", CAUSALITY)
-    constructor.add_import(IMPORT)
+    add_sorted_import(tree, constructor, PACKAGE, "drafter_config")

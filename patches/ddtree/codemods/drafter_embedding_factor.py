@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative.ddtree import drafter_config"
+from .editing import PACKAGE, add_sorted_import
 
 SCALE = """
 self._noise_embed_scale *= drafter_config.embedding_scale(
@@ -15,4 +15,4 @@ def apply(tree: Tree) -> None:
     stock = "self._noise_embed_scale = ... if ... else ..."
     setup = tree.find_function(containing=stock, file="srt/speculative/dflash_worker*.py")
     setup.insert_after(stock, SCALE)
-    setup.add_import(IMPORT)
+    add_sorted_import(tree, setup, PACKAGE, "drafter_config")

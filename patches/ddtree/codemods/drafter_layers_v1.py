@@ -2,8 +2,7 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative.ddtree import drafter_config"
-WINDOW_IMPORT = "from sglang.srt.speculative.ddtree import drafter_window"
+from .editing import PACKAGE, add_sorted_import
 
 ATTENTION = """
 causal = drafter_config.is_causal(config, layer_id, stock=False)
@@ -48,12 +47,12 @@ if self.attn_backend.drafter_window_size is not None:
 def apply(tree: Tree) -> None:
     attention = tree.find_function("DFlashAttention.__init__")
     attention.replace_statement("self.attn = RadixAttention(...)", ATTENTION)
-    attention.add_import(IMPORT)
+    add_sorted_import(tree, attention, PACKAGE, "drafter_config")
     tree.find_class("DFlashDraftModel").add_method(MODEL_WINDOW, after="__init__")
 
     backend = tree.find_function("FlashInferAttnBackend.__init__")
     backend.insert_after("self.skip_prefill = ...", REMEMBER)
-    backend.add_import(WINDOW_IMPORT)
+    add_sorted_import(tree, backend, PACKAGE, "drafter_window")
     graphs = tree.find_function("FlashInferAttnBackend.init_cuda_graph_state")
     graphs.insert_after("self.cuda_graph_kv_indices = ...", GRAPH_INDICES)
     tree.find_function("FlashInferIndicesUpdaterPrefill.update_sliding_window").prepend(PLAN)

@@ -2,12 +2,12 @@
 
 from patchkit.codemods import Tree
 
-IMPORT = "from sglang.srt.speculative.ddtree import drafter_config"
+from .editing import PACKAGE, add_sorted_import
 
 
 def apply(tree: Tree) -> None:
     constructor = tree.find_function("DFlashAttention.__init__")
-    constructor.replace(
-        'float(getattr(config, "rope_theta", ...))', "drafter_config.rope_base(config, __old__)"
+    constructor.insert_after(
+        "rope_theta = ...", "rope_theta = drafter_config.rope_base(config, rope_theta)"
     )
-    constructor.add_import(IMPORT)
+    add_sorted_import(tree, constructor, PACKAGE, "drafter_config")

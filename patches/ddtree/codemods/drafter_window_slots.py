@@ -2,6 +2,8 @@
 
 from patchkit.codemods import Tree
 
+from .editing import PACKAGE, add_sorted_import
+
 OWN_SLOTS = """
 if drafter_window.is_sliding_drafter(model_runner):
     # Only used to translate slots, and the drafter has no sliding-window pool.
@@ -12,4 +14,4 @@ if drafter_window.is_sliding_drafter(model_runner):
 def apply(tree: Tree) -> None:
     backend = tree.find_function("TritonAttnBackend.__init__")
     backend.insert_after("self.token_to_kv_pool_allocator = ...", OWN_SLOTS)
-    backend.add_import("from sglang.srt.speculative.ddtree import drafter_window")
+    add_sorted_import(tree, backend, PACKAGE, "drafter_window")

@@ -40,7 +40,7 @@ REFUSED = {
     "dense --speculative-num-draft-tokens 65": ("-num-draft-tokens", "--speculative-ddtree-budget"),
     "dense --speculative-dflash-block-size 1": ("--speculative-dflash-block-size", "2 or more"),
     "dense --speculative-draft-model-path {}/dense": ("Qwen3ForCausalLM", "Pass the DFlash"),
-    "dense --speculative-draft-model-path {}/selector": ("DFlash2", "Pass the DFlash"),
+    "dense --speculative-draft-model-path {}/domino": ("whole path", "Pass the DFlash"),
     "dense --speculative-ddtree-attention-backend fa4": ("-attention-backend is fa4", "triton"),
     "dense --pp-size 2 --speculative-ddtree-budget 0 SGLANG_SIMULATE_ACC_LEN=3": (
         "3 reasons",

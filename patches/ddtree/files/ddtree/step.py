@@ -16,11 +16,14 @@ from .kernels.penalties import Penalties, penalize, record_path
 from .kernels.top_k import Shortlist, normalize, shortlist
 from .kernels.tree import Tree
 from .kernels.walk import Accepted, walk
+from .pair_drafter import Selector, pair_tree
 from .sampling import Sampling
 
 if TYPE_CHECKING:
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    from .drafter_config import LogitScale
 
 _UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -32,6 +35,9 @@ def draft_tree(
     budget: int,
     topk_cap: int | None = None,
     tp_group: GroupCoordinator | None = None,
+    *,
+    scale: LogitScale | None = None,
+    selector: Selector | None = None,
 ) -> Tree:
     """The trees for the drafter's hidden states [B, D, H], by the target's LM head.
 
@@ -47,15 +53,14 @@ def draft_tree(
         logits = lm_head.quant_method.apply(lm_head, hidden, None)
     # With its padding, so that every rank's shard has one shape.
     logits = logits[:, : shard.num_org_elements_padded]
-    return tree_from_logits(
-        logits.unflatten(0, draft_hidden.shape[:2]),
-        root_tokens,
-        budget,
-        topk_cap,
-        tp_group,
-        first_token=shard.org_vocab_start_index,
-        valid=shard.num_org_elements,
-    )
+    logits = logits.unflatten(0, draft_hidden.shape[:2])
+    first_token, valid = shard.org_vocab_start_index, shard.num_org_elements
+    if selector is None:
+        return tree_from_logits(
+            logits, root_tokens, budget, topk_cap, tp_group, first_token, valid, scale
+        )
+    found = _candidates(logits, selector.top_k, tp_group, first_token, valid, scale)
+    return pair_tree(selector, draft_hidden, *found, root_tokens, budget, topk_cap)
 
 
 def tree_from_logits(
@@ -66,6 +71,7 @@ def tree_from_logits(
     tp_group: GroupCoordinator | None = None,
     first_token: int = 0,
     valid: int | None = None,
+    scale: LogitScale | None = None,
 ) -> Tree:
     """The trees for draft logits [B, D, columns], the same on every rank.
 
@@ -73,15 +79,26 @@ def tree_from_logits(
     have the same number of columns.
     """
     k = budget if topk_cap is None else min(budget, topk_cap)
-    found = shortlist(logits.flatten(0, 1), k, first_token, valid)
-    if tp_group is not None and tp_group.world_size > 1:
-        found = Shortlist(*(tp_group.all_gather(part, dim=-1) for part in found)).best(
-            k
-        )
-    log_probs, token_ids = (
-        part.unflatten(0, logits.shape[:2]) for part in normalize(found)
-    )
+    log_probs, token_ids = _candidates(logits, k, tp_group, first_token, valid, scale)
     return build_ddtree_tree_from_topk(log_probs, token_ids, budget, root_tokens)
+
+
+def _candidates(
+    logits: torch.Tensor,
+    k: int,
+    tp_group: GroupCoordinator | None,
+    first_token: int,
+    valid: int | None,
+    scale: LogitScale | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Log-probabilities and ids [B, D, k] of the best tokens of all ranks."""
+    rows = logits.flatten(0, 1)
+    found = shortlist(scale(rows) if scale else rows, k, first_token, valid)
+    if tp_group is not None and tp_group.world_size > 1:
+        gathered = Shortlist(*(tp_group.all_gather(part, dim=-1) for part in found))
+        found = gathered.best(k)
+    log_probs, ids = (part.unflatten(0, logits.shape[:2]) for part in normalize(found))
+    return log_probs, ids
 
 
 def accept_tree(

@@ -21,6 +21,7 @@ from sglang.srt.utils.common import ceil_align
 
 from .compat.acceptor import Acceptor
 from .compat.sampling_info import sampling_of
+from .drafter_config import logit_scale
 from .layout import chain_layout
 from .logprobs import add_logprobs
 from .memory import spec_args
@@ -61,6 +62,7 @@ class DDTreeWorker(DFlashWorker):
         self._args = spec_args(server_args)
         self._mover = path_mover(self.model_runner.token_to_kv_pool)
         self._acceptor = Acceptor(self.model_runner, get_tp_group())
+        self._logit_scale = logit_scale(self.draft_model.config)
         self.ddtree_report = Reporter(
             self._args, server_args, str(server_args.served_model_name), self.tp_rank
         )
@@ -94,7 +96,13 @@ class DDTreeWorker(DFlashWorker):
         tier, tree_layout = self._stage.tier, self._stage.layout
         topk_cap = tier.topk_cap(self._args.speculative_ddtree_topk_cap)
         self._tree = tree = draft_tree(
-            draft_hidden, lm_head, root_tokens, tier.budget, topk_cap, get_tp_group()
+            draft_hidden,
+            lm_head,
+            root_tokens,
+            tier.budget,
+            topk_cap,
+            get_tp_group(),
+            scale=self._logit_scale,
         )
         if tree_layout is None:
             layout = chain_layout(tree, batch.seq_lens)

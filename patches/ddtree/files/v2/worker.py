@@ -17,8 +17,10 @@ from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 
 from .compat.acceptor import Acceptor
+from .compat.drafter_classes import selector_of
 from .compat.runtime import logging_args, served_model_name, spec_args, speculating
 from .compat.verify_plan import plan_kv
+from .drafter_config import logit_scale
 from .layout import Layout, chain_layout
 from .pools import path_mover
 from .report import Reporter
@@ -52,6 +54,9 @@ class DDTreeWorker(DFlashWorkerV2):
         self._topk_cap = spec_args().speculative_ddtree_topk_cap
         self._tree_group = get_tp_group()
         self._mover: PathMover | None = None
+        assert self.draft_model is not None
+        self._logit_scale = logit_scale(self.draft_model.config)
+        self._selector = selector_of(self.draft_model)
         self.ddtree_report = Reporter(
             spec_args(),
             logging_args(),
@@ -100,9 +105,38 @@ class DDTreeWorker(DFlashWorkerV2):
         block, tier = self._draft_block_ids_buf[: len(hidden)], self._stage.tier
         topk_cap = tier.topk_cap(self._topk_cap)
         self._tree = draft_tree(
-            hidden, lm_head, block[:, 0], tier.budget, topk_cap, self._tree_group
+            hidden,
+            lm_head,
+            block[:, 0],
+            tier.budget,
+            topk_cap,
+            self._tree_group,
+            scale=self._logit_scale,
+            selector=self._selector,
         )
         return block[:, 1:]
+
+    def _propose_selector_block(
+        self,
+        *,
+        draft_logits_output: LogitsProcessorOutput,
+        bs: int,
+        lm_head: VocabParallelEmbedding,
+        **options: Any,
+    ) -> torch.Tensor:
+        """DFlash calls this in place of the method above for a DFlash2 drafter."""
+        if not self.verifies_trees:
+            return super()._propose_selector_block(
+                draft_logits_output=draft_logits_output,
+                bs=bs,
+                lm_head=lm_head,
+                **options,
+            )
+        assert draft_logits_output.hidden_states is not None
+        hidden = draft_logits_output.hidden_states.view(bs, self.block_size, -1)
+        return self._greedy_sample_from_vocab_parallel_head(
+            hidden_states=hidden[:, 1:].flatten(0, 1), lm_head=lm_head
+        )
 
     def _build_ddtree_verify_input(
         self, batch: ScheduleBatch, chain: DFlashVerifyInput

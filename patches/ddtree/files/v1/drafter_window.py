@@ -9,10 +9,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+
 from sglang.srt.layers.attention.utils import create_flashinfer_kv_indices_triton
 
 if TYPE_CHECKING:
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
     from sglang.srt.layers.attention.flashinfer_backend import (
         FlashInferIndicesUpdaterPrefill,
     )
@@ -47,6 +49,7 @@ def plan_draft_block(
 ) -> None:
     """Plan FlashInfer's two wrappers, for the sliding and the full layers."""
     batch, window = len(prefix_lens), updater.sliding_window_size
+    assert window is not None
     device = prefix_lens.device
     qo_indptr = torch.arange(
         0, (batch + 1) * block_size, block_size, dtype=torch.int32, device=device
@@ -60,7 +63,9 @@ def plan_draft_block(
         kv_lens = visible + block_size
         kv_indptr = torch.zeros(batch + 1, dtype=torch.int32, device=device)
         kv_indptr[1:] = kv_lens.cumsum(0)
-        kv_indices = torch.empty(at_most + batch * block_size, dtype=torch.int32, device=device)
+        kv_indices = torch.empty(
+            at_most + batch * block_size, dtype=torch.int32, device=device
+        )
         create_flashinfer_kv_indices_triton[(batch,)](
             updater.req_to_token,
             req_pool_indices,

@@ -6,9 +6,9 @@ server is only slower. The reference is Z Lab's `dflash` package.
 
 from __future__ import annotations
 
+import os
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-from sglang.srt.utils import get_bool_env_var
 
 if TYPE_CHECKING:
     import torch
@@ -18,9 +18,23 @@ NO_WINDOW = -1
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
+@dataclass(frozen=True)
+class LogitScale:
+    """What turns the LM head's output into the drafter's logits."""
+
+    multiplier: float
+    softcap: float  # 0 for none.
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.softcap <= 0:
+            return logits.float() * self.multiplier
+        scaled = logits.float() * (self.multiplier / self.softcap)
+        return scaled.tanh_().mul_(self.softcap)
+
+
 def builds_stock_drafter() -> bool:
     """Whether the operator asked for the drafter as unpatched SGLang builds it."""
-    return bool(get_bool_env_var("SGLANG_DFLASH_STOCK_DRAFTER"))
+    return os.environ.get("SGLANG_DFLASH_STOCK_DRAFTER", "").lower() in ("1", "true")
 
 
 def rope_base(config: PretrainedConfig, stock: float) -> float:
@@ -76,6 +90,13 @@ def scale_embeddings(
         return embeddings
     # Gemma's embedding layer has multiplied its table by a factor already.
     return embeddings * (scale / getattr(embed_module, "embed_scale", 1.0))
+
+
+def logit_scale(config: PretrainedConfig) -> LogitScale | None:
+    """It keeps the tokens' order, so a chain ignores it. A tree's shape does not."""
+    multiplier = _number(config, "output_multiplier") or 1.0
+    softcap = _number(config, "final_logit_softcapping") or 0.0
+    return LogitScale(multiplier, softcap) if multiplier != 1 or softcap > 0 else None
 
 
 def _layer_types(config: PretrainedConfig) -> list[str]:

@@ -1,0 +1,17 @@
+"""SGLang loads no DFlash2 drafter before 0.5.19."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..pair_drafter import Selector
+
+HAS_DFLASH2 = False
+
+
+def selector_of(draft_model: torch.nn.Module) -> Selector | None:
+    """The drafter's pair scorer, if it is a DFlash2."""
+    return None
