@@ -19,14 +19,13 @@ pytestmark = [pytest.mark.launch, pytest.mark.releases]
 VERSION = "0.5.11"
 KEY = "the-services-key"
 # Starts the adaptations for a CPU on whichever SGLang the process would import: the installed one,
-# or the incoming one in push's import check. The shim's own sitecustomize runs this one.
+# or the incoming one in push's import check. It leaves the path, or the shim would run it again.
 ADAPT = """\
-import importlib.util, os, sys
-if "PATCHKIT_SHIM_TREE" not in os.environ:
-    tree = importlib.util.find_spec("sglang").origin.rsplit("/", 2)[0]
-    os.environ.update({}, PATCHKIT_SHIM_TREE=tree)
-    from patchkit.remote.cpu_shim.start import start
-    start()
+import importlib.util, os, runpy, sys
+os.environ["PATCHKIT_SHIM_TREE"] = importlib.util.find_spec("sglang").origin.rsplit("/", 2)[0]
+os.environ.update({shim!r})
+sys.path[:] = [x for x in sys.path if not x.endswith('/adapt')]
+runpy.run_path({site!r}, run_name="sitecustomize")
 if "sglang.launch_server" in sys.orig_argv:  # One import for each start, in place of three.
     import sglang.srt.entrypoints.http_server
     from patchkit.remote.cpu_shim.spares import keep_spares
@@ -52,13 +51,15 @@ def box(tmp_path, wheel):
         shim = {name: value for name, value in environ.items() if "SHIM" in name}
         del shim["PATCHKIT_SHIM_TREE"]
         (machine.folder / "adapt").mkdir()
-        (machine.folder / "adapt/sitecustomize.py").write_text(ADAPT.format(shim))
+        (machine.folder / "adapt/sitecustomize.py").write_text(
+            ADAPT.format(shim=shim, site=str(SITE / "sitecustomize.py"))
+        )
         wanted = ("SGLANG_", "TRITON_", "TORCH", "OMP_", "GLOO_", "PYTHONUNBUFFERED")
         variables = [
             f"{name}={value}" for name, value in environ.items() if name.startswith(wanted)
         ]
         variables += [f"{name}={machine.folder}" for name in ("HOME", "TMPDIR")]
-        variables += [f"PYTHONPATH={SITE}:{machine.folder}/adapt", "HF_HUB_OFFLINE=1"]
+        variables += [f"PYTHONPATH={machine.folder}/adapt", "HF_HUB_OFFLINE=1"]
         dflash = ["--speculative-algorithm", "DFLASH", "--speculative-draft-model-path"]
         flags = stock.flags(pair / "target", [*dflash, pair / "draft", "--api-key", KEY])
         box = Box(machine, venv)
