@@ -80,7 +80,7 @@ class Server:
         return not self._stopped and not self.alive()
 
     def stop(self) -> None:
-        self._stopped = self.alive()
+        self._stopped = self._stopped or self.alive()
         self._process.stop()
 
     def is_ready(self) -> bool:

@@ -112,3 +112,11 @@ def test_a_server_that_is_told_to_log_little_is_still_seen_to_be_ready(runtime):
     small.source(runtime.tree, toy_server.FILES | {"srt/entrypoints/http_server.py": quiet})
     with runtime.server("toy", ["--log-level=warning"], timeout=60) as server:
         assert server.generate([1])["answer"] == 42
+
+
+def test_a_server_that_is_stopped_twice_has_not_crashed(runtime):
+    small.source(runtime.tree, toy_server.FILES)
+    with runtime.server("toy", timeout=60) as server:
+        server.stop()
+        server.stop()
+        assert not server.crashed()
