@@ -9,8 +9,7 @@ from patches.ddtree.smoke.replies import FLOAT32, judge_sampled, request, tree_c
 from patchkit.launch.smoke import Launch
 from tests.ddtree.drafter import rig as drafter_rig
 from tests.ddtree.drafter.rig import PROMPTS, SUPPORT, TOKENS
-from tests.ddtree.server.rig import running
-from tests.ddtree.server.scenarios.decoding import Greedy
+from tests.ddtree.server.rig import greedy, running
 from tests.support.launch import runtime
 
 pytestmark = [pytest.mark.launch, pytest.mark.releases]
@@ -28,7 +27,12 @@ def steps(replies):
     return sum(reply["meta_info"]["spec_verify_ct"] for reply in replies)
 
 
-class TestPairTrees(Greedy):
+class TestPairTrees:
+    def test_greedy_replies_are_plain_decodings(self, rig):
+        with rig.leaving_the_chain():
+            rig.agree(greedy(1), greedy(2, 9), greedy(3))
+        rig.agree(greedy(1))
+
     def test_a_sampled_reply_is_drawn_from_the_targets_own_scores(self, rig):
         with rig.leaving_the_chain():
             (reply,) = rig.send(request(PROMPTS[1], TOKENS, temperature=1.0, top_k=2))
