@@ -25,7 +25,12 @@ WORK = ROOT / ".mypy_cache" / "series"
 OURS = re.compile(r"srt/speculative/ddtree.*\.py")
 # Base classes and re-exports that the imported modules need. Following every import of theirs
 # would take minutes.
-ALSO_READ = ("srt/speculative/spec_info.py", "srt/speculative/base_spec_worker.py")
+ALSO_READ = (
+    "srt/speculative/spec_info.py",
+    "srt/speculative/base_spec_worker.py",
+    "srt/utils/__init__.py",
+    "srt/utils/common.py",
+)
 
 
 def patched(release: str) -> Files:

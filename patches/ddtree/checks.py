@@ -55,7 +55,7 @@ def check_arguments_are_validated(tree: Tree) -> Iterator[str]:
 
 def check_requests_are_validated(tree: Tree) -> Iterator[str]:
     admit = tree.find_function(containing="error_msg = validate_dflash_request(...)")
-    yield from _holds(admit, "validate_ddtree_request(req)")
+    yield from _holds(admit, "validate_ddtree_request(req, ...)")
 
 
 def check_the_tree_inputs_are_offered_by_dflash_info(tree: Tree) -> Iterator[str]:

@@ -2,10 +2,7 @@
 
 from patchkit.codemods import Tree
 
-BIND = """
-if self.verifies_trees:
-    verify = self.acceptor.bind(verify, verify_input)
-"""
+BIND = "verify, host_tree = self.acceptor.bind(verify, verify_input)"
 ACCEPT = """
 if self.verifies_trees:
     target_predict = self._accept_ddtree_path(
@@ -16,5 +13,5 @@ if self.verifies_trees:
 
 def apply(tree: Tree) -> None:
     forward = tree.find_function("DFlashWorkerV2.forward_batch_generation")
-    forward.insert_before("logits, info = verify.adjust(...)", BIND)
+    forward.insert_after("verify_input = self._build_ddtree_verify_input(...)", BIND)
     forward.insert_before("accept = self._accept_block(...)", ACCEPT)

@@ -7,7 +7,8 @@ from .editing import PACKAGE, add_sorted_import
 DFLASH_CHECK = "error_msg = validate_dflash_request(...)"
 DDTREE_CHECK = """
 if self.spec_algorithm.is_ddtree():
-    error_msg = validate_ddtree_request(req) or error_msg
+    grammar_backend = self.server_args.grammar_backend
+    error_msg = validate_ddtree_request(req, grammar_backend) or error_msg
 """
 
 

@@ -7,7 +7,8 @@ from .request_refusals import add_check
 DDTREE_CHECK = """
 if self.spec_algorithm.is_ddtree():
     # DDTree serves some of the requests that DFlash refuses.
-    error_msg = validate_ddtree_request(req)
+    grammar_backend = self.server_args.grammar_backend
+    error_msg = validate_ddtree_request(req, grammar_backend)
 """
 
 

@@ -54,6 +54,7 @@ def apply(tree: Tree) -> None:
     worker.add_method(BUILD, after="_prepare_for_speculative_decoding")
 
     draft = tree.find_function("DFlashWorker._prepare_for_speculative_decoding")
+    draft.replace("batch.has_grammar", "__old__ and not self.verifies_trees")
     draft.insert_before("draft_next = ...", BRANCH)
 
     step = tree.find_function("DFlashWorker.forward_batch_generation")

@@ -48,6 +48,9 @@ EDITS = (
     # Plain Triton kernels that are launched only for a list of known devices.
     ("sglang.*.cache_locs", r"if _is_cuda or _is_hip", "if True or _is_hip"),
     (SRT + "speculative.eagle_info_v2", r"if _is_cuda or _is_hip", "if True or _is_hip"),
+    # A grammar's mask is refused on a CPU before 0.5.18, though its kernel is plain Triton.
+    (SRT + "constrained.xgrammar_backend", r'in \{"cuda", ', 'in {"cpu", "cuda", '),
+    (SRT + "constrained.xgrammar_backend", r"pin_memory=True", "pin_memory=False"),
     # Seeded sampling prefers a compiled kernel on a CPU.
     ("sglang.*.murmur_hash", r'if device\.type == "cpu":', "if False:"),
     # Hybrid: the radix cache's extra buffer is refused by device.

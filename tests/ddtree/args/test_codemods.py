@@ -1,7 +1,6 @@
 """Each codemod of the arguments, before and after."""
 
 import pytest
-
 from patchkit import series
 from patchkit.codemods import assert_codemod, sample_tree
 from patchkit.errors import DoesNotFit
@@ -151,7 +150,8 @@ def test_ddtree_has_the_last_word_on_its_own_requests_only():
           def admit(self, req):
               error_msg = validate_dflash_request(req, overlap=True)
         +     if self.spec_algorithm.is_ddtree():
-        +         error_msg = validate_ddtree_request(req) or error_msg
+        +         grammar_backend = self.server_args.grammar_backend
+        +         error_msg = validate_ddtree_request(req, grammar_backend) or error_msg
               return error_msg
         """,
     )

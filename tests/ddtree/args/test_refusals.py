@@ -4,7 +4,6 @@ import re
 from types import SimpleNamespace
 
 import pytest
-
 from tests.support.launch import CHECKOUT, RELEASES, stock_tree
 from tests.support.tree_step import common
 
@@ -108,14 +107,20 @@ def test_the_command_is_corrected_as_it_was_typed(typed, changes, corrected):
 
 @pytest.mark.parametrize("field", requests.REQUEST_FEATURES)
 def test_a_request_that_cannot_be_exact_is_refused_by_its_field(field):
-    assert f"without {field}," in requests.validate_ddtree_request(request(**{field: ""}))
+    assert f"without {field}," in requests.validate_ddtree_request(request(**{field: ""}), None)
 
 
 def test_a_request_hears_of_all_its_refused_fields_at_once():
     both = request(return_hidden_states=True, return_routed_experts=True)
-    message = requests.validate_ddtree_request(both)
+    message = requests.validate_ddtree_request(both, None)
     assert "without return_hidden_states and return_routed_experts" in message
-    assert requests.validate_ddtree_request(request(return_hidden_states=False)) is None
+    assert requests.validate_ddtree_request(request(return_hidden_states=False), None) is None
+
+
+def test_a_grammar_is_refused_only_on_the_backend_that_cannot_step_back():
+    assert requests.validate_ddtree_request(request(regex="a"), "xgrammar") is None
+    assert requests.validate_ddtree_request(request(regex=None), "outlines") is None
+    assert "response_format" in requests.validate_ddtree_request(request(regex="a"), "outlines")
 
 
 def test_the_manual_lists_every_refusal():

@@ -1,5 +1,6 @@
 """A plugin for the server's processes. Each probe is idle until its switch file exists."""
 
+import dataclasses
 import inspect
 import json
 import os
@@ -63,6 +64,34 @@ def watch_layout(module):
     module.TreeLayout.write = watched
 
 
+def watch_grammar(module):
+    """The grammar sees, at each node, the token that the chain has at that node's depth."""
+    before_verify = module.Acceptor.before_verify
+
+    def chain_tokens(tree):
+        same_depth = tree.depths[:, :, None] == tree.depths[:, None, :]
+        return tree.token_ids.gather(1, same_depth.int().argmax(2))
+
+    def watched(self, batch, tree, *args):
+        latest.drafted = tree
+        if is_on("grammar-follows-the-chain"):
+            tree = dataclasses.replace(tree, token_ids=chain_tokens(tree))
+        return before_verify(self, batch, tree, *args)
+
+    module.Acceptor.before_verify = watched
+    if hasattr(module, "HostVerifyTree"):
+        from_device = module.HostVerifyTree.from_device
+
+        def from_chain(children, siblings, tokens):
+            if is_on("grammar-follows-the-chain"):
+                tokens = chain_tokens(latest.drafted)
+            return from_device(children, siblings, tokens)
+
+        module.HostVerifyTree = SimpleNamespace(
+            from_device=from_chain, from_block=module.HostVerifyTree.from_block
+        )
+
+
 def by_count(nodes):
     """A node's depth is where a chain would hold it."""
     depths = latest.tree.depths.gather(1, nodes.long().clamp(min=0)[:, None])[:, 0]
@@ -99,5 +128,6 @@ if "SGLANG_CPU_OMP_THREADS_BIND" in os.environ:
     after_import("sglang.srt.configs.update_config", split_heads_as_on_a_gpu)
 after_import("sglang.srt.speculative.ddtree.worker", watch_worker)
 after_import("sglang.srt.speculative.ddtree.report", watch_walk)
+after_import("sglang.srt.speculative.ddtree.compat.acceptor", watch_grammar)
 after_import("sglang.srt.speculative.ddtree.layout", watch_layout)
 after_import("sglang.srt.layers.attention.hybrid_linear_attn_backend", watch_state_commit)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-
 from patches.ddtree.smoke.models import toy_pair, toy_prompt
 from patches.ddtree.smoke.plain import Plain, by_prefill, plain_decoding
 from patches.ddtree.smoke.replies import FLOAT32, judge, request, send, tree_counters
@@ -90,14 +89,13 @@ class Rig:
 
 
 @contextmanager
-def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=()):
-    """A patched server for the toy model `kind`."""
+def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=(), shared=()):
+    """A patched server for the toy model `kind`. Plain decoding gets the `shared` flags too."""
     stock = Launch(runtime(version, series=()))
     pair = toy_pair(stock, kind)
     target = str(pair / "target")
-    # The hybrid is a vision-language model, whose processor needs torchvision.
-    tokenizer = kind == "dense"
-    shared = ["--context-length", str(CONTEXT)]
+    tokenizer = kind == "dense" or "--grammar-backend" in shared
+    shared = ["--context-length", str(CONTEXT), *shared]
     words = [*shared, "--random-seed", "0", *flags]
     if algorithm:
         words += ["--speculative-algorithm", algorithm]
@@ -115,7 +113,7 @@ def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=()):
         try:
             reference = by_prefill(plain) if kind == "sliding" else plain
             # 1.0.1 rounds --mamba-track-interval up to a whole chunk of its prefill kernel.
-            boundary = 64 if (kind, version) == ("hybrid", "1.0.1") else 32
+            boundary = 64 if kind.startswith("hybrid") and version == "1.0.1" else 32
             yield Rig(version, server, reference, switches, boundary)
         finally:
             (switches / "server.log").write_text(server.log())

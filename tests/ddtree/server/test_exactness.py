@@ -8,7 +8,6 @@ import re
 import time
 
 import pytest
-
 from patches.ddtree.smoke.models import toy_prompt
 from patches.ddtree.smoke.replies import request
 from patches.ddtree.smoke.toys.vocabulary import PIECES
@@ -69,10 +68,9 @@ class TestDense(Greedy, Logprobs, Endings, Penalties, Sampling, Caches, Pressure
         assert "sglang:ddtree_accepted_depth{" in metrics
         assert "sglang:ddtree_off_chain_share{" in metrics
 
-    @pytest.mark.parametrize("grammar", [{"regex": "t1+"}, {"json_schema": "{}"}])
-    def test_a_grammar_is_refused_with_a_message(self, rig, grammar):
-        with pytest.raises(Rejected, match=r"DDTREE.*grammar.*without"):
-            rig.send(request([1, 2, 3], 4, **grammar))
+    def test_a_request_that_cannot_be_served_is_refused_by_its_field(self, rig):
+        with pytest.raises(Rejected, match=r"DDTREE.*without return_routed_experts"):
+            rig.send(request([1, 2, 3], 4) | {"return_routed_experts": True})
 
     def test_the_drafter_test_fails_when_hidden_states_go_by_count(self, rig):
         with rig.switched_on("hidden-states-by-count"):
@@ -96,18 +94,7 @@ class TestPages(Greedy, Endings, Caches, Pressure, Schedule):
     flags = (*FALLING, *memory.FLAGS, *PAGES)
 
 
-@pytest.mark.releases
-class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
-    kind = "hybrid"
-    flags = (*FALLING, *memory.FLAGS, *CHECKPOINTS)
-
-    @pytest.mark.parametrize("fault", ["state-follows-the-chain", "commit-by-count"])
-    def test_the_comparison_fails_for_a_wrong_recurrent_state(self, rig, fault):
-        one = greedy(1)
-        with rig.switched_on(fault):
-            (problem,) = rig.problems([one], rig.send(one))
-        assert "plain decoding" in problem
-
+class Checkpoints:
     @pytest.fixture(scope="class")
     @classmethod
     def turns(cls, running_rig):
@@ -132,6 +119,26 @@ class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule):
             rig.send(turns[0])
         (problem,) = rig.problems(turns[1:], rig.send(turns[1]))
         assert "plain decoding" in problem
+
+
+@pytest.mark.releases
+class TestHybrid(Checkpoints, Greedy, Endings, Sampling, Caches, Pressure, Schedule):
+    kind = "hybrid"
+    flags = (*FALLING, *memory.FLAGS, *CHECKPOINTS)
+
+    @pytest.mark.parametrize("fault", ["state-follows-the-chain", "commit-by-count"])
+    def test_the_comparison_fails_for_a_wrong_recurrent_state(self, rig, fault):
+        one = greedy(1)
+        with rig.switched_on(fault):
+            (problem,) = rig.problems([one], rig.send(one))
+        assert "plain decoding" in problem
+
+
+@pytest.mark.releases
+@pytest.mark.parametrize("release", ["1.0.1"], scope="class")
+class TestMixtureOfExpertsWithLazyCheckpoints(Greedy, Checkpoints):
+    kind = "hybrid-moe"
+    flags = (*FALLING, *CHECKPOINTS, "--mamba-radix-cache-strategy", "extra_buffer_lazy")
 
 
 @pytest.mark.releases

@@ -4,7 +4,6 @@ import ast
 from types import SimpleNamespace
 
 import pytest
-
 from patches.ddtree.codemods import (
     inputs,
     runner_v1,
@@ -105,6 +104,8 @@ class DFlashWorker:
         pass
 
     def _prepare_for_speculative_decoding(self, batch):
+        if batch.has_grammar:
+            refuse()
         draft_hidden = draft()
         draft_next = chain(draft_hidden)
 
@@ -121,7 +122,14 @@ class DFlashWorker:
 def test_the_worker_branches_after_the_draft_and_wraps_the_stock_commit():
     tree = applied(worker_v1, WORKER)
     draft = tree.find_function("DFlashWorker._prepare_for_speculative_decoding").code
-    assert in_order(draft, "= draft()", "self._build_ddtree_verify_input(", "return", "= chain(")
+    assert in_order(
+        draft,
+        "not self.verifies_trees",
+        "= draft()",
+        "self._build_ddtree_verify_input(",
+        "return",
+        "= chain(",
+    )
     step = tree.find_function("DFlashWorker.forward_batch_generation").code
     assert in_order(
         step,

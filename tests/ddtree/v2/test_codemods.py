@@ -6,7 +6,6 @@ In a sample, `+` marks a line that the codemod adds and `-` one that it removes.
 import textwrap
 
 import pytest
-
 from patchkit import series
 from patchkit.codemods import sample_tree
 from patchkit.errors import DoesNotFit
@@ -89,8 +88,9 @@ def test_the_pipeline_adjusts_the_trees_rows_before_the_path_is_accepted():
         """
          class DFlashWorkerV2:
              def forward_batch_generation(self, batch):
-        +        if self.verifies_trees:
-        +            verify = self.acceptor.bind(verify, verify_input)
+                 if self.verifies_trees:
+                     verify_input = self._build_ddtree_verify_input(batch, verify_input)
+        +            verify, host_tree = self.acceptor.bind(verify, verify_input)
                  logits, info = verify.adjust(logits_output)
         +        if self.verifies_trees:
         +            target_predict = self._accept_ddtree_path(

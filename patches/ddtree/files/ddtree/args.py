@@ -23,6 +23,21 @@ logger = logging.getLogger(__name__)
 SLOW_HYBRID_BUDGET = 32
 
 
+def decode_with_triton(server_args: ServerArgs) -> bool:
+    """Runs where SGLang would refuse FlashInfer's recurrent decode kernel on this GPU.
+
+    DDTREE runs no plain decode step, so it need not fail. False for other algorithms.
+    """
+    if (startup := _if_ddtree(server_args)) is None:
+        return False
+    startup.declare(linear_attn_decode_backend="triton")
+    logger.warning(
+        "--linear-attn-decode-backend is triton, because on this GPU FlashInfer's "
+        "kernel needs --mamba-ssm-dtype bfloat16."
+    )
+    return True
+
+
 def prepare_ddtree_args(server_args: ServerArgs) -> None:
     """Runs before DFlash's handling, whose own refusals name no fix."""
     if (startup := _if_ddtree(server_args)) is None:

@@ -51,11 +51,6 @@ FEATURES = (
         "a block-scaled KV cache",
         ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
     ),
-    Feature(
-        "mamba_radix_cache_strategy",
-        "lazy state checkpoints",
-        ("extra_buffer", "no_buffer", "auto"),
-    ),
     Feature("enable_linear_replayssm", "ReplaySSM, which follows a chain"),
     Feature("enable_linear_replayssm_spec", "ReplaySSM, which follows a chain"),
     Feature("enable_gdn_replayssm_spec", "ReplaySSM, which follows a chain"),

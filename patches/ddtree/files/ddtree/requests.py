@@ -9,27 +9,27 @@ if TYPE_CHECKING:
 
 # Fields of a request or of its sampling parameters. Not every release has them all.
 REQUEST_FEATURES = {
-    "json_schema": "grammar-constrained decoding",
-    "regex": "grammar-constrained decoding",
-    "ebnf": "grammar-constrained decoding",
-    "structural_tag": "grammar-constrained decoding",
-    "custom_logit_processor": "custom logit processors",
     "return_hidden_states": "returning hidden states",
     "return_routed_experts": "returning routed experts",
     "return_indexer_topk": "returning the indexer's choices",
     "return_sampling_mask": "returning the sampling mask",
 }
+GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
-def validate_ddtree_request(req: Req) -> str | None:
+def validate_ddtree_request(req: Req, grammar_backend: str | None) -> str | None:
     """Why DDTree cannot serve this request, or None if it can."""
-    fields = [field for field in REQUEST_FEATURES if _is_set(req, field)]
-    if not fields:
+    refused = {f: name for f, name in REQUEST_FEATURES.items() if _is_set(req, f)}
+    # A tree needs a grammar that can step back, to try a sibling.
+    if grammar_backend == "outlines" and any(_is_set(req, field) for field in GRAMMARS):
+        fields = f"response_format, tool_choice, {', '.join(GRAMMARS)}"
+        refused[f"a grammar ({fields})"] = "grammars with --grammar-backend outlines"
+    if not refused:
         return None
     return (
         "DDTREE speculative decoding does not support "
-        f"{' or '.join(REQUEST_FEATURES[field] for field in fields)}. Send the request "
-        f"without {' and '.join(fields)}, or to a server without DDTREE."
+        f"{' or '.join(refused.values())}. Send the request without "
+        f"{' and '.join(refused)}, or to a server without DDTREE."
     )
 
 

@@ -7,11 +7,13 @@ for the vocabulary.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 
 from ..ddtree_utils import build_ddtree_tree_from_topk
+from .grammar import demote_forbidden
 from .kernels.penalties import Penalties, penalize, record_path
 from .kernels.top_k import Shortlist, normalize, shortlist
 from .kernels.tree import Tree
@@ -35,6 +37,7 @@ def draft_tree(
     budget: int,
     topk_cap: int | None = None,
     tp_group: GroupCoordinator | None = None,
+    first_masks: torch.Tensor | None = None,
     *,
     scale: LogitScale | None = None,
     selector: Selector | None = None,
@@ -42,7 +45,7 @@ def draft_tree(
     """The trees for the drafter's hidden states [B, D, H], by the target's LM head.
 
     Tokens that an adapter added to the vocabulary are never drafted. The target can
-    still pick them.
+    still pick them. `first_masks` are the grammar masks of the first drafted position.
     """
     shard = lm_head.shard_indices
     # A quantized head may have no `weight`.
@@ -55,6 +58,8 @@ def draft_tree(
     logits = logits[:, : shard.num_org_elements_padded]
     logits = logits.unflatten(0, draft_hidden.shape[:2])
     first_token, valid = shard.org_vocab_start_index, shard.num_org_elements
+    if first_masks is not None:
+        demote_forbidden(logits[:, 0], first_masks, first_token)
     if selector is None:
         return tree_from_logits(
             logits, root_tokens, budget, topk_cap, tp_group, first_token, valid, scale
@@ -109,6 +114,7 @@ def accept_tree(
     logit_bias: torch.Tensor | None = None,
     tp_group: GroupCoordinator | None = None,
     width: int | None = None,
+    constrain: Callable[[torch.Tensor], None] | None = None,
 ) -> Accepted:
     """Let the target pick a token at every node, and follow its picks from the root.
 
@@ -118,6 +124,7 @@ def accept_tree(
         penalties: the requests' histories, to which the accepted path is added.
         logit_bias: [B, V].
         width: the columns of the result, by default the longest possible path.
+        constrain: edits the logits in place, after penalties and bias.
     """
     if len(logits) != tree.batch * tree.width:
         raise ValueError(
@@ -128,6 +135,8 @@ def accept_tree(
         penalize(logits, tree, penalties)
     if logit_bias is not None:
         logits.unflatten(0, (tree.batch, tree.width)).add_(logit_bias[:, None])
+    if constrain is not None:
+        constrain(logits)
     if sampling is None:
         picks = logits.argmax(dim=-1)
     else:

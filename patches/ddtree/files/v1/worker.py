@@ -22,6 +22,7 @@ from sglang.srt.utils.common import ceil_align
 from .compat.acceptor import Acceptor
 from .compat.sampling_info import sampling_of
 from .drafter_config import logit_scale
+from .grammar import next_token_masks
 from .layout import chain_layout
 from .logprobs import add_logprobs
 from .memory import spec_args
@@ -95,6 +96,10 @@ class DDTreeWorker(DFlashWorker):
         """The best trees for `draft_hidden` [batch, block - 1, hidden size]."""
         tier, tree_layout = self._stage.tier, self._stage.layout
         topk_cap = tier.topk_cap(self._args.speculative_ddtree_topk_cap)
+        first_masks = None
+        if batch.has_grammar:
+            vocab_size = batch.sampling_info.vocab_size
+            first_masks = next_token_masks(batch.reqs, vocab_size, draft_hidden.device)
         self._tree = tree = draft_tree(
             draft_hidden,
             lm_head,
@@ -102,8 +107,10 @@ class DDTreeWorker(DFlashWorker):
             tier.budget,
             topk_cap,
             get_tp_group(),
+            first_masks,
             scale=self._logit_scale,
         )
+        self._acceptor.before_verify(batch, tree)
         if tree_layout is None:
             layout = chain_layout(tree, batch.seq_lens)
         else:

@@ -16,11 +16,12 @@ from sglang.srt.speculative.dflash_info import DDTreeDraftInput, DDTreeVerifyInp
 from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 
-from .compat.acceptor import Acceptor
+from .compat.acceptor import Acceptor, grammar_barrier
 from .compat.drafter_classes import selector_of
 from .compat.runtime import logging_args, served_model_name, spec_args, speculating
 from .compat.verify_plan import plan_kv
 from .drafter_config import logit_scale
+from .grammar import next_token_masks
 from .layout import Layout, chain_layout
 from .pools import path_mover
 from .report import Reporter
@@ -89,6 +90,13 @@ class DDTreeWorker(DFlashWorkerV2):
             self.acceptor.admit(batch)
             return super().forward_batch_generation(batch, *args, **kwargs)
         self._stage = self._stage_for(batch.batch_size())
+        self._barrier = grammar_barrier(self.target_worker, kwargs)
+        self._first_masks = None
+        # A barrier means that the grammars lag a step. The drafter never waits for it.
+        if batch.has_grammar and self._barrier is None:
+            self._first_masks = next_token_masks(
+                batch.reqs, batch.sampling_info.vocab_size, batch.seq_lens.device
+            )
         with installed(self._stage, self.model_runner):
             return super().forward_batch_generation(batch, *args, **kwargs)
 
@@ -111,6 +119,7 @@ class DDTreeWorker(DFlashWorkerV2):
             tier.budget,
             topk_cap,
             self._tree_group,
+            self._first_masks,
             scale=self._logit_scale,
             selector=self._selector,
         )
@@ -143,6 +152,7 @@ class DDTreeWorker(DFlashWorkerV2):
     ) -> DDTreeVerifyInput:
         """The target's input for this step's trees, in place of the block's `chain`."""
         tree, layout = self._tree, self._lay_out(batch)
+        self.acceptor.before_verify(batch, tree, self._barrier)
         verify_input = DDTreeVerifyInput.from_draft(
             DDTreeDraftInput(
                 token_ids=tree.token_ids,

@@ -1,12 +1,15 @@
 """Apply each request's settings to the logits of every node, and accept a path.
 
-SGLang's penalizers follow one token a step, so DDTree applies penalties itself.
+SGLang's penalizers follow one token a step, and its grammar masks and logit processors
+follow a chain. So DDTree applies them itself.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
+from ..constraints import HostTree, Processors, apply_grammars
 from ..penalties import PenaltyLedger
 from ..step import accept_tree
 from ..tiers import request_pool
@@ -18,15 +21,28 @@ if TYPE_CHECKING:
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     from ..kernels.tree import Tree
     from ..kernels.walk import Accepted
 
 
+def grammar_barrier(
+    target_worker: TpModelWorker, options: Mapping[str, Any]
+) -> Callable[[], object] | None:
+    """What advances the grammars over the last step's tokens; None if they are current.
+
+    `options` are the keyword arguments of `forward_batch_generation`.
+    """
+    return options.get("grammar_barrier")
+
+
 class Acceptor:
     def __init__(self, runner: ModelRunner, tp_group: GroupCoordinator) -> None:
         self._tp_group = tp_group
+        self._host_tree: HostTree | None = None
+        self._barrier: Callable[[], object] | None = None
         self._penalties = PenaltyLedger(
             len(request_pool(runner).req_to_token),
             runner.model_config.vocab_size,
@@ -36,6 +52,16 @@ class Acceptor:
     def admit(self, batch: ScheduleBatch) -> None:
         """Take note of the requests of a prefill."""
         self._penalties.admit(batch.reqs)
+
+    def before_verify(
+        self,
+        batch: ScheduleBatch,
+        tree: Tree,
+        barrier: Callable[[], object] | None = None,
+    ) -> None:
+        """Start to copy the trees to the host, if a grammar will need them there."""
+        self._host_tree = HostTree(tree) if batch.has_grammar else None
+        self._barrier = barrier
 
     def accept(
         self,
@@ -47,12 +73,26 @@ class Acceptor:
     ) -> Accepted:
         """The accepted paths, padded to `width`. The logits are edited in place."""
         assert output.next_token_logits is not None
+        info, processors = batch.sampling_info, None
+        if info.has_custom_logit_processor:
+            processors = Processors(batch.reqs)
+            tree = processors.prune(tree)
+
+        def constrain(logits: torch.Tensor) -> None:
+            if self._host_tree is not None:
+                if self._barrier is not None:
+                    self._barrier()
+                apply_grammars(logits, batch.reqs, self._host_tree, info.vocab_size)
+            if processors is not None:
+                processors.apply(logits)
+
         return accept_tree(
             tree,
             output.next_token_logits,
-            sampling_of(batch.sampling_info, positions),
+            sampling_of(info, positions),
             self._penalties.rows(batch.req_pool_indices),
-            batch.sampling_info.logit_bias,
+            info.logit_bias,
             self._tp_group,
             width,
+            constrain,
         )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from sglang.srt.sampling.host_verify_tree import HostVerifyTree
 from sglang.srt.sampling.verify_rows import VerifyRows
 
 from ..step import accept_tree
@@ -17,12 +19,20 @@ if TYPE_CHECKING:
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.sampling.sampling_pipeline import VerifyStep
     from sglang.srt.speculative.dflash_info import DDTreeVerifyInput
 
     from ..kernels.tree import Tree
     from ..kernels.walk import Accepted
+
+
+def grammar_barrier(
+    target_worker: TpModelWorker, options: Mapping[str, Any]
+) -> Callable[[], object] | None:
+    """What advances the grammars over the last step; None if they are current."""
+    return target_worker.sampling_barrier
 
 
 class Acceptor:
@@ -32,8 +42,15 @@ class Acceptor:
     def admit(self, batch: ScheduleBatch) -> None:
         """Nothing to note at prefill: the pipeline keeps each request's history."""
 
-    def bind(self, step: VerifyStep, tree: DDTreeVerifyInput) -> VerifyStep:
-        """`step` with the tree's rows in place of the block's."""
+    def before_verify(
+        self, batch: ScheduleBatch, tree: Tree, barrier: Callable[[], object] | None
+    ) -> None:
+        """Nothing to do: the pipeline calls the barrier, and `bind` does the rest."""
+
+    def bind(
+        self, step: VerifyStep, tree: DDTreeVerifyInput
+    ) -> tuple[VerifyStep, HostVerifyTree | None]:
+        """`step` with the tree's rows, and the tree on the host if a stage needs it."""
         tokens = tree.draft_token.view(-1, tree.draft_token_num)
         rows = VerifyRows(
             draft_tokens=tokens,
@@ -43,7 +60,14 @@ class Acceptor:
             custom_mask=tree.custom_mask,
             full_mask=tree.custom_mask is not None,
         )
-        return msgspec.structs.replace(step, rows=rows)
+        step = msgspec.structs.replace(step, rows=rows)
+        if not step.needs_host_tree:
+            return step, None
+        if rows.next_child is None or rows.next_sibling is None:
+            return step, HostVerifyTree.from_block(tokens)
+        return step, HostVerifyTree.from_device(
+            rows.next_child, rows.next_sibling, tokens
+        )
 
     def accept(
         self,

@@ -1,0 +1,28 @@
+"""Start DDTREE on Triton's recurrent kernel where FlashInfer's cannot take the state's dtype."""
+
+import ast
+
+from patchkit.codemods import Tree
+from patchkit.errors import DoesNotFit
+
+from .editing import PACKAGE, add_sorted_import
+
+REFUSAL = "--linear-attn-decode-backend flashinfer on SM100+ requires"
+RETRY = """
+if decode_with_triton({args}):
+    return {handler}
+"""
+
+
+def apply(tree: Tree) -> None:
+    if tree.has("handle_linear_attn_backend", file="srt/arg_groups/*"):
+        handler = tree.find_function("handle_linear_attn_backend", file="srt/arg_groups/*")
+        retry = RETRY.format(args="server_args", handler=f"{handler.name}(server_args)")
+    else:
+        handler = tree.find_function("ServerArgs._handle_linear_attn_backend")
+        retry = RETRY.format(args="self", handler="self._handle_linear_attn_backend()")
+    raises = (ast.unparse(node) for node in ast.walk(handler.node) if isinstance(node, ast.Raise))
+    if (refusal := next((code for code in raises if REFUSAL in code), None)) is None:
+        raise DoesNotFit(f"{handler} does not say `{REFUSAL}`")
+    handler.insert_before(refusal, retry)
+    add_sorted_import(tree, handler, f"{PACKAGE}.args", "decode_with_triton")
