@@ -78,9 +78,10 @@ class PagedPrefill:
     TABLES = ("qo_indptr_buf", "paged_kv_indptr_buf", "paged_kv_indices_buf")
     MASK = ("custom_mask_buf", "mask_indptr_buf")
     device, _backend, _max_total_num_rows = torch.device("cpu"), "fa2", None
-    _float_workspace_buffer = _int_workspace_buffer = _pin_memory_int_workspace_buffer = None
+    _int_workspace_buffer = _pin_memory_int_workspace_buffer = None
 
-    def __init__(self, *_args, use_cuda_graph=False, **buffers):
+    def __init__(self, workspace, *_args, use_cuda_graph=False, **buffers):
+        self._float_workspace_buffer = workspace
         self.is_cuda_graph_enabled, self._window_left = use_cuda_graph, -1
         self._cached_module = SimpleNamespace(plan=self._schedule)
         for name in (*self.TABLES, *self.MASK, "paged_kv_last_page_len_buf"):

@@ -35,6 +35,7 @@ class ReplayPlanner:
         self._width = width
         self._padding_len = padding_len
         self._host_plan = host_plan
+        self._workspace: torch.Tensor | None = None
         self.captured = False
         self.prefix_lens_cpu: torch.Tensor | None = None
 
@@ -50,10 +51,26 @@ class ReplayPlanner:
     def plan_for(
         self, wrapper: BatchPrefillWithPagedKVCacheWrapper
     ) -> Callable[..., None]:
-        """What to call for `wrapper.begin_forward`. Capture needs the real plan."""
-        if self.captured and wrapper.is_cuda_graph_enabled:
-            return partial(self._plan_replay, wrapper)
-        return wrapper.begin_forward
+        """What to call for `wrapper.begin_forward`."""
+        if not wrapper.is_cuda_graph_enabled:
+            return wrapper.begin_forward
+        plan = self._plan_replay if self.captured else self._plan_capture
+        return partial(plan, wrapper)
+
+    def _plan_capture(
+        self, wrapper: BatchPrefillWithPagedKVCacheWrapper, *args: Any, **options: Any
+    ) -> None:
+        """FlashInfer's own plan, in a larger workspace if SGLang's is too small."""
+        qo_indptr, _, _, _, heads, kv_heads, head_size, *_ = args
+        batch = len(qo_indptr) - 1
+        size = _workspace_bytes(batch, self._width, heads, kv_heads, head_size)
+        if size > wrapper._float_workspace_buffer.nbytes:
+            # The largest batch is captured first, and the others share its workspace.
+            if self._workspace is None or size > self._workspace.nbytes:
+                self._workspace = qo_indptr.new_empty(size, dtype=torch.uint8)
+            integers = wrapper._int_workspace_buffer
+            wrapper.reset_workspace_buffer(self._workspace, integers)
+        wrapper.begin_forward(*args, **options)
 
     def _plan_replay(
         self,
@@ -93,3 +110,16 @@ class ReplayPlanner:
             "max_q_len": self._width,
             "max_kv_len": int(kv_lens.max()),
         }
+
+
+def _workspace_bytes(
+    batch: int, width: int, heads: int, kv_heads: int, head_size: int
+) -> int:
+    """An upper bound on the workspace that a graph's tiles of queries take.
+
+    Under a graph, FlashInfer sets aside float32 outputs and a logsumexp for every tile
+    (`PrefillPlan` in scheduler.cuh). Many wide trees outgrow SGLang's 384 or 512 MiB.
+    """
+    tile = 128 if head_size < 256 else 64
+    rows = batch * (width * heads // kv_heads + tile)
+    return heads * rows * (head_size + 1) * 4
