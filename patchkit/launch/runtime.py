@@ -45,6 +45,9 @@ _CPU_ENVIRON = {
 # Small pools, so that a launch beside a running service takes little of its memory.
 _FLAGS = "--max-running-requests 4 --max-mamba-cache-size 32 --sleep-on-idle"
 _GPU_FLAGS = "--max-total-tokens 8192"
+# SGLang refuses ranks whose free memory differs by a tenth. Beside a service that is a few hundred
+# MiB, and pools of a fixed size do not depend on it.
+_SMALL_POOLS_ENVIRON = {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
 _CPU_FLAGS = """--device cpu --dtype float32 --attention-backend triton --sampling-backend pytorch
     --triton-attention-num-kv-splits 1 --grammar-backend none --max-total-tokens 2048"""
 
@@ -100,6 +103,8 @@ class Runtime:
             "PATCHKIT_SHIM_PLUGINS": os.pathsep.join(map(os.path.abspath, plugins)),
         }
         environ = self.plain_environ() | shim | dict(env or {})
+        if self.small_pools and self.device != "cpu":
+            environ = _SMALL_POOLS_ENVIRON | environ
         if env and "PYTHONPATH" in env:
             environ["PYTHONPATH"] = os.pathsep.join([str(SITE), env["PYTHONPATH"]])
         return environ

@@ -120,3 +120,14 @@ def test_a_server_that_is_stopped_twice_has_not_crashed(runtime):
         server.stop()
         server.stop()
         assert not server.crashed()
+
+
+def test_ranks_beside_a_service_may_differ_in_free_memory(tmp_path, monkeypatch):
+    check = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
+    monkeypatch.delenv(check, raising=False)
+    small_pools = Runtime(Path(sys.executable), tmp_path, tmp_path, "cuda")
+    whole_cards = Runtime(Path(sys.executable), tmp_path, tmp_path, "cuda", small_pools=False)
+    assert small_pools.environ()[check] == "0"
+    assert check not in whole_cards.environ()
+    monkeypatch.setenv(check, "1")
+    assert small_pools.environ()[check] == "1"
