@@ -47,14 +47,16 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> l
     )
 )
 @launch_options
-@click.option("--prompts", type=Path, metavar="FILE", help="A prompt a line; text or .jsonl.")
+@click.option("--prompts", type=Path, metavar="FILE", help="One prompt per line; text or .jsonl.")
 @click.option("--budgets", callback=_numbers, metavar="N,N", help="Default: the series' own.")
 @click.option("--concurrency", callback=_numbers, metavar="N,N", help="Default: 1,4,16.")
 @click.option(
-    "--tokens", type=click.IntRange(2, 32768), help="For each reply. Default: 256; on a CPU, 32."
+    "--tokens", type=click.IntRange(2, 32768), help="Tokens per reply. Default: 256; on a CPU, 32."
 )
 @click.option("--repeats", type=click.IntRange(1, 100), help="Timed rounds. Default: 3.")
-@click.option("--series", metavar="NAME", shell_complete=complete_series, help="Whose sweep.")
+@click.option(
+    "--series", metavar="NAME", shell_complete=complete_series, help="The series to benchmark."
+)
 @click.option("--out", type=Path, metavar="DIR", help="Default: a folder in .patchkit/bench.")
 @json_option
 @pass_workspace

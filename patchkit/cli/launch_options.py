@@ -24,9 +24,13 @@ _OPTIONS = (
         shell_complete=complete_hosts,
         help="Launch a staged copy with this host's environment and GPUs.",
     ),
-    click.option("--gpu", metavar="ID,ID", help="The GPUs to use. Default: those with most room."),
+    click.option(
+        "--gpu", metavar="ID,ID", help="The GPUs to use. Default: those with the most free memory."
+    ),
     click.option("--python", metavar="PATH", help="Launch here with this venv or Python."),
-    click.option("--model", metavar="PATH", help="The target model. Default: the series' toy."),
+    click.option(
+        "--model", metavar="PATH", help="The target model. Default: the series' toy model."
+    ),
     click.option("--draft", metavar="PATH", help="The target's drafter."),
     click.option(
         "--like-service", is_flag=True, help="Take the models and flags from the service of --on."

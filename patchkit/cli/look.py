@@ -85,7 +85,7 @@ def show(workspace: Workspace, what: str, on: str | None, as_json: bool) -> None
 
 
 def _echo_source(text: str) -> None:
-    """A file's text may hold anything, and must not steer the terminal."""
+    """Print a file's text without its terminal control characters."""
     click.echo(re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text))
 
 
@@ -103,7 +103,7 @@ def doctor(workspace: Workspace, hosts: tuple[str, ...], as_json: bool) -> None:
         if result.error:
             raise result.error
     if faults := sum(len(result.findings) for result in results):
-        raise CheckFailed(f"found {count(faults, 'fault')}", "each stands above, with its fix.")
+        raise CheckFailed(f"found {count(faults, 'fault')}", "each is listed above, with its fix.")
 
 
 def _show_examinations(results: list[Examination]) -> None:

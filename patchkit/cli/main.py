@@ -104,7 +104,7 @@ class Commands(click.Group):
 
 
 def _restart_in_utf8() -> NoReturn:
-    """Wheels, patches and TOML spell file names in UTF-8, whatever the locale is."""
+    """Restart in UTF-8 mode: wheels, patches and TOML use it for file names in any locale."""
     words = (
         word if os.path.exists(word) else word.encode(errors="surrogateescape")
         for word in sys.orig_argv[1:]
@@ -139,6 +139,6 @@ def main(ctx: click.Context, folder: str | None) -> None:
     gc.set_threshold(500_000)
     atexit.register(gc.freeze)  # The last collection would only free what exiting frees anyway.
     for number in (signal.SIGTERM, signal.SIGHUP):
-        # Unwind, so that servers stop and half-made files go. Under nohup, stay deaf.
+        # Unwind, so that servers stop and half-made files go. Under nohup, ignore SIGHUP.
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))

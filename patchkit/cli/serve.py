@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     "--port", type=click.IntRange(1, 65535), help="The local port. Default: 30000, if it is free."
 )
 @click.option(
-    "--series", metavar="NAME", shell_complete=complete_series, help="Which to switch on."
+    "--series", metavar="NAME", shell_complete=complete_series, help="The series to switch on."
 )
 @pass_workspace
 def serve(workspace: Workspace, port: int | None, series: str | None, **chosen: Any) -> None:

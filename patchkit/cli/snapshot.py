@@ -63,7 +63,9 @@ def pull(workspace: Workspace, source: str | None, as_is: bool, as_json: bool) -
 )
 @click.argument("series", nargs=-1, shell_complete=complete_series)
 @click.option("--upto", metavar="STEP", help="Stop after this step, for a partial stack.")
-@click.option("--without", metavar="STEP", multiple=True, help="Leave out this step, likewise.")
+@click.option(
+    "--without", metavar="STEP", multiple=True, help="Leave out this step, for a partial stack."
+)
 @discard_option
 @json_option
 @pass_workspace

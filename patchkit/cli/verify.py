@@ -39,12 +39,12 @@ _MOST_PROBLEMS = 30
     "--timeout",
     type=click.IntRange(1, 86400),
     metavar="SECONDS",
-    help="For the imports, the start and each request. Default: 900.",
+    help="Time limit for imports, start-up and each request. Default: 900.",
 )
 @json_option
 @pass_workspace
 def verify(workspace: Workspace, launch: bool, live: bool, as_json: bool, **chosen: Any) -> None:
-    """Check the tree, rung by rung, and write a receipt if it passes."""
+    """Run the tree's checks in order, and write a receipt if they pass."""
 
     from patchkit.errors import BadInput
     from patchkit.workflows.verify import workflow

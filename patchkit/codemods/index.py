@@ -68,7 +68,7 @@ def search(
 def find_symbols(files: Files, symbol: str, file: str | None = None) -> list[Symbol]:
     """Every class, function or assigned name called `symbol`.
 
-    `Owner.name` is a member of `Owner`, `name` stands at the top of a module, and `*.name` has
+    `Owner.name` is a member of `Owner`, `name` is at module level, and `*.name` has
     any owner or none.
     """
     any_owner = symbol.startswith("*.")

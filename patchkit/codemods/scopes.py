@@ -63,7 +63,7 @@ class Scope:
         return self._source.text_of(node)
 
     def count(self, pattern: str) -> int:
-        """How often the expression or statement `pattern` stands here."""
+        """How many times the expression or statement `pattern` occurs in this scope."""
         return len(patterns.find_all(self.node, patterns.parse_pattern(pattern)))
 
     def insert_before(self, pattern: str, code: str, *, count: int = 1) -> None:
@@ -197,7 +197,7 @@ class Scope:
 
     @deep_recursion()
     def _exactly(self, wanted: ast.AST, count: int) -> list[ast.stmt | ast.expr]:
-        """The matches, last first, so that an edit moves none that is still to come."""
+        """The matches, last first, so that editing one does not move those still to be edited."""
         nodes = patterns.find_all(self.node, wanted)
         text = " ".join(ast.unparse(wanted).split())
         if len(nodes) != count:

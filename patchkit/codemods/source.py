@@ -21,7 +21,10 @@ Place = tuple[int, int]  # A line, from 1, and a column in bytes, from 0.
 
 @contextmanager
 def deep_recursion() -> Iterator[None]:
-    """Python compiles a chain of 3,000 `+` or `elif`. Walking it takes a few calls a link."""
+    """Raise the recursion limit.
+
+    Python compiles a chain of 3,000 `+` or `elif`, and walking it takes a few frames for each.
+    """
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, 12_000))
     try:
@@ -66,7 +69,7 @@ class Source:
         return data.decode(errors="surrogateescape")
 
     def has_beside(self, line: int, text: str) -> bool:
-        """Whether `text` stands just above or below the start of `line`, blank lines aside."""
+        """Whether `text` is just above or below the start of `line`, ignoring blank lines."""
         new = list(_filled(text.encode(errors="surrogateescape").splitlines()))
         above, below = (
             list(itertools.islice(_filled(lines), len(new)))
@@ -75,7 +78,7 @@ class Source:
         return bool(new) and new in (above[::-1], below)
 
     def has_around(self, node: ast.stmt, text: str) -> bool:
-        """Whether `text` stands, at any depth, in lines that hold `node` and more."""
+        """Whether `text` occurs, at any indentation, in lines that hold `node` and more."""
         new = list(_filled(text.encode(errors="surrogateescape").splitlines()))
         start, end = first_line(node) - 1, last_line(node)
         above, own, below = (

@@ -36,7 +36,10 @@ def apply_diff(data: bytes, tree: Overlay) -> None:
 
 
 def apply_parts(parts: list[Part], tree: Files, symlinks: Symlinks | None = None) -> Changes:
-    """What the located `parts` change in `tree`. `symlinks` are those of earlier patches."""
+    """Compute what `parts` change in `tree`.
+
+    Their names must come from `locate`. `symlinks` holds the links that earlier patches added.
+    """
     symlinks, links = symlinks or Symlinks(), [part for part in parts if part.is_symlink]
     run = _Run(parts, tree)
     for part in links:  # First, since a file may take a link's place.
@@ -77,7 +80,7 @@ class _Run:
         self.begin(0)
 
     def begin(self, commit: int) -> None:
-        """Each commit starts from what the one before it left."""
+        """Start the next commit, on top of the previous commit's result."""
         self.commit, self.leaving = commit, self.renamed[commit]
         self.moved_onto: set[str] = set()
         self.replaced: Changes = {}
@@ -92,7 +95,11 @@ class _Run:
         return self.changes[path] if path in self.changes else self.tree.get(path)
 
     def source(self, part: Part) -> File | None:
-        """git moves and copies files as they were before the patch, unless two were joined."""
+        """The file that `part` starts from.
+
+        git renames and copies files as they were before the patch, except where two patches were
+        concatenated.
+        """
         current = self.get(part.old)
         if not (part.move and part.old) or (current and has_id(current.data, part.old_id)):
             return current
@@ -101,7 +108,7 @@ class _Run:
         return current
 
     def apply(self, part: Part) -> int:
-        """Returns the size of the file that it made."""
+        """Apply one file's part, and return the size of the resulting file."""
         if part.commit != self.commit:
             self.begin(part.commit)
         source, target = self.source(part), self.get(part.new)
@@ -190,12 +197,12 @@ def splice(lines: list[str], hunks: list[Hunk], starts: list[int]) -> list[str]:
         end = start + len(hunk.old)
     result += lines[end:]
     if not all(line.endswith("\n") for line in result[:-1]):
-        raise DoesNotFit("the patch does not match: it would join two lines for want of a newline")
+        raise DoesNotFit("the patch does not match: it would join two lines that need a newline")
     return result
 
 
 def _with_endings_of(data: bytes, hunks: list[Hunk], same_file: bool) -> list[Hunk]:
-    """A file that is all CRLF or all LF stays so, whichever the patch has become."""
+    """Convert the hunks' line endings to the file's, if the file is all CRLF or all LF."""
     old = [line for hunk in hunks for line in hunk.old if line.endswith("\n")]
     sample = old or [line for hunk in hunks for line in hunk.new if not same_file]
     in_patch = sum(line.endswith("\r\n") for line in sample)

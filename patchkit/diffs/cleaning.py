@@ -18,14 +18,14 @@ _MARGIN = re.compile(r"([ \t>]++)(?:diff --git |--- \S|\*\*\* \S)")
 
 
 def clean(data: bytes) -> tuple[list[str], str | None]:
-    """The patch's lines, each with a newline, and any reason to doubt that they are intact."""
+    """Return the patch's lines, each ending in a newline, and why they may be damaged, if so."""
     limits.check_size(len(data))
     if data.startswith(_PACKED):
         raise BadInput("this is a compressed file, not a patch", "unpack it first.")
     doubt = None
     if b"\0" in data[:4]:
         doubt = "saving the patch as UTF-16 may have changed the encoding of its text"
-    try:  # UTF-16 and UTF-32 become UTF-8. Any other patch keeps its bytes, less a leading mark.
+    try:  # UTF-16 and UTF-32 become UTF-8. Any other patch keeps its bytes, minus a BOM.
         data = decode(data, "surrogateescape").encode(errors="surrogateescape")
     except UnicodeDecodeError as error:
         problem = f"the patch is truncated or damaged {error.encoding.upper()}"
@@ -33,7 +33,7 @@ def clean(data: bytes) -> tuple[list[str], str | None]:
     if b"\n" not in data:
         data = data.replace(b"\r", b"\n")
     limits.check_lines(data.count(b"\n"))
-    data = data.replace(b"\n\xef\xbb\xbf", b"\n")  # Files joined with `cat` have a mark each.
+    data = data.replace(b"\n\xef\xbb\xbf", b"\n")  # Files joined with `cat` have a BOM each.
     if b"\x1b" in data and _COLOURED_HEADER.search(data) and not _PLAIN_HUNK.search(data):
         data = _COLOUR.sub(b"", data)
         doubt = "removing the patch's colours may have removed escape codes from its text"

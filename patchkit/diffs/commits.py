@@ -30,7 +30,11 @@ _TAG = re.compile(
 
 @dataclass(frozen=True)
 class Commit:
-    """`lines` is what follows the message, or all the text where only the diff shows its end."""
+    """One commit's text.
+
+    `lines` is what follows the message. If nothing but the diff marks the end of the message,
+    `lines` is the whole text.
+    """
 
     lines: list[str]
     subject: str = ""
@@ -76,12 +80,15 @@ def _split_mbox(lines: list[str]) -> list[list[str]]:
 
 
 def _has_fields(lines: list[str], at: int) -> bool:
-    """A mail or a logged commit has header fields below its first line."""
+    """Whether header fields follow line `at`, as they do in a mail or in `git log`."""
     return at + 1 < len(lines) and bool(_FIELD.match(lines[at + 1]))
 
 
 def _log_starts(lines: list[str]) -> list[int]:
-    """A mail's message may list commits above its diffstat, as that of a squash merge does."""
+    """The lines at which `git log` entries start.
+
+    Commits listed above a mail's diffstat, as in a squash merge's message, do not count.
+    """
     starts: list[int] = []
     in_message = _is_mail(lines)
     for at, line in enumerate(lines):
@@ -106,7 +113,7 @@ def _one_line_log(lines: list[str]) -> list[Commit]:
 
 
 def _head_size(lines: list[str]) -> int:
-    """Header fields run to the first blank line; a diff right after them ends them too."""
+    """The number of header lines. They end at the first blank line, or where a diff starts."""
     for at, line in enumerate(lines[1:], 1):
         if line.startswith(_DIFF) or not (
             _FIELD.match(line) or (line[0] in " \t" and line.strip())
@@ -122,7 +129,7 @@ def _is_mail(lines: list[str]) -> bool:
 
 
 def _logged(lines: list[str]) -> Commit:
-    """git indents the message, so nothing in it can be taken for the diff."""
+    """Read one `git log` entry. git indents the message, so none of it looks like the diff."""
     start = end = _head_size(lines)
     while end < len(lines) and (lines[end].startswith("    ") or not lines[end].strip()):
         end += 1

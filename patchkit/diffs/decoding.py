@@ -87,7 +87,7 @@ def _read(commit: Commit) -> Patch:
 
 
 def _forbid_indented(lines: list[str], parts: list[Part]) -> None:
-    """Beside a diff at the left edge, an indented one may be a quotation or more of the patch."""
+    """Refuse an indented diff beside an unindented one: it may be only a quotation."""
     done = 0
     for part in [*parts, Part(None, None, len(lines) + 1)]:
         for at in range(done, part.line - 1):
@@ -103,7 +103,7 @@ def _forbid_indented(lines: list[str], parts: list[Part]) -> None:
 
 
 def _newest_first(patches: list[Patch], dates: list[str]) -> bool:
-    """`git log -p` usually lists the newest first. Tell by the blob ids, or else by the dates."""
+    """Whether a `git log -p` lists the newest commit first, going by blob ids or else dates."""
     last: dict[str, tuple[str | None, str | None]] = {}
     first: dict[str, str | None] = {}
     votes = 0
@@ -145,12 +145,12 @@ def _changed_twice(patches: list[Patch]) -> str | None:
 
 
 def _names(part: Part) -> list[str | None]:
-    """Only the names of a move come without git's prefix."""
+    """The old and new names without git's `a/` and `b/`, which a rename or copy never has."""
     return [n if part.move or not n else re.sub(r"^\w/", "", n) for n in (part.old, part.new)]
 
 
 def _states(patch: Patch) -> dict[str, tuple[str | None, str | None]]:
-    """Each file's blob id before and after: None if it is absent, and empty if it is not told."""
+    """Each file's blob id before and after: None if it is absent, "" if the patch gives no id."""
     before: dict[str, str] = {}
     after: dict[str, str] = {}
     for part in patch.parts:

@@ -25,12 +25,12 @@ COUNT_HINT = (
 
 
 def starts_file(lines: list[str], at: int) -> bool:
-    """Whether `---` and `+++` headers stand here."""
+    """Whether line `at` is a `---` header with a `+++` header below it."""
     return lines[at].startswith("--- ") and at + 1 < len(lines) and lines[at + 1].startswith("+++ ")
 
 
 def starts_signature(lines: list[str], at: int) -> bool:
-    """`-- ` ends a mail, unless it removes the line `- ` and the hunk goes on."""
+    """Whether line `at` is a mail's `-- ` signature, and not a hunk removing the line `- `."""
     following = lines[at + 1] if at + 1 < len(lines) else "\n"
     return lines[at].rstrip() == "--" and following[0] not in "+- @\\"
 
@@ -49,7 +49,7 @@ def read_hunk(lines: list[str], at: int, part: Part) -> int:
     body = tidy(lines[start:limit], crlf)
     present = len(body)
     if limit is None:
-        # Editors and hooks strip blank lines from the end of a file. The tree must bear this out.
+        # Editors and hooks strip blank lines from the end of a file. The tree must then have them.
         body += [" \r\n" if "".join(body[-1:]).endswith("\r\n") else " \n"] * _CONTEXT_LINES
     try:
         parsed = _parse(header, body)
@@ -78,7 +78,7 @@ def read_hunk(lines: list[str], at: int, part: Part) -> int:
 
 
 def bare_end(lines: list[str], start: int) -> int:
-    """Without counts, a hunk runs to the last line that can belong to one."""
+    """Where a hunk without counts ends: after the last line that can belong to a hunk."""
     end = start
     for at in range(start, len(lines)):
         if lines[at] in ("\n", "\r\n"):
@@ -110,7 +110,7 @@ def from_body(body: list[str], starts: tuple[int, int] | None, number: int) -> H
 
 
 def _parse(header: str, body: list[str]) -> ParsedHunk:
-    """As many lines of `body` as the header counts. `scanning` has read the file's names."""
+    """Parse as many lines of `body` as the header counts. `scanning` reads the real file names."""
     return PatchSet(["--- a\n", "+++ b\n", header, *body])[0][0]
 
 

@@ -7,7 +7,7 @@ from patchkit.errors import BadInput
 MIB = 1 << 20
 MAX_BYTES = 256 * MIB
 MAX_LINES = 10_000_000
-# Compressed parts and copies let a small patch ask for a great deal.
+# Compressed parts and copies let a small patch expand to a huge result.
 MAX_RESULT_BYTES = 1024 * MIB
 
 _HINT = "check that this is the right file, or split it into several patches."

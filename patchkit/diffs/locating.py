@@ -61,7 +61,10 @@ def locate(
 
 
 def made_in_clone(parts: Iterable[Part]) -> bool:
-    """A clone is called sglang too, and then sglang/test is not the package's."""
+    """Whether a name passes through sglang/python/sglang/, as in a clone of upstream.
+
+    The clone is called sglang too, so sglang/test is then upstream's folder, not the package's.
+    """
     names = (name for part in parts for name in (part.old, part.new) if name)
     return any("/sglang/python/sglang/" in "/".join(["", *_words(name)]) for name in names)
 
@@ -142,9 +145,10 @@ class _Layout:
 
     @cached_property
     def copies(self) -> dict[tuple[str, ...], str]:
-        """The folder of the package that each compared folder, such as old/ or new/, stands for.
+        """Map each folder that was diffed, such as old/ and new/, to a folder of the package.
 
-        One edited file shows that, and every other name below the two then goes with it.
+        One edited file is enough to find the mapping, which then holds for every name below the
+        two.
         """
         folders = defaultdict(set)
         for part in self.parts:
@@ -244,7 +248,7 @@ class _Layout:
         return False
 
     def is_meant(self, path: str, part: Part) -> bool:
-        """Both upstream and the package have test/ and a README.md: see which the part fits."""
+        """Whether `part` is for the package's test/ or README.md, since upstream has those too."""
         if part.old is None:
             return path.count("/") > 1 and path.rpartition("/")[0] in self.folders
         if "/" in path:
@@ -274,7 +278,10 @@ class _Layout:
         return replace(part, old=old, new=new)
 
     def place_edit(self, part: Part, names: list[str]) -> Part | None:
-        """The two names may differ, as a file and its backup do, yet they mean one file."""
+        """Locate an edit.
+
+        Its two names may differ, as `x.py.orig` and `x.py` do, but mean one file.
+        """
         full = [name for name in names if self.below_package(_words(name))]
         paths = list(dict.fromkeys(p for name in full or names if (p := self.path(name, part))))
         if len(paths) != 1 or _BACKUP.search(paths[0]):

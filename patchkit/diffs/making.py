@@ -67,7 +67,10 @@ def compare(old: list[str], new: list[str]) -> list[Edit]:
 
 
 def _span(first: bytes, count: bytes) -> tuple[int, int]:
-    """A hunk header counts from 1, and names an empty range by the line before it."""
+    """Convert a hunk header's range to a slice.
+
+    A header counts from 1, and names an empty range by the line before it.
+    """
     size = int(count or 1)
     start = int(first) - bool(size)
     return start, start + size

@@ -17,7 +17,7 @@ _ABSENT = re.compile(r"\(nonexistent\)|\(revision 0\)|Thu Jan [ 0]1 00:00:00 197
 
 
 def unquote(text: str) -> str:
-    """git puts an unusual name in quotes, and escapes its bytes as C does."""
+    """Undo the quotes and C-style escapes that git puts on an unusual name."""
     raw = text.encode(errors="surrogateescape")
     if _QUOTED.fullmatch(text):
         raw = _ESCAPE.sub(lambda found: found[0].decode("unicode_escape").encode("latin-1"), raw)
@@ -37,7 +37,7 @@ def header_name(text: str) -> tuple[str | None, bool]:
 
 
 def _means_absent(label: str) -> bool:
-    """`diff -N` dates a missing file at the epoch, in the local time zone."""
+    """Whether the label marks a missing file. `diff -N` dates one at the epoch, in local time."""
     if stamp := _STAMP.match(label):
         try:
             return datetime.fromisoformat(stamp[1] + (stamp[2] or "+0000")).timestamp() == 0
@@ -59,6 +59,6 @@ def git_names(text: str) -> tuple[str, str]:
 
 
 def _middle_space(text: str) -> int:
-    """Two prefixes before one name leave as many spaces on the left as on the right."""
+    """The index of the middle space, which divides `a/NAME b/NAME` even if NAME has spaces."""
     spaces = [found.start() for found in re.finditer(" ", text)]
     return spaces[len(spaces) // 2] if spaces else len(text)

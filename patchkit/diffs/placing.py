@@ -63,7 +63,10 @@ def _ended(line: str) -> str:
 
 
 def _anchor(hunk: Hunk, size: int) -> int | None:
-    """Context on one side only means that the file begins or ends on the other."""
+    """Where the hunk must start, if it has context on one side only.
+
+    Such a hunk belongs at the start or the end of the file.
+    """
     if hunk.old_at is None:
         return None
     if (hunk.leading and not hunk.trailing) or (hunk.new and not hunk.new[-1].endswith("\n")):
@@ -159,7 +162,7 @@ def _trusted_lines(
 
 
 def _check_not_there(index: int, hunks: list[Hunk], starts: list[int], text: _Text) -> None:
-    """A hunk that is there already can still match: on its own context, or on similar code."""
+    """Refuse a hunk that is already applied, yet still matches its own context or similar code."""
     hunk, at = hunks[index], starts[index]
     grows = len(hunk.new) > len(hunk.old)
     there = at if grows and text.lines[at : at + len(hunk.new)] == hunk.new else None

@@ -96,7 +96,7 @@ class _Scanner:
         )
 
     def is_complete(self, part: Part) -> bool:
-        """Whether a header with no change is all that there is of `part`.
+        """Whether `part`, a header with no change below it, is really empty and not damaged.
 
         Before other text, the change may lie beyond that text. At the end, it may be cut off.
         """
@@ -171,7 +171,7 @@ class _Scanner:
                 return self.forbid_strays(part)
 
     def forbid_strays(self, part: Part) -> None:
-        """A `+` or `-` line just past the last hunk is a change that would otherwise be lost."""
+        """Refuse a `+` or `-` line just past the last hunk, since that change would be lost."""
         counted = not part.hunks or part.hunks[-1].old_at is not None
         prose = False
         for at in range(self.at, len(self.lines)):
@@ -264,7 +264,10 @@ def _take_fields(part: Part, fields: dict[str, str]) -> None:
 
 
 def _require_content(part: Part, fields: dict[str, str]) -> None:
-    """git writes no hunk for a mode, an exact move, a deletion under -D or an empty file."""
+    """Refuse a part without hunks, unless git writes none for it.
+
+    That is so for a mode change, an exact rename or copy, a deletion under -D and an empty file.
+    """
     if part.hunks:
         return
     if fields.keys() <= {"index", "headers"} and part.old_id == part.new_id:

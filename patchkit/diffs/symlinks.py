@@ -22,7 +22,7 @@ class Symlinks:
         self.targets = dict(targets or {})
 
     def remove(self, part: Part, tree: Files) -> Changes:
-        """What deleting a link, or pointing it elsewhere, takes away."""
+        """The files that go away when `part` deletes a link or points it elsewhere."""
         if part.old is None:
             return {}
         self.targets.pop(part.old, None)
@@ -55,7 +55,7 @@ class Symlinks:
         return changes
 
     def _contents(self, link: str, tree: Files, via: tuple[str, ...]) -> Iterator[tuple[str, File]]:
-        """Each file that `link` leads to, by what follows the link in the file's path."""
+        """Yield each file that `link` leads to, with its path below the link."""
         real = self._resolve(link)
         if link in via or len(via) > _MAX_HOPS or not real or _is_within(link, real):
             raise BadInput(f"{link}: it is a symlink to a folder that holds it", _HINT)

@@ -76,14 +76,17 @@ def _suits(venv: Path, versions: Sequence[str]) -> bool:
 
 
 def _install_torch(venv: Path, pythons: Sequence[Path], pins: Path) -> None:
-    """A CPU build if any source has one; else PyPI's, which needs its CUDA libraries to import."""
+    """Install a CPU build of torch if an index has one; else PyPI's, with its CUDA libraries."""
     cpu_build = ["--no-deps", f"{TORCH}+cpu"]
     index = os.environ.get("PATCHKIT_TORCH_INDEX") or TORCH_CPU_INDEX
     attempts = [(python, cpu_build) for python in pythons]
     attempts.append((pythons[0], [*cpu_build, "--index-url", index, "--retries", "1"]))
 
     def attempt(python: Path, torch: Sequence[str]) -> InstallFailed | None:
-        """Returns what went wrong with this torch. Trouble with anything else is raised."""
+        """Install this torch, and return its error if it fails.
+
+        Any other package's error is raised.
+        """
         shutil.rmtree(venv)
         installer.make_venv(python, venv)
         try:

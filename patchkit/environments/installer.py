@@ -44,7 +44,7 @@ def _interpreters(version: str) -> Iterator[Path]:
 
 
 def make_venv(python: Path, folder: Path) -> None:
-    """Without pip: Debian's Python cannot seed one, and the folder stays movable."""
+    """Make a venv without pip: Debian's Python cannot add pip, and the folder stays movable."""
     _call(
         f"{python} cannot make a virtual environment", python, "-m", "venv", "--without-pip", folder
     )
@@ -59,7 +59,7 @@ def site_packages(venv: Path) -> Path:
 
 
 def install(venv: Path, *arguments: str | Path, on_line: OnLine | None = None) -> None:
-    """patchkit's own pip installs there, with the user's pip configuration."""
+    """Install into `venv` with patchkit's own pip and the user's pip configuration."""
     pip = [sys.executable, "-m", "pip", "--python", str(python_of(venv)), "install"]
     # Compiling all of torch takes a minute; Python compiles the tenth that is used.
     options = ["--no-compile", "--no-input", "--no-user", "--only-binary", ":all:"]
@@ -68,7 +68,7 @@ def install(venv: Path, *arguments: str | Path, on_line: OnLine | None = None) -
 
 
 def install_pins(venv: Path, pins: Path, label: str) -> None:
-    """Exactly the packages of a requirements file, with a bar that counts them."""
+    """Install exactly the packages of a requirements file, with a progress bar."""
     total = sum(not line.startswith("#") for line in pins.read_text().splitlines())
     with progress.task(label, total) as advance:
 

@@ -49,12 +49,15 @@ def runtime_for(
         if needs.gpu is not None:
             raise BadInput(f"cannot use --gpu {needs.gpu}: {reason}", "name a venv with --python.")
         lines = [*map(str, cards), "--python names another environment."]
-        progress.warn(f"going on on the CPU, since {reason}\n{indent(lines)}")
+        progress.warn(f"using the CPU, since {reason}\n{indent(lines)}")
     return Runtime(cpu_python(tree / "sglang", requires_python), tree, cache)
 
 
 def _interpreter(path: Path) -> Path:
-    """Not resolved: a virtual environment's Python is a link to one without its packages."""
+    """The Python at `path`.
+
+    Symlinks are kept, since a venv's Python links to one without the venv's packages.
+    """
     python = (path / "bin" / "python" if path.is_dir() else path).absolute()
     if not (python.is_file() and os.access(python, os.X_OK)):
         raise BadInput(f"there is no Python at {path}", "--python takes a venv or its Python.")

@@ -1,1 +1,1 @@
-"""Reaching a host, and the agent that does the work there."""
+"""Reach a host, and start patchkit's agent there."""

@@ -1,4 +1,4 @@
-"""What turns a shell on a host into a running agent, with nothing installed or written there."""
+"""Start the agent from a shell on a host, without installing or writing anything there."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ done"""
 
 
 def shell_script(python: str | None, nonce: str) -> bytes:
-    """The braces make the shell read all of it before it runs any, and no more than that."""
+    """The script that starts LOADER.
+
+    Its braces make the shell read the whole script, and nothing after it, before it runs any.
+    """
     path = python or ""
     path = f'"$HOME"/{shlex.quote(path[2:])}' if path.startswith("~/") else shlex.quote(path)
     template = _NAMED_PYTHON if python else _ANY_PYTHON
@@ -64,7 +67,7 @@ def shell_script(python: str | None, nonce: str) -> bytes:
 
 
 def packed(files: Mapping[str, bytes]) -> bytes:
-    """What LOADER reads."""
+    """Compress the agent's source files into the form that LOADER reads."""
     data = zlib.compress(
         json.dumps({p: source.decode() for p, source in files.items()}).encode(), 1
     )

@@ -1,4 +1,4 @@
-"""The pipes to a transport's process. Once logged in, nothing waits past the host's timeout."""
+"""The pipes to the ssh or `exec` process. After login, no wait exceeds the host's timeout."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Channel:
             if len(self._received) > MAX_GREETING:
                 raise Unreachable(
                     f"{self._host.name} printed over {MAX_GREETING >> 20} MiB at login",
-                    "quieten its shell's start-up files.",
+                    "make its shell's start-up files print less.",
                 )
             self._receive()
         line, _, self._received = rest.partition(b"\n")
@@ -66,7 +66,7 @@ class Channel:
         return line.decode(errors="replace")
 
     def close(self) -> None:
-        """The agent takes the end of its input as the sign to clean up and go."""
+        """Close the pipes. The agent cleans up and exits at the end of its input."""
         for pipe in self._pipes:
             pipe.close()
         if self._answered:
@@ -121,7 +121,7 @@ class Channel:
         lines = printable(self._errors.decode(errors="replace")).strip().splitlines()[-8:]
         details = "".join(f"\n  {line}" for line in lines)
         if self._answered:
-            hint = f"`patchkit status {host.name}` settles anything unfinished and shows its state."
+            hint = f"`patchkit status {host.name}` recovers a cut-off push and shows the state."
             return Unreachable(f"lost {host.name}: {reason}{details}", hint)
         if host.ssh:
             hint = f"check that `ssh {host.ssh}` works."

@@ -52,7 +52,7 @@ def _dial(host: Host) -> Channel:
 
 
 class Connection(Caller):
-    """`python` is the path of the environment's Python on the host."""
+    """Calls operations in a host's agent. `python` is the path of the Python that runs it."""
 
     def __init__(self, host: Host, channel: Channel) -> None:
         self.host = host
@@ -120,4 +120,6 @@ class Connection(Caller):
         if not re.fullmatch(r"\d{1,3}\.\d{1,3}", version):
             raise self._garbled("a garbled handshake")
         if tuple(map(int, version.split("."))) < oldest:
-            raise errors.BadInput(f"{host.name} runs Python {version}; 3.10 is the oldest", hint)
+            raise errors.BadInput(
+                f"{host.name} runs Python {version}; 3.10 is the oldest supported", hint
+            )

@@ -16,7 +16,10 @@ _TURN = 0.02  # Seconds that the host may wait for output before we look for inp
 
 
 class Forwarder(threading.Thread):
-    """It has `connection` to itself. `error` is why it ended early."""
+    """A thread that forwards a port, over a `connection` that nothing else may use.
+
+    `error` is set if it ended early.
+    """
 
     def __init__(self, connection: Connection, listener: socket.socket, port: int) -> None:
         super().__init__(daemon=True)

@@ -34,7 +34,7 @@ KEYS = (
 
 @dataclass(frozen=True)
 class Host:
-    """With neither `ssh` nor `exec`, an environment on this machine."""
+    """A host's settings. With neither `ssh` nor `exec`, it is an environment on this machine."""
 
     name: str
     ssh: str | None = None
@@ -68,10 +68,11 @@ class Host:
         return bool(self.ssh) or any(os.path.basename(word) == "ssh" for word in self.exec[:1])
 
     def shell_command(self, *ssh_first: str) -> list[str]:
-        """Start `sh` on the host. `ssh_first` are options for ssh that win over all others.
+        """The command that starts `sh` on the host. The ssh options `ssh_first` override all
+        others.
 
-        Everything else travels on its standard input, so it does not matter how many shells
-        a transport passes its arguments through.
+        Everything else travels on its standard input, so it does not matter how many shells a
+        transport passes its arguments through.
         """
         user = ["-u", self.sudo_user] if self.sudo_user else []
         shell = ["sudo", "-n", "-H", *user, "sh"] if self.sudo else ["sh"]
@@ -106,7 +107,7 @@ class Host:
 
 
 def check_destination(destination: str) -> str:
-    """ssh hands a destination to ProxyCommand's shell, so only plain names pass."""
+    """Refuse all but plain ssh destinations, since ssh passes one to ProxyCommand's shell."""
     if ":" in destination.removeprefix("ssh://").rpartition("@")[0]:
         raise BadInput("an ssh destination cannot hold a password", "use a key.")
     if not re.fullmatch(r"[\w\[][\w.@:%+/\[\]-]*", destination) or "@-" in destination:
@@ -170,7 +171,7 @@ def _flags(table: Table) -> tuple[str, ...]:
         from patchkit.remote.service.settings import flags_problem
 
         if problem := flags_problem(flags):
-            raise table.error("flags", problem, 'write one word an item: ["--tp-size", "2"].')
+            raise table.error("flags", problem, 'one argument per item: ["--tp-size", "2"].')
     return flags
 
 

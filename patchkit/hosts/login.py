@@ -20,7 +20,10 @@ _interrupted = threading.Event()
 
 
 def start(host: Host) -> tuple[subprocess.Popen[bytes], bool]:
-    """The process that reaches `host`, and whether it may wait for the user until it prints."""
+    """Start the process that reaches `host`.
+
+    Also return whether it may prompt the user before its first output.
+    """
     if (options := _interactive_options(host)) is None:
         return _spawn(host, ()), False
     _turn.acquire()

@@ -1,4 +1,4 @@
-"""Answers that are slow to work out, kept in the workspace. Losing them costs only time."""
+"""A cache in the workspace for slow results about hosts. It is safe to delete."""
 
 from __future__ import annotations
 

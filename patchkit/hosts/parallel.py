@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 def each(
     items: Sequence[Item], work: Callable[[Item], Result], at_once: int = PARALLEL
 ) -> list[Result | PatchkitError]:
-    """What `work` returns or raises for each item, in the items' order."""
+    """Run `work` on the items in parallel. Return each result or error, in the items' order."""
 
     def attempt(item: Item) -> Result | PatchkitError:
         try:

@@ -1,4 +1,4 @@
-"""Read a host's package. What a host says is data: it is checked, and its size is bounded."""
+"""Read a host's package. A host's replies are not trusted: their form and size are checked."""
 
 from __future__ import annotations
 
@@ -57,10 +57,10 @@ def read_description(connection: Connection) -> Description:
 
 
 class Download:
-    """Those of `hashes` that a host has, in its package or in its store.
+    """Downloads the files with these `hashes` that a host has, in its package or in its store.
 
-    They arrive in order while they are read, so keep the connection open until `finish`. They
-    wait in a nameless file, to keep memory flat.
+    They arrive in order while they are read, so keep the connection open until `finish`. They are
+    buffered in a temporary file, not in memory.
     """
 
     def __init__(
@@ -94,7 +94,11 @@ class Download:
                 advance(1)
 
     def _receive(self) -> Iterator[None]:
-        """Pause after each content but the last, so that nothing can fail once all are here."""
+        """Receive the files, yielding after each but the last.
+
+        The stream has then been read to its end when the last file is used, so nothing can fail
+        later.
+        """
         from patchkit.remote.deploy.listing import contents
 
         wanted = [(path, digest) for digest, path in self._wanted.items()]

@@ -1,4 +1,4 @@
-"""Folders that are built once and are either whole or absent."""
+"""Build a cached folder once, atomically."""
 
 from __future__ import annotations
 

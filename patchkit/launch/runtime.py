@@ -72,13 +72,13 @@ class Runtime:
         return parse(cls, dict(data))
 
     def plain_environ(self) -> dict[str, str]:
-        """For a process on this device that can import patchkit, with nothing adapted."""
+        """The environment for a process on this device that imports patchkit, without the shim."""
         inherited = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("PYTHON", "PATCHKIT_SHIM_"))
         }
-        # A container may give its Python packages through PYTHONPATH; patchkit's suit no other.
+        # A container may give its Python packages through PYTHONPATH; patchkit's fit only its own.
         own = os.environ.get("PYTHONPATH", "") if self.python == Path(sys.executable) else ""
         paths = {
             "PYTHONPATH": search_path(str(SITE), own),
@@ -95,7 +95,7 @@ class Runtime:
     def environ(
         self, env: Mapping[str, str] | None = None, plugins: Sequence[Word] = ()
     ) -> dict[str, str]:
-        """For a process that imports the tree."""
+        """The environment for a process that imports SGLang from the tree, through the shim."""
         shim = {
             "PATCHKIT_SHIM_TREE": str(self.tree),
             "PATCHKIT_SHIM_DEVICE": self.device,
@@ -226,7 +226,7 @@ def offline_for(words: Sequence[str]) -> dict[str, str]:
 
 
 def _cores_for_ranks(words: Sequence[str]) -> dict[str, str]:
-    """Unless it is told each rank's cores, SGLang wants a NUMA node for each."""
+    """Bind each CPU rank to a core. Otherwise SGLang needs a NUMA node for each rank."""
     return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks(words))} if ranks(words) > 1 else {}
 
 

@@ -28,7 +28,7 @@ class Case:
 
     flags: Sequence[Word]
     says: str = ""
-    model: Word | None = None  # In place of the setup's.
+    model: Word | None = None  # Overrides `Setup.model`.
 
 
 @dataclass(frozen=True)

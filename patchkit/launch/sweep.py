@@ -26,7 +26,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Arm:
-    """One server of the sweep. An arm without a budget is a baseline."""
+    """One server configuration that the sweep measures. One without a budget is a baseline."""
 
     name: str
     flags: Sequence[str]
@@ -39,7 +39,7 @@ class Arm:
 @dataclass(frozen=True)
 class Comparison:
     problem: str | None = None
-    near_tie: bool = False  # The outputs part where rounding explains it.
+    near_tie: bool = False  # The outputs diverge, but only where rounding explains it.
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,6 @@ class Sweep:
     # The first arm's reply to a prompt, with whatever `compare` needs. It is not timed.
     reference: Callable[[Server, list[int]], Json]
     compare: Callable[[list[int], Json], Comparison]
-    # Flags, from the tokens a second of each arm at each concurrency that it had room for.
+    # Recommends flags, given each arm's tokens per second at each concurrency that fit in memory.
     recommend: Callable[[Mapping[int, Mapping[str, float]]], list[str]]
     caveat: str = ""

@@ -1,4 +1,4 @@
-"""The main loop of another Python: read a request, run its operation, and send the reply."""
+"""The agent's main loop: read a request, run its operation, and send the reply."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from patchkit.remote.values import parse
 
 
 class _Line:
-    """The two descriptors to whoever sends the requests."""
+    """The pair of file descriptors that carry requests in and replies out."""
 
     def __init__(self, requests: IO[bytes], replies: int) -> None:
         self._requests, self.replies = requests, replies
@@ -31,7 +31,7 @@ class _Line:
 
     def send(self, kind: str, value: Any) -> None:
         rest = memoryview(framing.encode([kind, value]))
-        with self.writing, suppress(OSError):  # A transaction outlives its connection.
+        with self.writing, suppress(OSError):  # A push goes on if the connection drops.
             while rest:
                 rest = rest[os.write(self.replies, rest) :]
 
@@ -46,10 +46,10 @@ class _Line:
 
 
 def serve() -> None:
-    """Be the agent on a host, on standard input and output."""
+    """Run as the agent on a host, over standard input and output."""
     line = _Line(sys.stdin.buffer, os.dup(1))
     os.dup2(2, 1)  # From here on a stray print goes to stderr and cannot garble a message.
-    # A handler, where SIG_IGN would be inherited by the service that we restart.
+    # A no-op handler, not SIG_IGN, which the service that we restart would inherit.
     signal.signal(signal.SIGHUP, lambda *_: None)
     gc.set_threshold(100_000)  # Listings are many small objects, with no cycles.
     session = Session(line.send, line=0)
@@ -65,7 +65,7 @@ def serve() -> None:
 
 
 def serve_parent(descriptor: int) -> None:
-    """Be a `Worker`, on a socket."""
+    """Run as the child process of a `Worker`, over the socket `descriptor`."""
     os.set_inheritable(descriptor, False)
     line = _Line(os.fdopen(descriptor, "rb"), descriptor)
     _answer_all(Session(line.send), line)
@@ -84,7 +84,7 @@ def begin(session: Session, name: str, timeout: float) -> str:
 
 
 def become(session: Session, python: str, code: str, nonce: str) -> None:
-    """Hand the connection over to another Python. There is no reply."""
+    """Replace this process with another Python, which inherits the connection. Sends no reply."""
     os.execv(python, [python, "-B", "-c", code, nonce])
 
 

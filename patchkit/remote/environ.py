@@ -16,7 +16,7 @@ _ONLY_THE_SERVICES = re.compile(
 
 
 def transferable(service_env: Mapping[str, str]) -> dict[str, str]:
-    """Those of a service's variables that hold for another process too."""
+    """The service's environment variables that are also right for another process."""
     return {n: value for n, value in service_env.items() if not _ONLY_THE_SERVICES.fullmatch(n)}
 
 

@@ -22,7 +22,7 @@ class ProcessFailed(CheckFailed):
 
 
 def telling_lines(log: str, limit: int = 16) -> list[str]:
-    """The end of the first fatal traceback; failing that, the errors; failing that, the end.
+    """The lines that explain a failure: the first fatal traceback, else errors, else the end.
 
     The first matters most: once one of a server's processes dies, the others report only that.
     """

@@ -50,7 +50,7 @@ def redact_flags(flags: Sequence[str]) -> list[str]:
 
 
 def printable(text: str, width: int = 2000) -> str:
-    """A host's text, without secrets or anything that would steer a terminal."""
-    # The cuts keep the patterns' time in bounds.
+    """A host's text, without secrets or terminal control characters."""
+    # Truncate first, to bound the time that the regular expressions take.
     lines = (line[:width] for line in text[: 1 << 16].split("\n"))
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", redact("\n".join(lines)))

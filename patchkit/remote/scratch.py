@@ -10,10 +10,10 @@ from pathlib import Path
 
 
 class Scratch:
-    """Give `hold` to each process that works in the folder: it stays until they have all ended.
+    """A scratch folder, which stays until every process that inherits `hold` has ended.
 
-    It is a new temporary folder, unless one is named. The descriptor `lock` stays open until the
-    folder is gone, and then belongs to nobody.
+    It is a new temporary folder, unless one is named. The descriptor `lock` is held open until the
+    folder is gone.
     """
 
     def __init__(self, folder: Path | None = None, lock: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""What an operation knows of the command that it serves."""
+"""The state that the operations of one connection share."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Session:
         # what each import check found, and the history that a rollback saw.
         self.tried: dict[object, list[str] | None] = {}
         self.first_history: object = None
-        # The descriptor that requests arrive on. During an operation only its end can arrive.
+        # The descriptor that requests arrive on. Mid-operation, readable means closed.
         self.line = line
 
     @cached_property
@@ -41,6 +41,6 @@ class Session:
             self.send("warning", text)
 
     def require_connection(self) -> None:
-        """Stop work that nobody is waiting for any more."""
+        """Raise if the connection has dropped, to stop work that nobody is waiting for."""
         if self.line is not None and select.select([self.line], [], [], 0)[0]:
             raise CheckFailed("the connection dropped")

@@ -48,7 +48,7 @@ def files_for(*modules: str) -> dict[str, bytes]:
 
 
 def all_files() -> dict[str, bytes]:
-    """For a job, whose smoke test and servers may import any of them. Call it in patchkit."""
+    """Every source that a job's smoke test or servers may import. Not for use in the agent."""
     found = (Path(ROOT, "patchkit", folder).rglob("*.py") for folder in ("remote", "launch"))
     files = {str(file.relative_to(ROOT)): file.read_bytes() for each in found for file in each}
     return {**files_for("patchkit.errors"), **files}

@@ -19,7 +19,7 @@ class Mismatch(ValueError):
 
 
 def plain(value: Any) -> Any:
-    """What JSON holds for a value that `json` does not know. A NamedTuple goes as a list."""
+    """The JSON form of a value that `json` cannot encode. A NamedTuple goes as a list."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, abc.Set):

@@ -28,7 +28,7 @@ _LOG_BYTES = 1 << 18
 
 
 class WorkerEnded(ProcessFailed):
-    """Its Python exited while a reply was due."""
+    """The child exited before it replied."""
 
 
 class Worker(Caller):

@@ -59,7 +59,7 @@ def resolve(workspace: Workspace, names: Iterable[str]) -> list[Series]:
 
 
 def find_step(spelled: str, steps: Sequence[StepName]) -> StepName:
-    """`spelled` is STEP or, where two series share the name, SERIES:STEP."""
+    """Find the step that the user named as STEP or, where two series share a name, SERIES:STEP."""
     series, _, name = (part.strip() for part in spelled.replace("/", ":").rpartition(":"))
     matches = [step for step in steps if step[1] == name and series in ("", step[0])]
     if len(matches) > 1:

@@ -20,7 +20,10 @@ from patchkit.workspace import Workspace
 
 
 class Editor:
-    """Edits land at once, so that the series can be tried. The transaction can undo them."""
+    """Edits a series' files.
+
+    Each edit is written at once, so that the series can be tried, and the transaction can undo it.
+    """
 
     def __init__(self, folder: Path, current: Transaction) -> None:
         self.folder = folder

@@ -18,7 +18,7 @@ _KINDS = ("codemod", "diff", "files")
 
 @dataclass(frozen=True)
 class Condition:
-    """True of a tree that has the `symbol`, the `file`, and the `text` within them."""
+    """A `when` or `unless`: true if the tree has the `symbol`, the `file`, and `text` in them."""
 
     symbol: str | None = None
     file: str | None = None
@@ -38,7 +38,7 @@ class Action:
     unless: Condition | None = None
 
     def shipped(self) -> dict[str, Path]:
-        """`files`, with each folder's files spelled out."""
+        """`files`, with each folder expanded to the files in it."""
         found = {}
         for target, source in self.files.items():
             if source.is_dir():
@@ -79,7 +79,7 @@ class Series:
 
 
 def check_name(name: str, kind: str) -> str:
-    """A series, step or variant name also names files, so it is kept plain."""
+    """Refuse a series, step or variant name that would not be safe in a file name."""
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise BadInput(
             f"{name!r} cannot name a {kind}",

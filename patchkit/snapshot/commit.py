@@ -57,7 +57,7 @@ class CommitFiles:
         return sorted({path for path, _ in self.entries.items() ^ other.entries.items()})
 
     def hash(self, base: CommitFiles | None = None) -> str:
-        """A hash that is the same on every processor and Python.
+        """Hash the package in a way that is the same on every CPU architecture and Python version.
 
         It leaves out the compiled files of the wheel, but not those that differ from `base`.
         """

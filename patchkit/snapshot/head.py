@@ -13,7 +13,7 @@ _MAIN = "refs/heads/main"
 
 
 def keep_staged(git: SealedGit) -> None:
-    """Give a branch to content that only the index holds, before the index is reset."""
+    """Save staged content that exists nowhere else to a branch, before the index is reset."""
     with suppress(PatchkitError):  # HEAD has no commit, or a merge is unresolved.
         staged = set(git.names("diff-index", "--cached", "--name-only", "--diff-filter=AM", "HEAD"))
         if staged and staged & set(git.names("diff-files", "--name-only")):

@@ -15,7 +15,7 @@ NAME = "lock.toml"
 
 @dataclass(frozen=True)
 class Lock:
-    """A lock of format 1 has only the first four fields."""
+    """The contents of lock.toml. Format 1 has only the first four fields."""
 
     version: str
     origin: str

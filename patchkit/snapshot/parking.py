@@ -25,7 +25,7 @@ __all__ = ["is_upgrading", "park", "require_no_upgrade", "restore", "upgrade_jou
 
 
 def park(workspace: Workspace, aside: Workspace) -> None:
-    """Give `aside` a copy of the snapshot's repository, package and lock."""
+    """Copy the snapshot's repository, package and lock into the workspace `aside`."""
     for name in (".git", PACKAGE):
         _link_folder(workspace.snapshot / "tree" / name, aside.snapshot / "tree" / name)
     if (workspace.snapshot / NAME).exists():
@@ -66,7 +66,10 @@ def _working_snapshot(workspace: Workspace, parked: Snapshot) -> Snapshot:
 
 
 def take_repository(snapshot: Snapshot, old: Snapshot) -> None:
-    """The first release's `upgrade` gave the tree a new repository, with nothing of the old."""
+    """Bring back the old objects and refs if they are missing.
+
+    The `upgrade` of patchkit's first release gave the tree a new, unrelated repository.
+    """
     if snapshot.git.has(old.base().commit):
         return
     current, parked = snapshot.git.folder, old.git.folder

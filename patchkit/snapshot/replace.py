@@ -44,7 +44,7 @@ def replace_snapshot(
 
 
 def relock(snapshot: Snapshot, source: SourcePackage, *, as_is: bool) -> None:
-    """Record another origin of the very package that the snapshot holds."""
+    """Record a new origin for the package that the snapshot already holds."""
     lock = _lock_of(snapshot.base(), source, as_is)
     with transaction(snapshot.workspace) as current:
         if lock != snapshot.lock or not snapshot.metadata:
@@ -54,7 +54,7 @@ def relock(snapshot: Snapshot, source: SourcePackage, *, as_is: bool) -> None:
 
 
 def _workspace_lock(workspace: Workspace, base: Lock, kept: Snapshot | None = None) -> Lock:
-    """The lock keeps its series for as long as it names the same package."""
+    """The new lock.toml. It keeps its series as long as it names the same package."""
     old = Lock.read(workspace.snapshot)
     if old and old.has_base(base.content_hash, base.source_hash):
         return replace(base, series=old.series, tree_hash=old.tree_hash)
@@ -66,7 +66,7 @@ def _workspace_lock(workspace: Workspace, base: Lock, kept: Snapshot | None = No
 def _create_tree(
     workspace: Workspace, source: SourcePackage, as_is: bool, restoring: Lock | None
 ) -> Lock:
-    """Build it beside its place, so that it appears whole."""
+    """Build snapshot/tree in a folder beside it, then rename it into place atomically."""
     incoming = workspace.snapshot / ".incoming"
     try:
         workspace.ignore_tree()

@@ -62,7 +62,7 @@ class SealedGit(git.Git):
 
     @classmethod
     def create(cls, root: Path) -> SealedGit:
-        """Lay the repository out here: what `git init` makes depends on git's version."""
+        """Write an empty repository directly: what `git init` makes depends on its version."""
         repository = cls(root)
         for name in ("objects/pack", "refs/heads", "refs/tags", "info"):
             (repository.folder / name).mkdir(parents=True)
@@ -117,7 +117,7 @@ class SealedGit(git.Git):
                 path.unlink()
 
     def names(self, command: str, *arguments: str) -> list[str]:
-        """The entries that a command lists."""
+        """Run a git command with -z, and return the names that it prints."""
         return os.fsdecode(self.run(command, "-z", *arguments)).split("\0")[:-1]
 
     def blob(self, name: str) -> bytes:

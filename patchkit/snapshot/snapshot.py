@@ -41,7 +41,10 @@ class _Tag:
 
 
 class Snapshot:
-    """The tags `base` and `applied` are the truth. Commits made by hand count as unsaved edits."""
+    """snapshot/tree, as its git tags `base` and `applied` define it.
+
+    Commits made by hand count as unsaved edits.
+    """
 
     def __init__(self, workspace: Workspace, lock: Lock) -> None:
         self.workspace = workspace
@@ -84,12 +87,12 @@ class Snapshot:
 
     @property
     def tree_id(self) -> str:
-        """Names the applied tree's exact content. Unsaved edits are no part of it."""
+        """The git tree id of the applied tree, without unsaved edits."""
         return self._files("applied").tree_id
 
     @property
     def tree_hash(self) -> str:
-        """Names the applied tree as the lock does: the same on every processor and Python."""
+        """The applied tree's hash as in the lock: the same on every architecture and Python."""
         key = self.base().commit, self.applied_files().commit
         if key not in self._hashes:
             self._hashes[key] = self.applied_files().hash(self.base())
@@ -106,7 +109,7 @@ class Snapshot:
         return {name: self._tags[name].id for name in ("base", "applied")}
 
     def named(self) -> Lock | None:
-        """The workspace's lock, which git may have changed since the tree was built."""
+        """Read snapshot/lock.toml, which git may have changed since the tree was built."""
         return Lock.read(self.workspace.snapshot)
 
     def has_base_of(self, lock: Lock) -> bool:
@@ -171,7 +174,7 @@ class Snapshot:
             raise unsaved(edits)
 
     def rerecord(self, record: Record) -> None:
-        """Change the record of what is applied, and no file."""
+        """Replace the record of what is applied, without changing any file."""
         with transaction(self.workspace) as current:
             current.remember_tags(self.tag_ids())
             write_history(self.git, self._tags["applied"].commit, [], {"applied": record})
@@ -195,7 +198,7 @@ class Snapshot:
 
     @contextmanager
     def moving_tags(self, over: Changes | None = None) -> Iterator[None]:
-        """The block moves the tag `applied`. The working files then follow it."""
+        """Wrap a block that moves the tag `applied`, then update the working files to match."""
         over = over or {}
         with transaction(self.workspace) as current:
             self._read_tags()
@@ -213,7 +216,7 @@ class Snapshot:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Let `bisect` rewrite the tree. It comes back when the block ends, or after a kill."""
+        """Let `bisect` rewrite the tree, and restore it when the block ends or after a kill."""
         with bisecting(self.workspace):
             self.git.set_tags({_BEFORE_BISECT: self._tags["applied"].id})
             try:
@@ -260,7 +263,7 @@ class Snapshot:
 
 
 def _warn_if_tracked(workspace: Workspace) -> None:
-    """No .gitignore hides a tree that the workspace's repository already lists."""
+    """Warn if the workspace's repository tracks the tree, since .gitignore then has no effect."""
     command = ["git", "ls-files", "--error-unmatch", "tree"]
     if not subprocess.run(command, cwd=workspace.snapshot, capture_output=True).returncode:
         progress.warn(
@@ -294,7 +297,7 @@ def unsaved(edits: Changes) -> Refused:
 
 
 def upgrade_journal(workspace: Workspace) -> Path:
-    """Exists exactly while an upgrade is unfinished."""
+    """The path of the file that exists only while an upgrade is unfinished."""
     return workspace.root / ".patchkit" / "upgrade" / "state.json"
 
 

@@ -63,7 +63,7 @@ def apply(
         stack = resolve(workspace, snapshot.wanted_series() if names is None else names)
         changed = discard_edits or bool(before.left_out) or before.fingerprint != fingerprint(stack)
         computed = _compute_or_explain(snapshot, stack, refresh=discard_edits) if changed else None
-        # Only the user's own doing may change the lock's tree: naming series, or editing one.
+        # The lock's tree hash may change only if the user named series, or edited one.
         edited = before.own_fingerprint not in ("", own_fingerprint(workspace, stack))
         may_relock = names is not None or edited
         with transaction(workspace):
@@ -186,9 +186,10 @@ def store(
 
 
 def update_lock(snapshot: Snapshot, *, may_relock: bool = True) -> None:
-    """Record the applied series and their tree in the lock.
+    """Record the applied series and their tree's hash in the lock.
 
-    Without `may_relock`, a tree that the lock already names stays, and the snapshot notes it.
+    Without `may_relock`, a different hash that the lock already has is kept, and the snapshot
+    records the mismatch.
     """
     named, record = snapshot.named(), snapshot.record
     lock, kept = replace(named or snapshot.lock, series=record.series), None

@@ -46,7 +46,7 @@ def bisect(
     command: Sequence[str],
     on_trial: Callable[[Trial], object] = lambda trial: None,
 ) -> Bisected:
-    """Run `command` on ever shorter or longer stacks. The tree is restored afterwards."""
+    """Binary-search the steps by running `command` on partial stacks, then restore the tree."""
     snapshot = Snapshot.open(workspace)
     state, left_out = require_current(snapshot), snapshot.record.left_out
     snapshot.require_saved()
@@ -100,7 +100,7 @@ def _search(total: int, outcome: Callable[[int], str]) -> tuple[int, int]:
 
 
 def _run(command: Sequence[str], snapshot: Snapshot, last: str | None) -> str:
-    """Its output goes to stderr, so that stdout holds only the result."""
+    """Run the command with its output on stderr, so that stdout holds only the result."""
     variables = {"PATCHKIT_TREE": str(snapshot.root), "PATCHKIT_STEP": last or ""}
     try:
         status = subprocess.run(command, env=os.environ | variables, stdout=2).returncode

@@ -37,9 +37,9 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class OnHost:
-    """A staged copy of `tree`, with the environment of the host's service.
+    """Run on a host: on a staged copy of `tree`, with the environment of the host's service.
 
-    With no tree: the installed SGLang, with only the host's own `env`.
+    Without a tree, run on the installed SGLang, with only the host's own `env`.
     """
 
     host: Host
@@ -86,7 +86,7 @@ def run_job(
     on_event: Callable[[Event], object] = lambda event: None,
     timeout: float,
 ) -> Result:
-    """The job and all that it started stop when `timeout` passes, and however patchkit ends."""
+    """Run `job` at `place`. It and all its processes stop after `timeout`, or if patchkit ends."""
     kinds = annotations_of(job)
     [event_kind] = typing.get_args(kinds["job"])
     absolute = {name: folder.absolute() for name, folder in (folders or {}).items()}

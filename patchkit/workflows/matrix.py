@@ -65,12 +65,14 @@ def _default_releases(workspace: Workspace, stack: Sequence[Series]) -> list[str
     known = [version for series in stack for version in series.tested]
     known = [v for v in known or ([lock.version] if lock else []) if _is_version(v)]
     if not known:
-        raise BadInput("no release is known to start from", "name some with --release.")
+        raise BadInput("cannot tell which releases to try", "name some with --release.")
     oldest = min(Version(Version(version).public) for version in known)
     try:
         return [release for release in wheels.releases() if Version(release) >= oldest] or known
     except Unreachable as error:
-        raise Unreachable(error.message, "--release names releases without the index.") from error
+        raise Unreachable(
+            error.message, "name the releases with --release, which needs no listing."
+        ) from error
 
 
 def _rows(
@@ -107,7 +109,7 @@ def _row(workspace: Workspace, stack: Sequence[Series], launch: bool, release: s
                 write_changes(
                     Path(folder, PACKAGE), {path: tree.get(path) for path in tree.paths()}
                 )
-                rungs += launching.climb(Path(folder), base, tree.changes, stack)
+                rungs += launching.launch_locally(Path(folder), base, tree.changes, stack)
     except PatchkitError as error:
         return Row(release, False, error=error.message)
     return Row(release, not any(rung.failed for rung in rungs), cells, rungs)

@@ -42,7 +42,10 @@ def apply_partly(
 def _compute_without(
     snapshot: Snapshot, stack: list[Series], omitted: list[StepName], later: list[StepName]
 ) -> Plan:
-    """A step needs the omitted ones if it applies with them, and fails or is skipped without."""
+    """Compute the stack without the `omitted` steps, and refuse if another step needs them.
+
+    A step needs them if it applies with them, and fails or is skipped without.
+    """
     computed = compute(snapshot, stack, leave_out=[*omitted, *later], keep_going=bool(omitted))
     if not omitted:
         return computed
@@ -79,7 +82,7 @@ def _require_names_resolve(
     omitted: list[StepName],
     later: list[StepName],
 ) -> None:
-    """A later step may fit, and still use a name that only an omitted step defines."""
+    """Refuse if a later step fits, but uses a name that only an omitted step defines."""
     from patchkit.workflows.verify import static
 
     def problems(leave_out: list[StepName]) -> list[str]:

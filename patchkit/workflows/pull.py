@@ -65,7 +65,7 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
 
 
 def _take(workspace: Workspace, old: Snapshot | None, spec: str, *, as_is: bool) -> bool:
-    """Returns whether it is another package than the snapshot held."""
+    """Pull `spec`. Return whether it is a different package from the one in the snapshot."""
     # git stores each file while the next ones travel.
     with streaming_source(
         workspace, spec, as_is=as_is, known=old.base() if old else None

@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 def reading_host(
     workspace: Workspace, spec: str, *, as_is: bool = False, known: Files | None = None
 ) -> Iterator[SourcePackage]:
-    """Read `spec`, fetching only what `known`, the snapshot's base, lacks.
+    """Read the package on the host `spec`, fetching only what `known`, the snapshot's base, lacks.
 
-    Where the host has just that, `known` is the result's `files`, and RECORD may be left out.
+    If the host's package equals `known`, the result's `files` is `known` and RECORD may be missing.
     """
     host = find_host(workspace, spec)
     origin = host.python if host.is_local and host.python else spec
@@ -111,7 +111,7 @@ def _from_wheel(
 
 def _no_originals(spec: str, paths: list[str], reason: str) -> Refused:
     return Refused(
-        f"on {spec} these files differ from RECORD, and their originals cannot be had "
+        f"on {spec} these files differ from RECORD, and their originals are unavailable "
         f"({reason})\n{printable(indent(paths))}",
         "nothing was changed. `--as-is` takes the files as they are, edits included; or pull "
         "from the wheel that was installed there.",

@@ -34,7 +34,7 @@ def serve(
     on_log: Callable[[str], object],
     on_ready: Callable[[Serving], object],
 ) -> None:
-    """Ends only by an exception: an interrupt, or the server's exit. `on_ready` gets our port."""
+    """Serve until an interrupt or the server's exit raises. `on_ready` gets the local port."""
     options = _own_flags_taken_out(options).checked().with_service(workspace)
     secrets = secrets_in(flag_values(options.flags))
     snapshot = Snapshot.open(workspace)
@@ -70,7 +70,7 @@ def serve(
 
 
 def _own_flags_taken_out(options: LaunchOptions) -> LaunchOptions:
-    """A pasted launch command names its model among the flags."""
+    """Move the model from the flags into the options, so that a pasted launch command works."""
     command = Command(options.flags)
     if command.value_of("--host", "--port") is not None:
         raise BadInput(
@@ -84,7 +84,7 @@ def _own_flags_taken_out(options: LaunchOptions) -> LaunchOptions:
 def _series_to_serve(
     stack: Sequence[Series], name: str | None, options: LaunchOptions
 ) -> Series | None:
-    """The one whose toy is served, or which a drafter switches on."""
+    """The series whose toy model is served, or which --draft switches on."""
     if name and name not in [one.name for one in stack]:
         raise BadInput(f"{name} is not applied", "`patchkit status` lists what is.")
     stack = [one for one in stack if name in (None, one.name)]
@@ -103,7 +103,7 @@ def _has_smoke(series: Series) -> bool:
 
 
 def _bound(port: int | None) -> socket.socket:
-    """On the port that was asked for; else on SGLang's usual one, or any that is free."""
+    """A socket bound to `port` or, without one, to SGLang's default port or any free one."""
     bound = socket.socket()
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:

@@ -31,7 +31,7 @@ def streaming_source(
     known: Files | None,
     python: str | None = None,
 ) -> AbstractContextManager[SourcePackage]:
-    """The same, but a host's files arrive while the block reads them, and so a read can fail."""
+    """Like `open_source`, but a host's files arrive as the block reads them, so a read can fail."""
     if not _is_host(spec):
         return nullcontext(_local_source(spec, python))
     from patchkit.workflows.pull_host import reading_host
@@ -61,7 +61,7 @@ def _local_source(spec: str, python: str | None) -> SourcePackage:
 
 
 def reaching(workspace: Workspace, spec: str | None) -> AbstractContextManager[None]:
-    """Start to log in, if `spec` is a host, for a source that is opened after slow work."""
+    """If `spec` is a host, start logging in now, so that it overlaps other slow work."""
     if spec is None or not _is_host(spec):
         return nullcontext()
     from patchkit.hosts.config import find_host

@@ -1,7 +1,7 @@
-"""Is snapshot/tree what the lock and the series on disk describe?
+"""Check that snapshot/tree is what the lock and the series on disk describe.
 
-git changes the lock and the series, and never the tree. So every command that judges or ships
-the tree asks here first.
+`git pull` changes the lock and the series, but not the tree. So every command that verifies or
+deploys the tree checks here first.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def require_current(snapshot: Snapshot, *, whole: bool = False) -> TreeState:
 
 
 def require_base(snapshot: Snapshot) -> Snapshot:
-    """For a command that computes the series itself, and needs only the right base."""
+    """Refuse a base that the lock does not name. For commands that compute the series anew."""
     if (named := snapshot.named()) and not snapshot.has_base_of(named):
         raise other_base(named)
     return snapshot
@@ -72,7 +72,7 @@ def warn_if_partial(snapshot: Snapshot) -> None:
 
 
 def warn_unless_current(snapshot: Snapshot) -> None:
-    """For a command that only reports on the steps in the tree."""
+    """Warn of a partial or stale tree. For commands that only report on its steps."""
     require_no_upgrade(snapshot.workspace)
     warn_if_partial(snapshot)
     with suppress(BadInput):  # A broken series does not stop a look at what it gave before.
@@ -108,7 +108,7 @@ def staleness(snapshot: Snapshot) -> Staleness | None:
 
 
 def difference_from_lock(snapshot: Snapshot) -> str | None:
-    """What to say of a tree that `apply` built, and found to be another than the lock's."""
+    """The warning for a tree that `apply` built, and found to differ from the lock's."""
     named, record = snapshot.named(), snapshot.record
     if record.left_out or not (named and record.lock_tree_hash):
         return None
@@ -121,7 +121,11 @@ def difference_from_lock(snapshot: Snapshot) -> str | None:
 
 
 def _series_give_the_tree(snapshot: Snapshot) -> bool:
-    """A new comment, a new check or a new patchkit changes the fingerprint, but not the steps."""
+    """Whether the series still produce the applied tree.
+
+    A new comment, check or patchkit version changes the fingerprint, so the steps are then computed
+    and compared.
+    """
     record, stack = snapshot.record, applied_stack(snapshot)
     if fingerprint(stack) == record.fingerprint:
         return True

@@ -82,7 +82,10 @@ class _Loader(SourceFileLoader):
         return self._compile(source)
 
     def _compile(self, source: str) -> CodeType:
-        """Bytecode is kept by content and outside the tree: never stale, and shared by trees."""
+        """Compile with a bytecode cache outside the tree.
+
+        It is keyed by content, so it is never stale and trees share it.
+        """
         key = hashlib.sha256(MAGIC_NUMBER + source.encode()).hexdigest()
         file = self._bytecode / key[:2] / key[2:34]
         with suppress(OSError, EOFError, ValueError, TypeError):

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def take_first_config(autotuner: Any) -> None:
-    """Autotuning would time each configuration on a GPU."""
+    """Skip autotuning, which would time each configuration on a GPU."""
     init = autotuner.Autotuner.__init__
 
     def init_with_one(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -17,7 +17,10 @@ def take_first_config(autotuner: Any) -> None:
 
 
 def type_comparisons_as_bool(interpreter: Any) -> None:
-    """The interpreter types `a < b` like `a`, then rejects `mask & (a < b)` as a mask."""
+    """Make `a < b` a bool.
+
+    The interpreter gives it the type of `a`, and then rejects `mask & (a < b)` as a mask.
+    """
     binary_op = interpreter.InterpreterBuilder.binary_op
 
     def typed(*args: object) -> Any:

@@ -12,7 +12,10 @@ def asks_platform_about_triton(package: Path) -> bool:
 
 
 def flags_against_prefill_graphs(package: Path) -> list[str]:
-    """Until it asked its platform, SGLang would try to capture these graphs even on a CPU."""
+    """The flags that turn off prefill CUDA graphs.
+
+    Releases that do not ask their platform would try to capture those even on a CPU.
+    """
     if asks_platform_about_triton(package):
         return []
     older = "--disable-piecewise-cuda-graph"

@@ -1,4 +1,4 @@
-"""`python -m sglang.launch_server`, on the tree for certain and with a quicker start on a CPU."""
+"""Run `sglang.launch_server`, making sure that it uses the tree. On a CPU, start it faster."""
 
 from __future__ import annotations
 

@@ -67,7 +67,7 @@ def list_cards() -> tuple[list[Card], str | None]:
 
 
 def choose_cards(cards: list[Card], needs: DeviceNeeds) -> list[Card]:
-    """Those that --gpu names; else the emptiest of those that CUDA_VISIBLE_DEVICES allows."""
+    """The GPUs that --gpu names; else the visible ones with the most free memory."""
     count = cards_needed(needs.flags)
     if needs.gpu is not None:
         return _named_cards(cards, needs.gpu, count)
@@ -92,7 +92,7 @@ def choose_cards(cards: list[Card], needs: DeviceNeeds) -> list[Card]:
 
 
 def why_no_gpu(python: Path, visible: str | None = None) -> str | None:
-    """None if this Python's torch can use a GPU. Fails if it has no working torch."""
+    """Why this Python's torch cannot use a GPU, or None if it can. Raises if torch is broken."""
     env = os.environ | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
     result = processes.run([str(python), "-c", _ASK_TORCH], timeout=600, cwd="/", env=env)
     if result.returncode:
@@ -107,7 +107,7 @@ def why_no_gpu(python: Path, visible: str | None = None) -> str | None:
 def runtime_of(
     python: Path, tree: Path, cache: Path, needs: DeviceNeeds, warn: Callable[[str], None]
 ) -> Runtime:
-    """An existing environment: on GPUs if its torch can use them, else on the CPU."""
+    """A runtime for an existing environment: on GPUs if its torch can use them, else on the CPU."""
     cards, complaint = list_cards()
     chosen = choose_cards(cards, needs) if cards and needs.gpu is not None else []
     ids = ",".join(card.id for card in chosen) or needs.gpu
@@ -121,7 +121,7 @@ def runtime_of(
         if cards or complaint:
             lines = [*map(str, cards), *(f"nvidia-smi: {complaint}".splitlines() * bool(complaint))]
             warn(
-                f"going on on the CPU, since the torch of {python} cannot use the GPUs: {reason}\n"
+                f"using the CPU, since the torch of {python} cannot use the GPUs: {reason}\n"
                 f"{indent([*lines, hint])}"
             )
         return Runtime(python, tree, cache)
@@ -150,7 +150,7 @@ def _named_cards(cards: list[Card], names: str, count: int) -> list[Card]:
 
 
 def _visible(cards: list[Card]) -> list[Card]:
-    """As CUDA reads the variable: in its order, and only up to an entry that names no card."""
+    """The cards in CUDA_VISIBLE_DEVICES. Like CUDA, stop at the first entry that names none."""
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return cards
     visible = []

@@ -13,7 +13,7 @@ from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 
 _DRAFT_FLAGS = ("--speculative-draft-model-path", "--speculative-draft-model")
-# The starts of the flags for the running service's own addresses, cards and logs.
+# Prefixes of the flags for the running service's own addresses, cards and logs.
 _TAKEN = (
     *("--host", "--port", "--nccl-port", "--dist-init-addr", "--nccl-init-addr", "--grpc-"),
     *("--ssl-", "--enable-ssl", "--base-gpu-id", "--gpu-id-step", "--config", "--kv-events-config"),
@@ -60,7 +60,7 @@ def service_launch(session: Session, service: Service | None) -> ServiceLaunch:
         )
 
     def located(value: str) -> str:
-        """The launch does not run in the service's working directory."""
+        """Make the service's relative path absolute, since the launch runs in another folder."""
         path = os.path.join(command.folder, value)
         return os.path.normpath(path) if value and os.path.exists(path) else value
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 STATIC = ("compile", "names", "structure")
 LAUNCH = ("import", "arguments", "start", "smoke")
@@ -14,7 +13,7 @@ LAUNCH = ("import", "arguments", "start", "smoke")
 
 @dataclass
 class Rung:
-    """`problems` fail it. `notes` say what it could not show."""
+    """One check's result. Any `problems` fail it; `notes` say what it could not check."""
 
     name: str
     status: str = "passed"  # Or "failed", or "skipped".
@@ -31,12 +30,9 @@ class Rung:
     def skip(self, why: str) -> None:
         self.status, self.detail = "skipped", why
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 @contextmanager
-def climbing(name: str, series: str | None = None) -> Iterator[Rung]:
+def timed_rung(name: str, series: str | None = None) -> Iterator[Rung]:
     """Time a rung, and fail it if it ends with problems."""
     rung, started = Rung(name, series=series), time.monotonic()
     yield rung

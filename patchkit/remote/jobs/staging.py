@@ -36,14 +36,17 @@ class _Stage(NamedTuple):
 
 
 def copy_tree(session: Session, files: dict[str, tuple[str, bool]], version: str) -> list[str]:
-    """Stage those of `files` (hash, executable) that are installed here. Returns the others."""
+    """Stage each of `files` that the installed package already has, and return the others.
+
+    `files` gives each path's hash and whether it is executable.
+    """
     try:
         package = session.install.package
     except BadInput:
         return list(files)
     require_version(session, version)
     tree = _stage(session).scratch.folder / TREE
-    # The host's own fit its Python. As links they load even where the folder is mounted noexec.
+    # Use the host's own .so files, which fit its Python. Symlinks load even on a noexec mount.
     for path in filter(manifest.is_compiled, manifest.walk(package)):
         (tree / path).parent.mkdir(parents=True, exist_ok=True)
         (tree / path).symlink_to(package / path)
@@ -99,7 +102,7 @@ def run_job(
 
 @functools.cache
 def _stage(session: Session) -> _Stage:
-    """The same folder as last time, if it is free: JIT kernels are cached by source path."""
+    """Lock a staging folder: last run's if it is free, as JIT kernels are cached by source path."""
     with suppress(OSError, RuntimeError):  # There may be no home folder, or a read-only one.
         cache = cache_dir() / "launch"
         (cache / "staged").mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ class Description(NamedTuple):
 
 
 def fingerprint(session: Session) -> str | None:
-    """Changes whenever a file does.
+    """A hash of the files' metadata, which changes whenever a file does.
 
     None during a deployment, and while a file is so new that another write could fall in the same
     tick of the clock.

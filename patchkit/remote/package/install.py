@@ -25,7 +25,7 @@ class Install(NamedTuple):
 
     @property
     def state(self) -> Path:
-        """Beside the package: on its filesystem, and out of reach of `pip uninstall`."""
+        """patchkit's state folder, beside the package: same filesystem, but safe from pip."""
         return self.package.parent / STATE
 
     def has_leftovers(self) -> bool:

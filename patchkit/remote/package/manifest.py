@@ -22,7 +22,7 @@ _COMPILED = re.compile(r"\.so(\.\d+)*$")
 
 
 def is_compiled(path: str) -> bool:
-    """These differ between the wheels for different Pythons, in name and in content."""
+    """Whether it is a shared library. Their names and contents differ between Python versions."""
     return ".so" in path and _COMPILED.search(path) is not None
 
 
@@ -31,7 +31,7 @@ def walk(package: Path) -> dict[str, os.stat_result]:
 
 
 def scan(package: Path) -> Manifest:
-    """All but the compiled files. A second scan reads only those that were touched since."""
+    """Hash every file but the shared libraries. A second scan rereads only the touched ones."""
     return {
         path: digest
         for path, info in walk(package).items()
@@ -40,7 +40,7 @@ def scan(package: Path) -> Manifest:
 
 
 def stamp(info: os.stat_result) -> tuple[int, ...]:
-    """Changes whenever the file does: no write can keep a file's ctime."""
+    """A key that changes whenever the file does, since every write updates ctime."""
     return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
 
 
@@ -64,7 +64,7 @@ def read(path: Path | str) -> bytes | None:
 
 
 def file_hash(path: Path | str) -> str | None:
-    """A file over the size limit, such as a core dump, is not read: it matches no content."""
+    """A file's SHA-256. One over the size limit is not read, and gets a hash that matches none."""
     try:
         data = read(path)
     except BadInput:
@@ -82,7 +82,7 @@ def portable(manifest: Mapping[str, str]) -> Manifest:
 
 
 def summary(manifest: Mapping[str, str]) -> str:
-    """One hash for a whole manifest, so that equal ones need not travel."""
+    """One hash for a whole manifest, so that two can be compared without sending either."""
     lines = (f"{path}\0{digest}\n" for path, digest in sorted(portable(manifest).items()))
     return sha256(os.fsencode("".join(lines)))
 

@@ -1,4 +1,4 @@
-"""Draw a sweep: tokens a step by budget, and speed and latency by concurrency."""
+"""Plot a sweep: tokens per step by budget, and throughput and latency by concurrency."""
 
 from __future__ import annotations
 

@@ -89,7 +89,7 @@ def _series_to_sweep(stack: Sequence[Series], name: str | None) -> Series:
 
 
 def _require_writable(folder: Path) -> None:
-    """Now, and not after an hour of measuring."""
+    """Check that the results can be written now, and not after an hour of measuring."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -101,7 +101,7 @@ def _require_writable(folder: Path) -> None:
 def _write(results: Results, folder: Path, can_plot: bool) -> list[Path]:
     figures, picture = folder / "results.json", folder / "plot.png"
     write_atomically(figures, json.dumps(asdict(results), indent=2).encode() + b"\n")
-    picture.unlink(missing_ok=True)  # An earlier run's would pass for this one's.
+    picture.unlink(missing_ok=True)  # An old one would be mistaken for this run's.
     if not (can_plot and results.points):
         return [figures]
     from patchkit.workflows.bench.plot import draw

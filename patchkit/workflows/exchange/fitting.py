@@ -53,7 +53,7 @@ class Incoming:
 
     @cached_property
     def digest(self) -> str:
-        """Names what it changes. Dates, line numbers and the message do not count."""
+        """A hash of what the patch changes. Dates, line numbers and the message do not count."""
         hashes = []
         for part in self.patch.parts:
             lines = [(hunk.old, hunk.new) for hunk in part.hunks]
@@ -176,7 +176,7 @@ def require_changes(fitted: Sequence[Fitted]) -> None:
 
 
 def _check_encoding(parts: list[Part], changes: Changes, before: Files) -> None:
-    """A patch that an editor saved in a legacy encoding would spoil a UTF-8 file."""
+    """Refuse a patch in a legacy encoding that would leave a UTF-8 file invalid."""
     for part in {part.name: part for part in parts if part.hunks and not part.is_symlink}.values():
         old, new = before.get(part.old) if part.old else None, changes.get(part.name)
         was_text = _is_utf8(old.data) if old else part.name.endswith(".py")

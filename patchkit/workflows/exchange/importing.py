@@ -123,7 +123,7 @@ def fit_somewhere(
 
 
 def still_fitting(snapshot: Snapshot, stack: list[str], name: str) -> list[str]:
-    """The new steps may have taken the place of a step in a series above theirs."""
+    """Return `stack`, without the series above `name` if the new steps keep those from fitting."""
     if stack[-1] != name:
         try:
             tree_of(snapshot, stack)

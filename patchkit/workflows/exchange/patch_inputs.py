@@ -66,7 +66,7 @@ class _Budget:
             raise BadInput(f"{name}: {error.message}", error.hint) from None
 
     def read(self, name: str, stream: BinaryIO) -> bytes:
-        """A pipe does not tell its size beforehand."""
+        """Read a stream, checking the limit as it goes, since a pipe's size is not known."""
         chunks = []
         while chunk := stream.read(limits.MIB):
             self.check(name, len(chunk))
@@ -95,7 +95,7 @@ def _is_listing(path: Path) -> bool:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    """In the order of their numbers, so that 2 comes before 10."""
+    """The folder's patch files in numerical order, so that 2 comes before 10."""
 
     def order(path: Path) -> list[int | str]:
         pieces = re.split("([0-9]+)", path.name.lower())

@@ -32,7 +32,7 @@ class Provenance:
         return cls(file, origin, item.digest, text_hash(item.why), diff_hash(diff))
 
     def renewed(self, other: Provenance) -> Provenance:
-        """For a patch that has come again, while our diff stays as it is."""
+        """The entry for a patch that was imported again without changing the stored diff."""
         return replace(other, origin=other.origin or self.origin, diff=self.diff)
 
 
@@ -41,12 +41,12 @@ def text_hash(text: str) -> str:
 
 
 def diff_hash(diff: bytes) -> str:
-    """A checkout on Windows may have changed the line endings."""
+    """Hash a diff, ignoring line endings, which a checkout on Windows may have changed."""
     return short_hash(diff.replace(b"\r\n", b"\n"))
 
 
 def read_provenance(folder: Path) -> dict[str, Provenance]:
-    """By the diff's path in the series, which stays when a step is renamed or gets variants."""
+    """The entries by diff path, which does not change when a step is renamed or gets variants."""
     if not (folder / NAME).exists():
         return {}
     top = tomlfile.load(folder / NAME)

@@ -29,7 +29,7 @@ def replace_files(files: Mapping[str, File], tree: Files) -> tuple[Changes, list
 
 
 def _places(files: Mapping[str, File], tree: Files) -> dict[str, str]:
-    """The package's path for each name. Folders show it; for a loose file, its content does."""
+    """Each file's path in the package, from its folders or, for a loose file, its content."""
     nested = [name for name in files if "/" in name]
     inside, _ = locate([Part(None, name, line) for line, name in enumerate(nested)], tree)
     places = {nested[part.line]: part.name for part in inside}
@@ -59,7 +59,7 @@ def _is_alike(new: File, old: File | None) -> bool:
 
 
 def _like(new: File, old: File | None) -> File:
-    """A copy that has been through Windows keeps the mode and the line endings of the original."""
+    """Give a replacement the original's mode and LF endings, which a trip through Windows loses."""
     if old is None:
         return new
     is_plain = b"\r" not in old.data and b"\0" not in old.data + new.data

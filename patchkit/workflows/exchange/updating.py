@@ -109,7 +109,7 @@ def _unnumbered(name: str) -> str:
 
 
 def _match(incoming: list[Incoming], existing: list[_Existing]) -> dict[int, _Existing]:
-    """The step that each patch became before: by its change, else its title, else its file."""
+    """Pair each patch with the step made from it earlier: by content, else title, else file."""
     origins = {item.input.origin for item in incoming} - {""}
     is_known = any(old.record and old.record.origin in origins for old in existing)
     free = [
@@ -185,7 +185,9 @@ def _fit(snapshot: Snapshot, below: list[str], series: Series, slots: list[_Slot
 
 
 def _stands(item: Incoming, old: _Existing, has_effect: bool, error: object) -> bool:
-    """Whether the step is kept as it is: the patch is the same, and the step has moved on."""
+    """Whether to leave a step alone: its patch is unchanged, and the step was edited, has variants
+    or has nothing to do.
+    """
     has_moved_on = old.is_edited or len(old.step.actions) > 1 or not (has_effect or error)
     return has_moved_on and old.record is not None and old.record.patch == item.digest
 
@@ -240,7 +242,7 @@ def _write(
 def _replace(
     workspace: Workspace, editor: Editor, old: _Existing | None, path: str, diff: bytes | None
 ) -> None:
-    """A diff that `import` is not known to have written may hold the user's work."""
+    """Write or delete a diff. Back it up first unless `import` is known to have written it."""
     if old and path != old.imported:
         data = read_file(editor.folder / path).data
         kept = workspace.state / "replaced" / f"{Path(path).stem}-{diff_hash(data)[:8]}.diff"

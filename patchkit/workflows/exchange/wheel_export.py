@@ -24,7 +24,7 @@ from patchkit.workspace import Workspace
 
 # What an installer adds to dist-info, and what describes the unpatched files.
 _NOT_CARRIED = re.compile(r"RECORD(\.jws|\.p7s)?|INSTALLER|REQUESTED|direct_url\.json|uv_\w+\.json")
-_EARLIEST = (1980, 1, 1, 0, 0, 0)  # A zip file cannot say less.
+_EARLIEST = (1980, 1, 1, 0, 0, 0)  # The earliest date that a zip file can hold.
 
 
 def export_wheel(workspace: Workspace, names: Sequence[str], folder: Path) -> Path:

@@ -34,9 +34,10 @@ class Carried:
 def carry(
     changes: Changes, old: Files, new: Files, labels: tuple[str, str], *, doubt: str = ""
 ) -> Carried:
-    """`changes` were made to `old`. The labels name upstream's side and the step's.
+    """Merge `changes`, which were made to `old`, into `new`.
 
-    With a `doubt`, every edit is a conflict for that cause.
+    `labels` name upstream's side and the step's in conflict markers. Given a `doubt`, every edit
+    becomes a conflict with that cause.
     """
     carrier = _Carrier(old, new, labels, doubt)
     # A file that the step renames is merged under its old name, and renamed afterwards.
@@ -68,7 +69,7 @@ def carry(
 
 
 def with_clashes_aside(carried: Carried, new: Files, was: Files) -> Carried:
-    """Set aside, as conflicts, the files that have no room in `new`."""
+    """Rename the added files whose paths clash with `new`, and report each as a conflict."""
     changes, conflicts = dict(carried.changes), carried.conflicts
     for file in clashes(carried.changes, new, was):
         changes[file.aside] = changes.pop(file.path)
@@ -125,7 +126,7 @@ class _Carrier:
         # With its definition gone, an edit conflicts in the nearest thing around it that is left.
         found = ((old, self.follower.home(old)) for old in reversed(owners))
         old, new = next(((old, new) for old, new in found if new), (owner, None))
-        gone = f"{owner.name or 'the file'} is gone upstream, or cannot be told from others"
+        gone = f"{owner.name or 'the file'} is gone upstream, or its new place is ambiguous"
         if new is None:
             for change in changes:
                 above, below = (

@@ -10,9 +10,9 @@ from patchkit.codemods.index import search
 from patchkit.files import Files
 from patchkit.workflows.upgrade.regions import Region, regions_of
 
-_SAME = 0.5  # The share of its lines that makes a file, or code under another name, the same.
-_NAMESAKE = 0.2  # Enough where the name agrees too.
-_MARGIN = 0.1  # By which the best candidate must lead.
+_SAME = 0.5  # The share of shared lines at which a file or renamed code counts as the same.
+_NAMESAKE = 0.2  # The share that is enough when the name matches too.
+_MARGIN = 0.1  # How far the best candidate's score must lead the second's.
 _MAX_FILES = 6
 
 
@@ -50,7 +50,7 @@ class Follower:
         return None
 
     def home(self, region: Region) -> Region | None:
-        """The region's counterpart, or None if it is gone or there is no telling which it is."""
+        """The region in the new release, or None if it is gone or the match is ambiguous."""
         if region not in self._homes:
             self._homes[region] = self._find(region)
         return self._homes[region]
@@ -71,7 +71,7 @@ class Follower:
         # A class that has lost members to a mixin is still that class.
         if len(scores) == 1 and (region.is_class or scores[stayed[0]] >= _SAME):
             return stayed[0]
-        # What kept the name gives way only if it is a stub that calls the code in its new place.
+        # Prefer a definition that kept the name, unless it is a stub that calls the moved code.
         called = {w.lstrip("_") for r in stayed for w in re.findall(r"\w+", "".join(r.lines[1:]))}
         for other in self._candidates(region, path):
             score = _likeness(region, other)
@@ -95,7 +95,7 @@ class Follower:
         return {*search(files, f"def {name}("), *search(files, f"def _{name}(")}
 
     def _is_rare(self, name: str) -> bool:
-        """A function's name that one file had, and one file has, is evidence enough."""
+        """Whether exactly one file in each release defines this function, so the name is enough."""
         return len(self._definers(self.old, name)) == len(self._definers(self.new, name)) == 1
 
     def _is_new(self, other: Region, region: Region) -> bool:
@@ -103,7 +103,7 @@ class Follower:
         return all(old.name != other.name for old in _regions(self.old, was))
 
     def _has_other_origin(self, newcomer: Region, region: Region) -> bool:
-        """A look-alike is new in its place too, if it has itself moved."""
+        """Whether `newcomer` is better explained as some other definition that has moved."""
         bar = _likeness(region, newcomer) - _MARGIN if newcomer.name == region.name else _NAMESAKE
         owner = newcomer.name.partition(".")[0]
         keyword = "def" if newcomer.is_function and owner == newcomer.name else "class"

@@ -64,7 +64,7 @@ class Journal:
                 current.write(path, None)
 
     def restore_series(self, workspace: Workspace) -> None:
-        """Take out the variants that the first release had written when it was killed."""
+        """Remove the variants left by a killed `upgrade` of patchkit's first release."""
         with transaction(workspace) as current:
             for name, manifest in self.manifests.items():
                 folder = workspace.patches / name
@@ -95,7 +95,10 @@ class Attempt:
 
     @contextmanager
     def running(self, workspace: Workspace) -> Iterator[None]:
-        """The block is one transaction. Unless it leaves a journal, the parked snapshot goes."""
+        """Run the block as one transaction.
+
+        Then delete the parked snapshot, unless it stopped at a conflict.
+        """
         write_atomically(_attempt_file(workspace), json.dumps(asdict(self)).encode())
         _drop_parked(workspace)
         try:

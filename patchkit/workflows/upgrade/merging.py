@@ -75,7 +75,7 @@ def applied(base: list[str], changes: list[Change], start: int, end: int) -> lis
 
 
 def _adapted(lines: list[str], old: Region, new: Region, *, trim: bool = False) -> list[str]:
-    """With the new region's indentation and line endings."""
+    """Give `lines` the new region's indentation and line endings."""
     while trim and lines and not lines[-1].strip():
         lines = lines[:-1]
     before, after = " " * old.indent, " " * new.indent
@@ -90,7 +90,7 @@ def _adapted(lines: list[str], old: Region, new: Region, *, trim: bool = False) 
 
 
 def _lost_locals(old: Region, new: Region) -> set[str]:
-    """Such as `self`, when a method has become a function."""
+    """The local names that the move took away, such as `self` if a method became a function."""
 
     def local_names(region: Region) -> set[str]:
         nodes = list(ast.walk(region.node)) if region.node and region.is_function else []
@@ -124,7 +124,7 @@ def _is_absorbed(change: Change, base: list[str], theirs: list[str]) -> bool:
 
 
 def _is_undisturbed(change: Change, at: int, base: list[str], theirs: list[str]) -> bool:
-    """The lines and both their neighbours are as they were, in a stretch found nowhere else."""
+    """Whether upstream left the changed lines and both neighbours alone, and they occur once."""
     if base == theirs:
         return True
     shift, start, end = at - change.start, change.start, change.end

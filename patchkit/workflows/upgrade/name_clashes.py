@@ -19,7 +19,7 @@ class Clash:
 
 
 def clashes(changes: Changes, new: Files, was: Files) -> Iterator[Clash]:
-    """The files that `changes` add to `new` without room. `was` is the old, patched release."""
+    """The files that `changes` add whose paths clash in `new`. `was` is the old, patched tree."""
     if not (added := [path for path, file in changes.items() if file and not new.get(path)]):
         return
     kept = set(Overlay(new, changes).paths()).difference(added)
@@ -45,7 +45,9 @@ def _folders_of(path: str) -> Iterator[str]:
 
 
 def _namesake(path: str) -> str:
-    """The package with a module's name, or the module with a package's."""
+    """The path that Python would import under the same name: `x/__init__.py` for `x.py`, or the
+    reverse.
+    """
     if path.endswith("/__init__.py"):
         return path.removesuffix("/__init__.py") + ".py"
     return path.removesuffix(".py") + "/__init__.py" if path.endswith(".py") else ""

@@ -114,12 +114,15 @@ def _without_emptied_files(
 
 
 def _agrees(fitted: Changes, carried: Carried) -> bool:
-    """A diff can fit where it was never meant to: on a copy of code that has changed or moved."""
+    """Whether applying the step directly gives what merging it does.
+
+    A diff can fit in the wrong place: on a copy of code that has changed or moved.
+    """
     return not carried.conflicts and fitted == carried.changes
 
 
 def _may_be_misplaced(result: StepResult, version: str) -> bool:
-    """Only a diff can land in the wrong place, and not one that was made for this release."""
+    """Whether the step is a diff made for another release, which alone can fit the wrong place."""
     action = next((a for a in result.step.actions if a.variant == result.variant), None)
     if result.outcome is Outcome.NOT_NEEDED or action is None or action.diff is None:
         return False
@@ -127,7 +130,7 @@ def _may_be_misplaced(result: StepResult, version: str) -> bool:
 
 
 def _resolved(diff: str, tree: Files) -> Changes | None:
-    """None if the steps before it have been edited since, so that it no longer fits."""
+    """Apply a stored resolution. None if earlier steps were edited so that it no longer fits."""
     scratch = Overlay(tree)
     try:
         if diff:

@@ -1,4 +1,4 @@
-"""What the user makes of a conflict, and where it is kept if it has to be overwritten."""
+"""Read the user's resolution of a conflict, and back it up before it is overwritten."""
 
 from __future__ import annotations
 

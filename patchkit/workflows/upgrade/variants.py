@@ -84,7 +84,7 @@ def _add(editor: Editor, variants: Any, step: Replayed, old: Files, new: Files, 
 
 
 def _differences(step: Replayed, old: Files, new: Files) -> Iterator[tuple[str, dict[str, str]]]:
-    """Conditions that hold in the new release and not in the old, the most telling first."""
+    """Conditions that hold in the new release and not in the old, the most reliable first."""
     patched = {path: file.data for path, file in step.old.changes.items() if file}
     paths = list(dict.fromkeys([*step.carried.changes, *step.old.changes, *_VERSION_FILES]))
     if step.carried.changes:

@@ -1,4 +1,4 @@
-"""verify: check a tree rung by rung, from compiling it to serving with it."""
+"""verify: run a tree's checks (rungs) in order, from compiling it to serving with it."""
 
 from patchkit.workflows.verify.workflow import Report, verify
 

@@ -1,4 +1,4 @@
-"""Launches that failed. They count against a tree until a launch as strong passes."""
+"""Failed launches. One blocks `push` of its tree until a launch at least as demanding passes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class FailedLaunch:
         return f"{launch} failed at the {self.rung} rung ({self.when})"
 
     def is_outweighed_by(self, passed: Receipt) -> bool:
-        """Only a launch that is as strong in every respect can show that the fault is gone."""
+        """Whether `passed` was at least as demanding in every way, and so clears this failure."""
         same_place = self.device is None and passed.host == self.host
         return (
             passed.launched
@@ -71,7 +71,7 @@ class FailureLog:
             self._path.unlink(missing_ok=True)
 
     def note_pass(self, passed: Receipt) -> list[FailedLaunch]:
-        """Forget the failures that it outweighs, and return the others."""
+        """Forget the failures that `passed` clears, and return the others."""
         failures = self.read()
         if (standing := [one for one in failures if not one.is_outweighed_by(passed)]) != failures:
             self.write(standing)

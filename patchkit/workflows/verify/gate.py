@@ -1,4 +1,4 @@
-"""What must have been shown before a tree leaves this machine."""
+"""The checks that a tree must have passed before it is deployed."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ def require_verified(
         if not skip_launch:
             raise Refused(
                 f"on this tree, {failure}",
-                "nothing was changed. Mend the tree, or have `patchkit verify --launch` pass in "
-                "a launch as strong as that one, or pass --skip-launch.",
+                "nothing was changed. Fix the tree, or rerun `patchkit verify --launch` with "
+                "the options of that launch until it passes, or use --skip-launch.",
             )
         progress.warn(f"on this tree, {failure}")
     receipt = (

@@ -22,8 +22,8 @@ _MOST_STEPS = 6  # The whole job may take this many time-outs for each smoke tes
 
 
 @dataclass
-class Climb:
-    """What the job has reported so far."""
+class LaunchProgress:
+    """The rungs, the device and the server log that the job has reported so far."""
 
     on_rung: OnRung | None = None
     rungs: list[Rung] = field(default_factory=list)
@@ -53,26 +53,26 @@ class Climb:
         return LAUNCH[LAUNCH.index(self.rungs[-1].name) + 1 :] if self.rungs else LAUNCH
 
 
-def climb(
+def launch_locally(
     folder: Path,
     base: Files,
     changes: Changes,
     series: Sequence[Series],
     on_rung: OnRung | None = None,
 ) -> list[Rung]:
-    """The launch rungs, on this machine, for any folder that holds a patched `sglang/`."""
+    """Run the launch rungs on this machine, for any folder that holds a patched `sglang/`."""
     runtime = replace(runtime_for(folder), timeout=STEP_TIMEOUT)
-    return climb_at(runtime, base, changes, series, LaunchOptions(), on_rung).rungs
+    return launch_at(runtime, base, changes, series, LaunchOptions(), on_rung).rungs
 
 
-def climb_at(
+def launch_at(
     place: Place,
     base: Files,
     changes: Changes,
     series: Sequence[Series],
     options: LaunchOptions,
     on_rung: OnRung | None,
-) -> Climb:
+) -> LaunchProgress:
     tested = [one for one in series if (one.folder / "smoke").is_dir()]
     for one in tested:
         if not (one.folder / "smoke" / "smoke.py").is_file():
@@ -82,7 +82,7 @@ def climb_at(
     present = [path for path, file in changes.items() if file]
     names = [one.name for one in tested]
     request = VerifyRequest(sorted(changes), present, names, options.model, options.draft)
-    result = Climb(on_rung)
+    result = LaunchProgress(on_rung)
     with tempfile.TemporaryDirectory(prefix="patchkit-") as originals:
         write_changes(Path(originals), {p: file for p in changes if (file := base.get(p))})
         folders = {f"smoke/{one.name}": one.folder / "smoke" for one in tested}

@@ -95,7 +95,10 @@ class Modules:
         self._summaries: dict[str, tuple[list[Import], Bindings]] = {}
 
     def parse(self, path: str) -> ast.Module | None:
-        """Only the last is kept: the tree of one of SGLang's long files takes tens of megabytes."""
+        """Parse a file.
+
+        Only the last is cached: a long file's syntax tree takes tens of megabytes.
+        """
         if self._last[0] != path:
             self._last, file = (path, None), self.files.get(path)
             with suppress(SyntaxError, ValueError, RecursionError, MemoryError):

@@ -33,7 +33,7 @@ class LaunchOptions:
     like_service: bool = False
 
     def checked(self) -> LaunchOptions:
-        """With local folders made absolute; raises BadInput before anything slow begins."""
+        """Validate the options before anything slow begins, and make local folders absolute."""
         if self.like_service and not self.on:
             raise BadInput("--like-service needs --on", "name the host whose service to copy.")
         if self.draft and not (self.model or self.like_service):
@@ -95,7 +95,7 @@ class LaunchOptions:
         return place_of(snapshot, needs, on=self.on, python=self.python, step_timeout=self.timeout)
 
     def masked_flags(self) -> tuple[str, ...]:
-        """For a receipt or a result."""
+        """The flags with secrets masked, for a receipt or a result."""
         groups = flag_groups(self.flags)
         return tuple(
             w for g in groups for w in ([g[0], MASK] if is_secret(g[0]) else map(redact, g))

@@ -1,4 +1,4 @@
-"""Receipts: what has been shown for one exact tree, kept in the workspace."""
+"""Receipts: the record, kept in the workspace, of the checks that one exact tree has passed."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def find(workspace: Workspace, tree_id: str, stack: Sequence[Series] = ()) -> Re
 
 
 def record(workspace: Workspace, receipt: Receipt, stack: Sequence[Series] = ()) -> Receipt:
-    """Store a pass, unless an earlier one showed more. Returns the one that stands."""
+    """Store a pass, unless an earlier one covered more. Return the receipt that is kept."""
     earlier = find(workspace, receipt.tree_id, stack)
     if earlier and set(earlier.smoked) >= set(receipt.smoked) and _reach(earlier) > _reach(receipt):
         return earlier

@@ -13,7 +13,7 @@ import pyflakes
 
 from patchkit.file_cache import FileCache
 from patchkit.files import File, Files, Overlay
-from patchkit.remote.jobs.rungs import STATIC, Rung, climbing, count, not_reached
+from patchkit.remote.jobs.rungs import STATIC, Rung, count, not_reached, timed_rung
 from patchkit.series import Series
 from patchkit.series.hashing import engine_hash
 from patchkit.workflows.verify import names, structure
@@ -80,7 +80,7 @@ def run_rungs(
         if any(rung.failed for rung in rungs):
             (rung,) = not_reached([name])
         else:
-            with climbing(name) as rung, warnings.catch_warnings():
+            with timed_rung(name) as rung, warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # SGLang has invalid escapes of its own.
                 check(rung)
         rungs.append(rung)

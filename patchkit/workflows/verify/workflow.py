@@ -106,16 +106,16 @@ def verify_state(
         for rung in not_reached(LAUNCH):
             take(rung)
     elif launch:
-        from patchkit.workflows.verify.launching import climb_at
+        from patchkit.workflows.verify.launching import launch_at
 
-        climb = climb_at(options.place(snapshot), tree.base, tree.changes, series, options, take)
+        outcome = launch_at(options.place(snapshot), tree.base, tree.changes, series, options, take)
         report.host = options.on
-        if climb.hardware:
-            report.device, report.device_name = climb.hardware
+        if outcome.hardware:
+            report.device, report.device_name = outcome.hardware
             report.card = report.device_name if report.device == "cuda" else None
-        if climb.log:
+        if outcome.log:
             report.log = workspace.state / "server.log"
-            write_atomically(report.log, climb.log.encode())
+            write_atomically(report.log, outcome.log.encode())
         if _has_changed(workspace, report, state.edits):
             failures.write(earlier)
             raise Refused(
@@ -138,14 +138,14 @@ def verify_state(
 
 
 def _present(stack: list[Series], snapshot: Snapshot) -> list[Series]:
-    """A series of which a partial stack has no step is not held to its checks and smoke test."""
+    """The series to check: all but those of which a partial stack has no step."""
     absent = {series for series, _ in snapshot.record.left_out}
     absent -= {step.series for step in snapshot.record.steps if step.paths}
     return [series for series in stack if series.name not in absent]
 
 
 def _has_changed(workspace: Workspace, report: Report, edits: Changes) -> bool:
-    """The server read its files from disk, and a launch is long enough for them to change."""
+    """Whether the tree changed during the launch, while the server read its files from disk."""
     now = Snapshot.open(workspace)
     return (now.tree_id, now.edits()) != (report.tree_id, edits)
 

@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 
 
 def expose_patchkit() -> None:
-    """By location: the folder around it may be a site-packages meant for another Python."""
+    """Import patchkit by its path, since its parent may be another Python's site-packages."""
     spec = importlib.util.spec_from_file_location("patchkit", HERE.parents[2] / "__init__.py")
     assert spec and spec.loader
     sys.modules["patchkit"] = module = importlib.util.module_from_spec(spec)

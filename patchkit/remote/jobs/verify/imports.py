@@ -1,4 +1,4 @@
-"""The import rung: tell the failures that the series caused from this environment's own."""
+"""The import rung: separate the failures that the series caused from the environment's own."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _judge_one(
 
 
 def _restore(package: Path, changed: Sequence[str], originals: Path, to: Path) -> None:
-    """The pristine package, made of links."""
+    """Rebuild the pristine package at `to`, out of symlinks."""
     shutil.copytree(package, to, copy_function=os.symlink)
     for folder, _, _ in os.walk(to):  # The modes were copied, and a cached tree is read-only.
         os.chmod(folder, 0o700)

@@ -15,7 +15,7 @@ from patchkit.launch.smoke import Launch, Setup
 from patchkit.remote import probe
 from patchkit.remote.jobs import stock_model
 from patchkit.remote.jobs.model_paths import locate_model
-from patchkit.remote.jobs.rungs import Rung, climbing
+from patchkit.remote.jobs.rungs import Rung, timed_rung
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.jobs.verify import arguments, imports
 from patchkit.remote.loading import load_by_location
@@ -44,7 +44,7 @@ VerifyJob = Job[Rung | Hardware | ServerLog]
 
 
 class _RungFailed(Exception):
-    """It has been reported already."""
+    """Ends the job after a failed rung has been reported."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,10 @@ def run_checks(job: VerifyJob, request: VerifyRequest) -> None:
 
 
 def _prepare(job: VerifyJob, launch: Launch, number: int, series: str | None) -> _Test | Rung:
-    """Runs while the tree is imported. A failure is reported after the import rung."""
+    """Load and prepare a smoke test while the probe imports the tree.
+
+    A failure is returned, to be reported after the import rung.
+    """
     with _catching("smoke", series) as rung:
         module: ModuleType = stock_model
         if series:
@@ -138,7 +141,7 @@ def _rung(job: VerifyJob, name: str, series: str | None = None) -> Iterator[Rung
 
 @contextmanager
 def _catching(name: str, series: str | None) -> Iterator[Rung]:
-    with climbing(name, series) as rung:
+    with timed_rung(name, series) as rung:
         try:
             yield rung
         except BadInput:  # The user's mistake, such as --model without --draft: not the tree's.
