@@ -14,6 +14,17 @@ def on_device(size, dtype=torch.int32):
     return torch.empty(size, dtype=dtype, device="meta")
 
 
+def planner_of(width, host_plan=None, context=100):
+    return flashinfer.ReplayPlanner(width, 1, host_plan, on_device((49, context)))
+
+
+def test_a_trees_page_table_holds_full_contexts_in_less_than_a_chains():
+    batch, width, context, block = 4, 64, 262_144, 16
+    table = planner_of(width, context=context).graph_page_table(batch)
+    assert table.dtype == torch.int32
+    assert batch * (context + block + width) <= len(table) < batch * block * context
+
+
 def test_a_padded_batch_is_planned_from_host_lengths_alone(monkeypatch):
     planned, packed = {}, []
     monkeypatch.setattr(flashinfer, "pack_mask", lambda *args: packed.append(args))
@@ -23,7 +34,7 @@ def test_a_padded_batch_is_planned_from_host_lengths_alone(monkeypatch):
         _custom_mask_buf=on_device(999, torch.uint8),
         _mask_indptr_buf=on_device(4),
     )
-    planner = flashinfer.ReplayPlanner(10, 1, lambda *_, **options: planned.update(options))
+    planner = planner_of(10, lambda *_, **options: planned.update(options))
     planner.prefix_lens_cpu = torch.tensor([5, 30])
     mask = on_device(999, torch.bool)
 
@@ -76,7 +87,7 @@ QWEN3_8B, QWEN36_27B = ((32, 8, 128), 512 << 20), ((24, 4, 256), 384 << 20)
 )
 def test_a_capture_gets_a_larger_workspace_only_if_it_needs_one(model, width, batch, fits):
     heads, stock_bytes = model
-    stock, planner = on_device(stock_bytes, torch.uint8), flashinfer.ReplayPlanner(width, 1, None)
+    stock, planner = on_device(stock_bytes, torch.uint8), planner_of(width)
     wrappers = {size: Capturing(stock, width) for size in (batch, batch - 1)}
     for size, wrapper in wrappers.items():
         tables = [on_device(size + 1)] * 4

@@ -18,7 +18,7 @@ from .flashinfer import ReplayPlanner
 from .layout import TreeLayout
 from .pools import node_states
 from .state import node_state_view
-from .tiers import Stage, largest_batch
+from .tiers import Stage, largest_batch, request_pool
 from .window import DepthWindow
 
 if TYPE_CHECKING:
@@ -106,6 +106,7 @@ def _layout_for(
         flashinfer = cast("FlashInferAttnBackend", backend)
         if ReplayPlanner.serves(flashinfer):
             padding = flashinfer.get_cuda_graph_seq_len_fill_value()
-            layout.planner = ReplayPlanner(width, padding, host_plan())
+            table = request_pool(runner).req_to_token
+            layout.planner = ReplayPlanner(width, padding, host_plan(), table)
             flashinfer.tree_planner = layout.planner
     return layout

@@ -29,12 +29,17 @@ class ReplayPlanner:
     """FlashInferAttnBackend asks this, its `tree_planner`, how to plan a step."""
 
     def __init__(
-        self, width: int, padding_len: int, host_plan: Callable[..., None] | None
+        self,
+        width: int,
+        padding_len: int,
+        host_plan: Callable[..., None] | None,
+        req_to_token: torch.Tensor,
     ) -> None:
         """`padding_len` is the prefix length of the rows that pad a graph."""
         self._width = width
         self._padding_len = padding_len
         self._host_plan = host_plan
+        self._req_to_token = req_to_token
         self._workspace: torch.Tensor | None = None
         self.captured = False
         self.prefix_lens_cpu: torch.Tensor | None = None
@@ -47,6 +52,16 @@ class ReplayPlanner:
         or cross-attention, whose lengths are not the prefix lengths.
         """
         return backend.prefill_backend == "fa2" and backend.dispatch_reason is None
+
+    def graph_page_table(self, max_batch: int) -> torch.Tensor:
+        """The KV indices that the graphs read, in place of SGLang's own buffer.
+
+        That holds a whole context for each node: 256 MiB for 256 nodes of a model with
+        a context of 256k. The nodes of a request share one.
+        """
+        # Twice, because the host's bound on a length may run past the true one.
+        longest = 2 * (self._req_to_token.shape[1] + self._width)
+        return self._req_to_token.new_zeros(max_batch * longest, dtype=torch.int32)
 
     def plan_for(
         self, wrapper: BatchPrefillWithPagedKVCacheWrapper
