@@ -150,7 +150,7 @@ class Audit:
 
 
 def _spellings(name: str) -> set[str]:
-    """Code that folds the case of its input compares with another case."""
+    """The spellings to look for, since code that lowercases its input compares in lower case."""
     return {name, name.lower()}
 
 

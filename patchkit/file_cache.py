@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class FileCache:
-    """It holds only facts that follow from one file's path and bytes. Losing it costs only time."""
+    """Facts that depend only on one file's path and bytes. The cache is safe to delete."""
 
     def __init__(self, path: Path | None = None, version: str = "") -> None:
         """`version` names the code that computes the facts. Without a path, nothing is stored."""
@@ -27,7 +27,7 @@ class FileCache:
             self._stored = stored if version == self._version else {}
 
     def get(self, fact: str, path: str, file: File | None, compute: Callable[[], T]) -> T:
-        """`compute` must return plain values: tuples, lists, sets, strings and numbers."""
+        """The cached fact, or else `compute`'s result, which must be of plain built-in types."""
         if file is None:
             return compute()
         key = _key(fact, path, file)
@@ -39,11 +39,11 @@ class FileCache:
         return _key(fact, path, file) in self._stored
 
     def take(self, other: FileCache) -> None:
-        """Take over what another process has learnt."""
+        """Merge in the facts that another process has computed."""
         self._used |= other._used
 
     def save(self, *, complete: bool) -> None:
-        """After a `complete` run, the facts that it had no use for are dropped."""
+        """Write the cache. After a `complete` run, drop the facts that it did not use."""
         if self._path and not self._used.keys() <= self._stored.keys():
             kept = self._used if complete else self._stored | self._used
             with suppress(OSError):

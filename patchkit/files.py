@@ -139,7 +139,7 @@ def check_path(path: str) -> None:
 
 
 def check_folders(changes: Changes, tree: Files) -> None:
-    """No name can be both a file and a folder."""
+    """Refuse changes that would make one name both a file and a folder."""
     if all(file is None or tree.get(path) is not None for path, file in changes.items()):
         return
     paths = {path for path in tree.paths() if path not in changes}
@@ -152,7 +152,7 @@ def check_folders(changes: Changes, tree: Files) -> None:
 
 
 def package_path(spelled: str) -> str:
-    """Also take a path as a shell, a traceback or upstream's repository spells it."""
+    """The path inside the package, given one as a shell, a traceback or upstream spells it."""
     return re.sub(rf"^((.*/)?{PACKAGE}|\.)(/|$)", "", spelled).rstrip("/")
 
 

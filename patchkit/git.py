@@ -11,7 +11,7 @@ from patchkit.errors import PatchkitError
 
 
 def sealed_environment() -> dict[str, str]:
-    """Without HOME, git finds none of the user's own files."""
+    """An environment for git without HOME, so that it finds none of the user's configuration."""
     return {
         "PATH": os.environ.get("PATH", os.defpath),
         "LC_ALL": "C",

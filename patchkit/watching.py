@@ -33,7 +33,7 @@ Question = str | Search | None
 
 
 class WatchedFiles(Overlay):
-    """The same files. `codemods.index.search` adds its own questions."""
+    """Wraps a tree and records each read. `codemods.index.search` records its searches here too."""
 
     def __init__(self, files: Files) -> None:
         super().__init__(files)

@@ -68,8 +68,7 @@ class Host:
         return bool(self.ssh) or any(os.path.basename(word) == "ssh" for word in self.exec[:1])
 
     def shell_command(self, *ssh_first: str) -> list[str]:
-        """The command that starts `sh` on the host. The ssh options `ssh_first` override all
-        others.
+        """The command that starts `sh` on the host. ssh options in `ssh_first` take priority.
 
         Everything else travels on its standard input, so it does not matter how many shells a
         transport passes its arguments through.

@@ -1,4 +1,4 @@
 """`patchkit check-args`: SGLang's own argument handling, with its failures explained.
 
-Every module but `workflow` also runs in SGLang's Python, so it uses only the standard library.
+The part that runs in SGLang's Python is `patchkit.remote.jobs.check_args`.
 """

@@ -170,7 +170,7 @@ def _fit(snapshot: Snapshot, below: list[str], series: Series, slots: list[_Slot
         item, old = slot.item, slot.old
         stored = run_step(series, old.step, tree) if old else None
         slot.variant = stored.variant if stored else None
-        if item and not (old and stored and _stands(item, old, bool(stored.changes), stored.error)):
+        if item and not (old and stored and _keeps(item, old, bool(stored.changes), stored.error)):
             slot.fit = fitter.fit(item)
             same = stored and not stored.error and stored.changes == slot.fit.changes
             outcome = "added" if not old else "unchanged" if same else "changed"
@@ -184,10 +184,8 @@ def _fit(snapshot: Snapshot, below: list[str], series: Series, slots: list[_Slot
     fitter.finish()
 
 
-def _stands(item: Incoming, old: _Existing, has_effect: bool, error: object) -> bool:
-    """Whether to leave a step alone: its patch is unchanged, and the step was edited, has variants
-    or has nothing to do.
-    """
+def _keeps(item: Incoming, old: _Existing, has_effect: bool, error: object) -> bool:
+    """Whether to keep a step: its patch is the same, yet it has edits, variants or no effect."""
     has_moved_on = old.is_edited or len(old.step.actions) > 1 or not (has_effect or error)
     return has_moved_on and old.record is not None and old.record.patch == item.digest
 

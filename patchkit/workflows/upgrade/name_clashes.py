@@ -45,9 +45,7 @@ def _folders_of(path: str) -> Iterator[str]:
 
 
 def _namesake(path: str) -> str:
-    """The path that Python would import under the same name: `x/__init__.py` for `x.py`, or the
-    reverse.
-    """
+    """The other path with the same import name: `x/__init__.py` for `x.py`, or the reverse."""
     if path.endswith("/__init__.py"):
         return path.removesuffix("/__init__.py") + ".py"
     return path.removesuffix(".py") + "/__init__.py" if path.endswith(".py") else ""

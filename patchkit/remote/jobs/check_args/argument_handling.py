@@ -50,7 +50,7 @@ def examine(flags: list[str]) -> dict[str, Any]:
 
 
 def examine_on(card: SimulatedCard, flags: list[str]) -> dict[str, Any]:
-    """The same on a simulated card, with an estimate of what fits in its memory."""
+    """Like `examine`, on a simulated card, with an estimate of what fits in its memory."""
     environ = dict(os.environ)
     outcome = examine(flags)
     if not outcome["failure"]:

@@ -12,7 +12,7 @@ Fix = Mapping[str, Any]
 
 
 def fix_for(failure: Mapping[str, Any], fixes: Iterable[Fix]) -> Fix | None:
-    """The first that describes this failure. It goes by the code, not the version number."""
+    """The first known fix that matches this failure, going by the code and not the version."""
     return next((fix for fix in fixes if _describes(fix["when"], failure)), None)
 
 

@@ -1,4 +1,4 @@
-"""Note where SGLang's argument handling asks about the hardware."""
+"""Record the lines at which SGLang's argument handling queries the hardware."""
 
 from __future__ import annotations
 

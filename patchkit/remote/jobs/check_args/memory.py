@@ -27,7 +27,7 @@ _NOT_SIZED = {
 
 
 class NoEstimate(Exception):
-    """Says why."""
+    """Memory cannot be estimated for these flags. The message says why."""
 
 
 def estimate(card: SimulatedCard, flags: Sequence[str], resolved: Mapping[str, Any]) -> Any:
@@ -102,7 +102,7 @@ def _json_of(model: str, name: str) -> dict[str, Any] | None:
 def _remedies(
     size_with: Callable[[list[str]], PoolSizes], resolved: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """Of each kind of change, the mildest that SGLang's sizing accepts."""
+    """For each kind of flag change, the smallest one with which SGLang's pool sizing passes."""
     requests, ranks = resolved["max_running_requests"] or 0, resolved["tp_size"]
     fewer = [["--max-running-requests", str(n)] for n in _FEWER_REQUESTS if n < requests]
     fraction = ["--mem-fraction-static", str(_HIGHEST_FRACTION)]

@@ -51,7 +51,7 @@ def size_pools(card: SimulatedCard, flags: Sequence[str], weights: Weights) -> P
 
 
 class _Sized(BaseException):
-    """Ends the scheduler's start. As it is no Exception, SGLang lets it pass."""
+    """Stops the scheduler once its pools are sized. Not an Exception, so SGLang cannot catch it."""
 
     def __init__(self, sizes: PoolSizes) -> None:
         self.sizes = sizes
@@ -135,7 +135,7 @@ class _NoModel(torch.nn.Module):
 
 
 def _load_nothing(card: SimulatedCard, scheduler: Any, weights: Weights) -> Callable[[], int]:
-    """Returns a function that gives the bytes of weights which this rank has yet to load."""
+    """Replace model loading. Return a function that gives the bytes of weights still to load."""
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_loader.loader import DummyModelLoader
 
@@ -187,9 +187,9 @@ def _stop_at_sizing(card: SimulatedCard, weights_to_come: Callable[[], int]) -> 
 
 
 def _least_that_fits(with_more: Callable[[int], PoolSizes]) -> PoolSizes:
-    """The sizes on the card as it is; or, by bisection, the bytes that one request lacks."""
+    """The pool sizes on this card or, found by bisection, the memory missing for one request."""
     found = with_more(0)
-    # What no amount of memory mends is no lack of memory.
+    # If it fails with any amount of memory, the cause is something else.
     if not found.error or with_more(_MOST_LACKING).error:
         return found
     too_few, enough = 0, _MOST_LACKING
