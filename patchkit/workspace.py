@@ -72,10 +72,3 @@ def _ignore(folder: Path, *patterns: str) -> bool:
         with path.open("a") as stream:
             stream.write("\n" * bool(lines) + "\n".join([*missing, ""]))
     return bool(missing)
-
-
-def cache_dir() -> Path:
-    """Wheels, environments and models, shared by every workspace. Safe to delete."""
-    if chosen := os.environ.get("PATCHKIT_CACHE"):
-        return Path(os.path.expanduser(chosen)).resolve()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "patchkit"

@@ -41,9 +41,9 @@ discard_option = click.option(
 @pass_workspace
 def pull(workspace: Workspace, source: str | None, as_is: bool, as_json: bool) -> None:
     """Snapshot the whole SGLang package."""
-    from patchkit.workflows.source import reaching
+    from patchkit.workflows.source import logging_in_early
 
-    with reaching(workspace, source):  # ssh logs in while git loads.
+    with logging_in_early(workspace, source):  # ssh logs in while git loads.
         from patchkit.workflows.pull import pull
 
         pulled = pull(workspace, source, as_is=as_is)

@@ -22,7 +22,7 @@ from patchkit.environments.installer import InstallFailed
 from patchkit.errors import BadInput
 from patchkit.launch.caching import cached
 from patchkit.remote.cpu_shim.releases import asks_platform_about_triton
-from patchkit.workspace import cache_dir
+from patchkit.remote.environ import cache_dir
 
 TORCH = "torch==2.13.0"
 TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
@@ -55,7 +55,9 @@ def _shared(versions: Sequence[str], requires_python: str) -> Path:
     """The folder with torch, for one of these versions of Python."""
     pins = REQUIREMENTS / "shared.txt"
     name = f"{TORCH.replace('==', '-')}-{_digest(pins)}"
-    if not _suits(_root() / name, versions):  # Only then does a release get a torch of its own.
+    if not _has_python_version(
+        _root() / name, versions
+    ):  # Only then does a release get a torch of its own.
         name += "-" + "-".join(versions)
 
     def build(venv: Path) -> None:
@@ -71,7 +73,7 @@ def _shared(versions: Sequence[str], requires_python: str) -> Path:
     return _cached(name, build)
 
 
-def _suits(venv: Path, versions: Sequence[str]) -> bool:
+def _has_python_version(venv: Path, versions: Sequence[str]) -> bool:
     return not venv.is_dir() or any((venv / "lib" / f"python{v}").is_dir() for v in versions)
 
 

@@ -69,7 +69,7 @@ class Connection(Caller):
             self._start_agent(OLDEST_PYTHON)
         self.python = self.call(agent.begin, host.name, host.timeout)
 
-    def nonsense(self, what: str) -> errors.Unreachable:
+    def bad_reply(self, what: str) -> errors.Unreachable:
         return errors.Unreachable(
             f"{self.host.name} sent {printable(what)}",
             "if nothing on the host can have altered the reply, please report this.",

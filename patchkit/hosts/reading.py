@@ -42,7 +42,9 @@ def read_listing(connection: Connection) -> Listing:
             check_path(path)
             os.fsencode(path)
         except (BadInput, UnicodeError) as error:
-            raise connection.nonsense(f"the path {path!r}, which is outside the package") from error
+            raise connection.bad_reply(
+                f"the path {path!r}, which is outside the package"
+            ) from error
     return listing
 
 
@@ -52,7 +54,7 @@ def read_description(connection: Connection) -> Description:
         r"[\w.+!-]{1,100} \d+\.\d+", f"{found.version} {found.python}", re.ASCII
     )
     if not versions or not all(re.fullmatch(r"\w[\w.]*", name) for name in found.metadata):
-        raise connection.nonsense("a malformed description")
+        raise connection.bad_reply("a malformed description")
     return found
 
 
@@ -108,7 +110,7 @@ class Download:
             hasher.update(data)
             end += self._file.write(data)
             if len(self._places) == len(wanted) or end > MAX_BYTES or not (data or is_last):
-                raise self._connection.nonsense("a malformed file")
+                raise self._connection.bad_reply("a malformed file")
             if not is_last:
                 continue
             path, digest = wanted[len(self._places)]
@@ -120,7 +122,7 @@ class Download:
             if len(self._places) < len(wanted):
                 yield
         if len(self._places) < len(wanted):
-            raise self._connection.nonsense("too few files")
+            raise self._connection.bad_reply("too few files")
 
 
 class HashedFiles:

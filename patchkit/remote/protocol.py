@@ -83,10 +83,10 @@ class Caller(ABC):
         try:
             return parse(kind, value)
         except Mismatch as error:
-            raise self.nonsense(f"a malformed {what}") from error
+            raise self.bad_reply(f"a malformed {what}") from error
 
     @abstractmethod
-    def nonsense(self, what: str) -> PatchkitError:
+    def bad_reply(self, what: str) -> PatchkitError:
         """The error for a reply that patchkit's own code would not give."""
 
     @abstractmethod
@@ -118,6 +118,6 @@ class Caller(ABC):
                 error, message, hint = self.parsed("error", tuple[str, str, str], value)
                 raise self._error(KINDS.get(error, PatchkitError), message, hint)
             elif kind not in ("alive", "done"):
-                raise self.nonsense("a message of an unknown kind")
+                raise self.bad_reply("a message of an unknown kind")
             if kind in ("result", "done"):
                 return

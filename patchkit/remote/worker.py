@@ -38,7 +38,7 @@ class Worker(Caller):
         self._line, self._log, self._timeout, self._session = line, log, timeout, session
         self._deadline = 0.0
 
-    def nonsense(self, what: str) -> PatchkitError:
+    def bad_reply(self, what: str) -> PatchkitError:
         return ProcessFailed(f"Python sent {what}", self._output())
 
     def _tell(self, kind: str, value: Any) -> None:

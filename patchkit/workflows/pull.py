@@ -46,7 +46,7 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
         named = Lock.read(workspace.snapshot)
         had = (named and named.series) or (old.record.series if old else ())
         if spec is not None or named is None:
-            changed = _take(workspace, old, spec or "", as_is=as_is)
+            changed = _pull_source(workspace, old, spec or "", as_is=as_is)
         else:
             changed = not (old and old.has_base_of(named))
             if changed:
@@ -64,7 +64,7 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
     )
 
 
-def _take(workspace: Workspace, old: Snapshot | None, spec: str, *, as_is: bool) -> bool:
+def _pull_source(workspace: Workspace, old: Snapshot | None, spec: str, *, as_is: bool) -> bool:
     """Pull `spec`. Return whether it is a different package from the one in the snapshot."""
     # git stores each file while the next ones travel.
     with streaming_source(

@@ -42,7 +42,7 @@ def serve(
     enabled_by = shlex.split(chosen.enabled_by or "") if chosen else []
     folders = {"smoke": chosen.folder / "smoke"} if chosen and _has_smoke(chosen) else {}
     with ExitStack() as stack:
-        listener = stack.enter_context(_bound(port))
+        listener = stack.enter_context(_bound_socket(port))
         port, place = listener.getsockname()[1], options.place(snapshot)
         connection = stack.enter_context(connect(place.host)) if isinstance(place, OnHost) else None
         if not connection:
@@ -102,7 +102,7 @@ def _has_smoke(series: Series) -> bool:
     return (series.folder / "smoke" / "smoke.py").is_file()
 
 
-def _bound(port: int | None) -> socket.socket:
+def _bound_socket(port: int | None) -> socket.socket:
     """A socket bound to `port` or, without one, to SGLang's default port or any free one."""
     bound = socket.socket()
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -111,7 +111,7 @@ def _bound(port: int | None) -> socket.socket:
     except OSError as error:
         bound.close()
         if port is None and error.errno == errno.EADDRINUSE:
-            return _bound(free_port())
+            return _bound_socket(free_port())
         raise BadInput(
             f"cannot use port {port}: {error.strerror}", "give another --port."
         ) from error

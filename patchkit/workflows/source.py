@@ -60,7 +60,7 @@ def _local_source(spec: str, python: str | None) -> SourcePackage:
     )
 
 
-def reaching(workspace: Workspace, spec: str | None) -> AbstractContextManager[None]:
+def logging_in_early(workspace: Workspace, spec: str | None) -> AbstractContextManager[None]:
     """If `spec` is a host, start logging in now, so that it overlaps other slow work."""
     if spec is None or not _is_host(spec):
         return nullcontext()

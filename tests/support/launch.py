@@ -12,7 +12,8 @@ from patchkit.environments import installer
 from patchkit.environments.selection import runtime_for
 from patchkit.files import File, FolderFiles, write_changes
 from patchkit.launch.caching import cached
-from patchkit.workspace import Workspace, cache_dir
+from patchkit.remote.environ import cache_dir
+from patchkit.workspace import Workspace
 from tests.support.ssh import make_venv
 
 RELEASES = (

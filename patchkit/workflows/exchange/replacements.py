@@ -20,7 +20,7 @@ def replace_files(files: Mapping[str, File], tree: Files) -> tuple[Changes, list
     for name, path in places.items():
         if path in changes:
             raise BadInput(f"two files would replace {path}; one is {name}", "remove one of them.")
-        changes[path] = _like(files[name], tree.get(path))
+        changes[path] = _with_mode_and_endings(files[name], tree.get(path))
     changes = {path: file for path, file in changes.items() if file != tree.get(path)}
     if places and not changes:
         raise AlreadyApplied("the snapshot has exactly these files already")
@@ -58,7 +58,7 @@ def _is_alike(new: File, old: File | None) -> bool:
     return len(lines & set(map(bytes.strip, new.data.splitlines()))) >= _ALIKE * len(lines) > 0
 
 
-def _like(new: File, old: File | None) -> File:
+def _with_mode_and_endings(new: File, old: File | None) -> File:
     """Give a replacement the original's mode and LF endings, which a trip through Windows loses."""
     if old is None:
         return new

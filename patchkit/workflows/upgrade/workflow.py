@@ -86,7 +86,7 @@ def resume(workspace: Workspace, patch: str | None = None) -> Upgraded:
         with Attempt(journal.origin, journal.as_is, old.lock.content_hash).running(workspace):
             journal.restore_series(workspace)
             before = compute(old, resolve(workspace, journal.series))
-            edits = _take_up(workspace, journal, old)
+            edits = _collect_edits(workspace, journal, old)
             new = Snapshot.open(workspace)
 
             def replayed() -> list[Replayed]:
@@ -125,7 +125,7 @@ def abort(workspace: Workspace) -> str:
         return old.version
 
 
-def _take_up(workspace: Workspace, journal: Journal, old: Snapshot) -> Changes:
+def _collect_edits(workspace: Workspace, journal: Journal, old: Snapshot) -> Changes:
     """The edits in the tree. Completes the switch of an upgrade that the first release left."""
     edits = Snapshot.open(workspace).edits()
     if journal.stopped_at is None:

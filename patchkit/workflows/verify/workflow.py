@@ -80,7 +80,7 @@ def verify_state(
         flags=options.masked_flags(),
         partial=state.partial,
     )
-    is_whole, series = not (state.edits or state.partial), _present(state.stack, snapshot)
+    is_whole, series = not (state.edits or state.partial), _series_to_check(state.stack, snapshot)
     tested_with = tests_hash(series)
     failures = FailureLog(workspace, snapshot.base().hash_with(tree.changes))
     earlier = failures.read()
@@ -137,7 +137,7 @@ def verify_state(
     return report
 
 
-def _present(stack: list[Series], snapshot: Snapshot) -> list[Series]:
+def _series_to_check(stack: list[Series], snapshot: Snapshot) -> list[Series]:
     """The series to check: all but those of which a partial stack has no step."""
     absent = {series for series, _ in snapshot.record.left_out}
     absent -= {step.series for step in snapshot.record.steps if step.paths}

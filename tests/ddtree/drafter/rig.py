@@ -13,7 +13,7 @@ import torch
 from patches.ddtree.smoke import models, reference
 from patchkit.launch.caching import cached
 from patchkit.launch.smoke import Launch
-from patchkit.workspace import cache_dir
+from patchkit.remote.environ import cache_dir
 from tests.support.launch import runtime
 
 SUPPORT = Path(__file__).parents[2] / "support"

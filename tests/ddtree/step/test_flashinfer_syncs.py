@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from patchkit.launch.caching import cached
-from patchkit.workspace import cache_dir
+from patchkit.remote.environ import cache_dir
 
 pytestmark = pytest.mark.slow
 WHEEL = "flashinfer-python==0.6.8.post1"  # What SGLang 0.5.11 pins.
