@@ -29,7 +29,7 @@ class Release(TypedDict):
     live_tests: list[LiveTest]
     scratch: bool
     files: dict[str, DeployedFile]
-    # What its receipt leaves open on a GPU. None if it was launched on one.
+    # Why the receipt does not cover a GPU. None if the tree was launched on one.
     unproven: str | None
     card: str | None  # The GPU model that it was launched on.
 
@@ -50,7 +50,10 @@ def is_same_base(state: PackageState, release: Release) -> bool:
 def check_base(
     session: Session, state: PackageState, release: Release, base: Manifest | None, force: bool
 ) -> None:
-    """`base` need be given only if its summary is not the host's."""
+    """Refuse a host whose SGLang is not the snapshot's base.
+
+    `base`, the base's manifest, is needed only if its summary differs from the host's.
+    """
     require_version(session, release["version"])
     touched = {*release["files"], *state.files}
     strays = {path: kind for path, kind in state.drift().items() if path not in touched}

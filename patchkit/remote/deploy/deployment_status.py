@@ -114,7 +114,7 @@ def status(session: Session, service: Service) -> StatusReply:
 
 
 def summaries(session: Session, service: Service, tests: list[LiveTest]) -> dict[str, str]:
-    """By series, what its live test says of the running server."""
+    """Each series' one-line summary of the running server, from its live test."""
     running = service.servers(session.install)[:1]
     lines = ((t.series, live.summary(t, service, server)) for t in tests for server in running)
     return {series: line for series, line in lines if line}
@@ -181,7 +181,7 @@ def _flag_statuses(
 
 
 def _shadowed_deployment(install: Install) -> Deployment | None:
-    """One that went into site-packages before an editable install took its place."""
+    """A deployment in site-packages that an editable install now hides."""
     for folder in sys.path:
         state = Path(folder, STATE).resolve()
         with suppress(OSError, PatchkitError):

@@ -29,7 +29,7 @@ class Rights(NamedTuple):
 
     @classmethod
     def beside(cls, path: Path) -> Rights:
-        """For a new file: those of its folder, whatever the umask and the user of this login."""
+        """The rights for a new file: its folder's, whatever this login's umask and user are."""
         folder = cls.of(next(parent for parent in path.parents if parent.is_dir()))
         return folder._replace(mode=folder.mode & 0o666)
 
@@ -38,7 +38,10 @@ class Rights(NamedTuple):
         return self._replace(mode=plain | (plain & 0o444) >> 2 if executable else plain)
 
     def give(self, target: Path | str | int) -> None:
-        """Set them on `target`. Only root can change the owner; `may_give` tells beforehand."""
+        """Set these rights on `target`.
+
+        Only root can change the owner; `may_give` checks that first.
+        """
         try:
             os.chown(target, self.user, self.group)
         except OSError as error:
@@ -63,7 +66,7 @@ def create(path: Path, data: bytes, rights: Rights | None = None, *, sync: bool 
 
 
 def write(path: Path, data: bytes, rights: Rights | None = None, *, sync: bool = True) -> None:
-    """Make `path` appear whole."""
+    """Write `path` atomically."""
     make_folders(path.parent)
     partial = _partial(path)
     remove(partial)
@@ -72,7 +75,7 @@ def write(path: Path, data: bytes, rights: Rights | None = None, *, sync: bool =
 
 
 def duplicate(source: Path, target: Path) -> None:
-    """A hard link, or a copy where `target` is on another mount."""
+    """Hard-link `source` to `target`, or copy it if `target` is on another mount."""
     try:
         os.link(source, target, follow_symlinks=False)
     except OSError as error:
@@ -110,7 +113,7 @@ def same_file(one: Path, other: Path) -> bool:
 
 
 def make_folders(folder: Path) -> None:
-    """Each new folder takes its parent's mode and owner."""
+    """Create a folder and its parents. Each takes its own parent's mode and owner."""
     if not folder.is_dir():
         make_folders(folder.parent)
         os.mkdir(folder)
@@ -130,7 +133,7 @@ def remove_tree(folder: Path) -> None:
         if not os.access(parent, os.W_OK):  # A twin copies the modes of the package's folders.
             os.chmod(parent, 0o700)
     for depth in sorted(levels, reverse=True):
-        _side_by_side(shutil.rmtree, levels[depth])
+        _in_threads(shutil.rmtree, levels[depth])
 
 
 def prune(folder: Path, root: Path) -> None:
@@ -145,7 +148,7 @@ def prune(folder: Path, root: Path) -> None:
 
 
 def sync_files(paths: Iterable[Path]) -> None:
-    _side_by_side(_sync, list(paths))
+    _in_threads(_sync, list(paths))
 
 
 def sync_folder(folder: Path) -> None:
@@ -161,8 +164,8 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _side_by_side(action: Callable[[Any], None], paths: Sequence[Path | str]) -> None:
-    """For actions that each wait some milliseconds for the disk, as fsync and rmdir do."""
+def _in_threads(action: Callable[[Any], None], paths: Sequence[Path | str]) -> None:
+    """Run `action` on the paths in threads, since each fsync or rmdir waits for the disk."""
     if len(paths) < _FEW:
         for path in paths:
             action(path)

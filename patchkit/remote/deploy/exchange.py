@@ -14,7 +14,7 @@ _RENAME_EXCHANGE = 2
 
 
 def make_twin(folder: Path | str, twin: Path | str) -> None:
-    """The same folders, holding hard links to the same files. Raises OSError if it cannot."""
+    """Copy a folder tree, with hard links to the same files. Raises OSError if it cannot."""
     os.mkdir(twin)
     rights = Rights.of(folder)
     if os.stat(folder).st_dev != os.stat(twin).st_dev:
@@ -32,7 +32,10 @@ def make_twin(folder: Path | str, twin: Path | str) -> None:
 
 
 def exchange(one: Path, other: Path) -> None:
-    """renameat2(2). NFS lacks it, and so do the lower layers of a container's overlay."""
+    """Swap two folders atomically with renameat2(2).
+
+    NFS lacks that, and so do the lower layers of a container's overlay.
+    """
     try:
         import ctypes
 

@@ -32,10 +32,10 @@ def flags_between(
     new: Sequence[str],
     is_rejected: Callable[[Sequence[str]], bool],
 ) -> list[str]:
-    """The deployed flags that suit both trees. `is_rejected` speaks for the incoming one.
+    """The deployed flags that both trees accept. `is_rejected` tests one on the incoming tree.
 
-    These are the `old` ones that it accepts. Where it rejects one of the service's `own` flags,
-    the `new` flag that overrides that has to be there already.
+    These are the `old` ones that it accepts. Where it rejects one of the service's `own` flags, the
+    `new` flag that overrides that has to be there already.
     """
     kept = [group for group in flag_groups(old) if not is_rejected(group)]
     needed = {group[0] for group in flag_groups(own) if is_rejected(group)}

@@ -179,7 +179,10 @@ class SwitchJournal:
             disk.remove(self._work / name)
 
     def _exchange(self, side: Side) -> Path | None:
-        """Returns the folder that was exchanged, if the filesystem could do it."""
+        """Swap the changed folder atomically.
+
+        Return it, or None if no swap was needed or possible.
+        """
         if self._files_are(side):
             return None
         # The smallest folder that holds every change makes the fewest links.
@@ -210,7 +213,7 @@ class SwitchJournal:
                 self._put(step, side, place / (self._root / step.path).relative_to(folder))
 
     def _prune(self, side: Side, folder: Path, place: Path) -> None:
-        """An empty folder would still import, as a namespace package."""
+        """Remove emptied folders, which would still import as namespace packages."""
         for step in self._files:
             if getattr(step, side) is None:
                 emptied = (self._root / step.path).parent.relative_to(folder)
@@ -220,7 +223,7 @@ class SwitchJournal:
         disk.forget_partial(target)
         now, wanted = state_of(target), getattr(step, side)
         if now not in (step.old, step.new):
-            return  # Someone has edited or reinstalled it since. That is theirs to keep.
+            return  # Someone has edited or reinstalled it since. Leave their version.
         source, pyc = (self._work / f"{step.number}.{side}{end}" for end in ("", ".pyc"))
         cache = Path(bytecode.cache_of(str(target)))
         if target.suffix == ".py":

@@ -50,7 +50,7 @@ class PackageState:
         return self._record
 
     def unrecorded(self) -> list[str]:
-        """The files that a deployment patched, where the history that held it has been lost."""
+        """The files that are patched although the history of their deployment is lost."""
         if self.current or self._record is None or self._record == self.original_record:
             return []
         patched = manifest.differences(self.pristine, record.hashes(self._record))

@@ -13,7 +13,10 @@ from patchkit.remote.session import Session
 
 
 def recover_if_idle(session: Session) -> None:
-    """What every command does first. One that only reads carries on if this is not possible."""
+    """Recover, unless a deployment holds the lock.
+
+    Every command does this first; one that only reads carries on if it fails.
+    """
     try:
         with suppress(lock.Locked), lock.locked(session.install, "a recovery"):
             recover(session)
@@ -22,7 +25,7 @@ def recover_if_idle(session: Session) -> None:
 
 
 def recover(session: Session) -> None:
-    """Call with the lock held."""
+    """Complete or undo an interrupted deployment. Call with the lock held."""
     if not session.install.has_leftovers():
         return
     store = Store(session.install)

@@ -100,7 +100,7 @@ def _is_behind(
 
 
 def _exists(key: str) -> bool:
-    """False for a unit that has been removed since it was given flags."""
+    """Whether the service still exists: a unit may have been removed since it was given flags."""
     try:
         return not key.endswith(".service") or bool(systemd.show(key))
     except BadInput:

@@ -30,7 +30,7 @@ class TakenOff(TypedDict):
 def attributed(
     offered: Sequence[OfferedStep], state: PackageState, by: str, when: str
 ) -> list[DeployedStep]:
-    """A step that the host has already keeps the name of whoever first deployed it."""
+    """Add who deployed each step and when. One that the host already has keeps its first entry."""
     outgoing = filter(None, (state.current, state.history.without_scratch().last))
     known = {s["digest"]: (s["by"], s["when"]) for old in outgoing for s in old["steps"] or ()}
     steps = []
@@ -43,7 +43,7 @@ def attributed(
 def taken_off(
     state: PackageState, incoming: Deployment | None, contents: Contents, by: str
 ) -> list[TakenOff]:
-    """A step is known by the lines that it changes, whatever it or its series is called."""
+    """The deployed steps that `incoming` lacks. Steps are compared by their lines, not by name."""
     lasting = state.history.without_scratch().last
     outgoing = [state.current] if state.current else []
     if state.current and state.current["scratch"]:
@@ -57,7 +57,7 @@ def taken_off(
 def announce(
     session: Session, lost: Sequence[TakenOff], by: str, *, protect: bool, is_rollback: bool
 ) -> None:
-    """Warn of each, or refuse where `protect` is set and someone else deployed it."""
+    """Warn of the `lost` steps, or refuse if `protect` is set and someone else deployed one."""
     foreign = [entry for entry in lost if not is_same_person(entry["by"], by)]
     if protect and foreign:
         raise Refused(

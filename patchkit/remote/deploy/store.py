@@ -144,7 +144,10 @@ class Store:
         return data if data is not None and manifest.sha256(data) == digest else None
 
     def put(self, contents: Iterable[bytes]) -> None:
-        """A content that a power cut leaves short fails its hash, and is put again."""
+        """Store contents by hash.
+
+        One that a power cut truncated fails its hash and is rewritten.
+        """
         by_hash = {manifest.sha256(data): data for data in contents}
         for digest, data in by_hash.items():
             if self.get(digest) is None:

@@ -57,7 +57,7 @@ class CarriedOut(NamedTuple):
 def carry_out(
     session: Session, plan: DeploymentPlan, flag_changes: Sequence[FlagChange]
 ) -> CarriedOut:
-    """Call with the lock held."""
+    """Stage, switch and restart, and roll back on failure. Call with the lock held."""
     store = plan.state.store
     try:
         store.open_work()

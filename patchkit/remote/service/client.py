@@ -41,7 +41,7 @@ def request(
 
 
 def try_health(url: str, timeout: float) -> Unhealthy | None:
-    """None if it answers with success."""
+    """Request the health URL. Return why it is unhealthy, or None on success."""
     try:
         status, _ = request(url, timeout)
     except OSError as error:

@@ -91,7 +91,7 @@ def _candidates() -> Iterator[tuple[str, str]]:
 
 
 def _python_of(name: str) -> str | None:
-    """From the unit's running process, or else from its text."""
+    """The Python of a systemd unit, from its text or its running process."""
     unit = systemd.show(name)
     running = [s.command for s in servers.running() if s.is_in(unit.name, unit.main_pid)]
     written = Service(unit=name).startup([])

@@ -31,7 +31,7 @@ class FlagFile(NamedTuple):
 
     @classmethod
     def of(cls, install: Install, key: str) -> FlagFile:
-        """`key` is a `Service.key`."""
+        """The flag file of the service with this `Service.key`."""
         if key.endswith(".service"):
             return cls(systemd.UNITS / f"{key}.d" / systemd.DROP_IN, key)
         return cls(install.state / "flags" / key, None)
@@ -41,7 +41,7 @@ class FlagFile(NamedTuple):
         return None if data is None else decode(data, "surrogateescape")
 
     def flags(self) -> list[str]:
-        """Those that the file holds now, whatever the host's history says."""
+        """The flags that the file holds now, whatever the host's history says."""
         text = self.text() or ""
         if not self.unit:
             return text.split()

@@ -21,7 +21,10 @@ _CHUNK = 1 << 16
 
 
 def restart_output(install: Install, service: Service) -> Path:
-    """Each `restart` command has its own file, since the server that it starts may write there."""
+    """The file for a `restart` command's output.
+
+    Each command has its own, since the server that it starts may write there.
+    """
     shared = service.unit or not service.health_port
     return install.state / ("restart.log" if shared else f"restart-{service.health_port}.log")
 

@@ -77,7 +77,7 @@ def restart_command(unit: str) -> list[str]:
 
 
 def reset_failed(unit: str) -> None:
-    """A unit that has hit its start limit refuses even a restart that is asked for."""
+    """Clear the unit's start limit, which would block even a manual restart."""
     _run(*_SYSTEMCTL, "reset-failed", "--", unit)
 
 

@@ -1,1 +1,1 @@
-"""Deploy the verified tree to hosts, take it back, and see how they stand."""
+"""Deploy the verified tree to hosts, roll it back, and report their status."""

@@ -14,7 +14,7 @@ from patchkit.workspace import Workspace
 
 
 def read_log(workspace: Workspace, spec: str, lines: int, *, follow: bool) -> Iterator[str]:
-    """Fails at once for a host that has no log, and connects when the first line is wanted."""
+    """The log's lines. Fails at once if the host has no log, but connects only when first read."""
     host = find_host(workspace, spec)
     if not (host.service or host.restart or host.log):
         raise BadInput(

@@ -22,7 +22,11 @@ NEVER_LAUNCHED = "this tree has never been launched"
 
 @dataclass(frozen=True)
 class Offer:
-    """`contents` holds both sides of every changed file, by hash. Few of them need travel."""
+    """What a push can send.
+
+    `contents` has the old and new version of every changed file, by hash; only those that the host
+    lacks are sent.
+    """
 
     release: Release
     contents: dict[str, bytes]
@@ -30,7 +34,7 @@ class Offer:
 
 
 def make_offer(workspace: Workspace, *, skip_launch: bool) -> Offer:
-    """Refuses a tree that has unsaved edits, or that lacks the receipt it needs."""
+    """Offer the verified tree. Refuses unsaved edits, or a tree without the receipt it needs."""
     snapshot = Snapshot.open(workspace)
     state = require_current(snapshot, whole=True)
     receipt = require_verified(workspace, snapshot, skip_launch, state)
@@ -52,7 +56,7 @@ def make_scratch_offer(workspace: Workspace) -> Offer:
 
 
 def tree_id_with(snapshot: Snapshot, edits: Changes) -> str:
-    """Names the applied tree together with unsaved edits."""
+    """An id for the applied tree together with unsaved edits."""
     return (
         manifest.sha256(f"{snapshot.tree_id} {_digest(edits)}".encode())
         if edits
