@@ -14,12 +14,13 @@ from gpu_kit.runner.scratch import Scratch
 Json = dict[str, Any]
 WRONG_ANSWERS = "DDTree changed what the model says"
 REFERENCE = "Z Lab's dflash"
+GRAMMAR = "a grammar"
 _JIT_SOURCES = "snapshot/tree/sglang/jit_kernel"
 
 
 def server_flags(device: str, backend: str) -> list[str]:
     """Flags that keep a server off what needs `sglang-kernel` or minutes of compiling."""
-    flags = ["--attention-backend", backend]
+    flags = ["--attention-backend", backend, "--grammar-backend", "xgrammar"]
     if device == "cuda":
         flags += ["--sampling-backend", "pytorch", "--mm-attention-backend", "triton_attn"]
         flags += ["--disable-piecewise-cuda-graph", "--dtype", "bfloat16"]
@@ -77,6 +78,8 @@ def judge_launch(report: Json, log: str, device: str) -> str:
         raise Failed("verify passed, but the server's log shows no captured CUDA graph")
     if REFERENCE not in smoke[0]["detail"]:
         raise Failed(f"verify did not compare the drafter with {REFERENCE}: {smoke[0]['detail']}")
+    if GRAMMAR not in smoke[0]["detail"]:
+        raise Failed(f"verify sent no request with {GRAMMAR}: {smoke[0]['detail']}")
     return smoke[0]["detail"]
 
 

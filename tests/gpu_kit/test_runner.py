@@ -158,7 +158,8 @@ def test_a_scratch_folder_must_be_the_kits_own_and_free(tmp_path):
 
 
 def verified(status="passed", device="cuda", problem=""):
-    smoke = {"name": "smoke", "status": status, "detail": commands.REFERENCE, "problems": [problem]}
+    covered = f"{commands.GRAMMAR}, {commands.REFERENCE}"
+    smoke = {"name": "smoke", "status": status, "detail": covered, "problems": [problem]}
     return {"passed": status != "failed", "device": device, "rungs": [smoke]}
 
 
@@ -180,10 +181,13 @@ def test_a_launch_passes_only_on_the_gpu_under_graphs(report, log, says):
         commands.judge_launch(report, log, "cuda")
 
 
-def test_a_launch_that_left_out_the_drafters_reference_fails():
+@pytest.mark.parametrize(
+    ("covered", "says"), [(commands.GRAMMAR, "did not compare"), (commands.REFERENCE, "no request")]
+)
+def test_a_launch_that_left_out_the_drafters_reference_or_the_grammar_fails(covered, says):
     report = verified()
-    report["rungs"][0]["detail"] = "70 tokens equal plain decoding's"
-    with pytest.raises(Failed, match="did not compare"):
+    report["rungs"][0]["detail"] = covered
+    with pytest.raises(Failed, match=says):
         commands.judge_launch(report, GRAPHS, "cuda")
 
 

@@ -26,6 +26,8 @@ from .server_flags import user_set
 TREE_BATCH = 2  # Larger batches run the chain tier.
 FLAGS = ["--speculative-ddtree-schedule", f"{TREE_BATCH}:16", "--decode-log-interval", "1"]
 _TOP_K = 3
+# It forbids few drafts, but what it allows changes with each character, and so with each node.
+_ALTERNATING = "([^A-M][^N-Z])+"
 _TIER_FLAGS = ("ddtree-schedule", "max-running-requests", "max-mamba-cache-size")
 _DECODE_LINE = re.compile(r"Decode batch.* graph: (True|False)")
 
@@ -66,6 +68,7 @@ def exercise(run: Run) -> None:
     _second_turn(run, settings)
     _sampled_request(run)
     _chat(run, settings)
+    _grammar(run, settings)
     note_tiers_and_graphs(run)
 
 
@@ -112,6 +115,16 @@ def _chat(run: Run, settings: Json) -> None:
 
     run.others |= {name: partial(verdict, reply) for name, reply in replies.items()}
     run.coverage.covered.append(f"OpenAI chat{' with an image' * image} (streamed and not)")
+
+
+def _grammar(run: Run, settings: Json) -> None:
+    """A CPU launch has no grammar backend unless the user's flags name one."""
+    no_backend = settings["skip_tokenizer_init"] or settings["grammar_backend"] == "none"
+    if no_backend or run.chosen.sliding:  # `by_prefill` cannot carry a grammar's state.
+        return
+    asked = request(run.chosen.prompts[0], run.tokens, regex=_ALTERNATING)
+    run.greedy["the request with a grammar"] = asked, send(run.server, [asked])[0]
+    run.coverage.covered.append("a grammar")
 
 
 def note_tiers_and_graphs(run: Run) -> None:
