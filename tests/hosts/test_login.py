@@ -3,6 +3,7 @@
 import os
 import pty
 import select
+import signal
 import subprocess
 import sys
 import termios
@@ -55,7 +56,13 @@ class Terminal:
         command = ["setsid", "--ctty", sys.executable, "-c", CONNECT_ALL, str(timeout), *names]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("SSH_ASKPASS")}
         self.process = subprocess.Popen(
-            command, stdin=slave, stdout=slave, stderr=slave, env=environment
+            command,
+            stdin=slave,
+            stdout=slave,
+            stderr=slave,
+            env=environment,
+            # A test run in the background inherits an ignored SIGINT.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         os.close(slave)
         self.screen = ""
