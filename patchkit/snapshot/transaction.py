@@ -19,6 +19,7 @@ from typing import Any
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
 from patchkit.files import PARTIAL, File, FolderFiles, write_atomically, write_changes
+from patchkit.remote.package.bytecode import caches_of
 from patchkit.snapshot.head import check_out_applied
 from patchkit.snapshot.lock import Lock
 from patchkit.snapshot.sealed import OWN, SealedGit
@@ -45,12 +46,18 @@ class Transaction:
 
     def replace(self, folder: Path, name: str, old: File | None, new: File | None) -> None:
         """Change a package's file from `old` to `new`. Refuses if someone has edited it."""
+        if new and (folder / name).is_dir():
+            raise Refused(
+                f"{folder / name} is a folder of yours, where this command would write a file",
+                "nothing was changed. Move the folder away, then run the command again.",
+            )
         original = self._prepare(folder / name, new)
         with suppress(FileNotFoundError):
             # `upgrade` replaces a file twice, and an edit since the first time still counts.
             self._guarded.setdefault(folder / name, _stamp(original))
         if _read(folder / name) not in (old, new):
             raise _edited(folder / name)
+        _drop_bytecode(folder / name)
         write_changes(folder, {name: new})
 
     def remember_tags(self, tags: dict[str, str]) -> None:
@@ -243,6 +250,14 @@ def _undo_writes(workspace: Workspace, entries: list[dict[str, Any]]) -> None:
             for parent in path.parents[: entry["new_folders"]]:
                 with suppress(FileNotFoundError):
                     parent.rmdir()
+
+
+def _drop_bytecode(source: Path) -> None:
+    """Python would keep using it for a new file of the same size, written in the same second."""
+    for cache in caches_of(source):
+        cache.unlink(missing_ok=True)
+        with suppress(OSError):
+            cache.parent.rmdir()
 
 
 def _was_replaced(path: Path, original: Path | None) -> bool:

@@ -232,3 +232,14 @@ def test_the_tree_is_restored_after_bisect_is_killed(pulled, tmp_path):
             os.killpg(process.pid, signal.SIGKILL)
     assert not status(pulled.workspace).differences()
     assert seen(pulled) == before
+
+
+def test_bisect_is_not_misled_by_the_bytecode_of_an_earlier_stack(pulled):
+    small.write(pulled.package, {"n.py": "N = 0\n"})
+    for number in range(4):
+        save_edit(pulled, f"s{number + 1}", f"N = {number}", f"N = {number + 1}", path="n.py")
+    # Every stack's file has one size, and here one time too, as when they follow within a second.
+    script = "import os; os.utime('n.py', (1, 1)); import n; assert n.N < 3"
+    shell = 'cd "$PATCHKIT_TREE/sglang"; env -i "$0" -S -c "$1"'
+    found = bisect(pulled.workspace, ["sh", "-c", shell, sys.executable, script])
+    assert [suspect.step for suspect in found.suspects] == ["s3"]
