@@ -10,6 +10,8 @@ from patchkit.snapshot.backups import is_backup
 from patchkit.snapshot.commit import CommitFiles
 from patchkit.snapshot.sealed import SealedGit
 
+_TRACKED = "H"
+
 
 @dataclass
 class WorkingChanges:
@@ -40,7 +42,11 @@ def _suspects(git: SealedGit, commit: str) -> list[str]:
     names = git.names("diff-index", "--name-only", commit, "--", PACKAGE)
     # `git status` hides the backups that end in a tilde, but patchkit names them.
     ignored = [f"--exclude-from={git.folder / 'info' / 'exclude'}", "--exclude=!*~"]
-    for name in git.names("ls-files", "--others", *ignored, "--", PACKAGE):
+    for entry in git.names("ls-files", "-v", "--cached", "--others", *ignored, "--", PACKAGE):
+        # Any other tag is a new file, or one that git was told to skip (`--assume-unchanged`).
+        tag, _, name = entry.partition(" ")
+        if tag == _TRACKED:
+            continue
         # git does not look into a nested repository, or behind a link to a folder.
         folder = git.folder.parent / name
         below = FolderFiles(folder).paths() if folder.is_dir() else None

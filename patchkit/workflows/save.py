@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from patchkit import progress
 from patchkit.diffs import apply_diff, make_diff
 from patchkit.errors import BadInput, DoesNotFit, Refused
-from patchkit.files import Changes, Files, Overlay
+from patchkit.files import Changes, Files, Overlay, read_file
 from patchkit.series import Action, Plan, StepResult, find, resolve
 from patchkit.series.edit import Editor, editing
 from patchkit.series.model import MANIFEST
@@ -183,12 +184,20 @@ def _amend(editor: Editor, result: StepResult, earlier: Files, edits: Changes, t
     amended = Overlay(earlier, result.changes)
     amended.update(_rebased(edits, tree, amended))
     if amended.changes:
-        editor.write(action.diff, make_diff(earlier, amended.changes))
+        editor.write(action.diff, _notes_in(action.diff) + make_diff(earlier, amended.changes))
     elif result.variant is None:
         editor.remove_step(result.step.name)
         editor.write(action.diff, None)
     else:
         raise BadInput(f"the edits undo all of {result}", f"remove its variant from {MANIFEST}.")
+
+
+def _notes_in(diff: Path) -> bytes:
+    """What someone wrote above a plain diff. A mail's headers may describe its encoding."""
+    text = read_file(diff).data
+    first = re.search(rb"(?m)^(diff -|--- \S|Index: )", text)
+    notes = text[: first.start()] if first else b""
+    return re.sub(rb"(?im)^Content-Transfer-Encoding:.*\n", b"", notes)
 
 
 def _rebased(changes: Changes, old: Files, new: Files) -> Changes:

@@ -191,3 +191,31 @@ def test_backup_names(name):
 )
 def test_names_that_only_resemble_a_backups(name):
     assert not is_backup(f"srt/old/{name}")
+
+
+@pytest.mark.parametrize("option", ["--assume-unchanged", "--skip-worktree"])
+def test_an_edit_that_git_was_told_to_skip_still_counts(mine, option):
+    git(mine.package, "update-index", option, ARGS)
+    assert status(mine.workspace).edits == {}
+    small.edit(mine.package / ARGS, "return 2", "return 20")
+    assert status(mine.workspace).edits == {ARGS: "modified"}
+
+
+def test_a_folder_of_the_users_in_the_place_of_a_new_file_is_refused_by_name(mine, tmp_path):
+    small.write(mine.package, {"notes/today.bak": "Mine."})
+    with pytest.raises(Refused, match="notes is a folder of yours"):
+        pull(mine.workspace, str(small.source(tmp_path / "newer", {"notes": "Upstream's."})))
+    assert (mine.package / "notes/today.bak").read_text() == "Mine."
+    assert status(mine.workspace).differences() == []
+
+
+@pytest.mark.parametrize(
+    "notes",
+    ["See the incident of May.\n\n", "From: A <a@example.org>\nSubject: Ten\n\nWhy.\n---\n"],
+)
+def test_save_keeps_the_text_above_a_diff(mine, notes):
+    diff = mine.root / "patches/mine/diffs/ten.diff"
+    diff.write_text(notes + diff.read_text())
+    save_edit(mine, "ten", "return 2", "return 20")
+    assert diff.read_text().startswith(f"{notes}diff ")
+    assert "return 20" in diff.read_text()
