@@ -21,8 +21,12 @@ from patchkit.series.hashing import STEP_ENGINE, engine_hash, hash_files, hash_t
 from patchkit.series.model import Series, Step
 from patchkit.watching import Question, Search
 
-# Code that may read more than the tree is always run.
 _READS_ELSEWHERE = re.compile(rb"__file__|\bopen\(|\.read_(text|bytes)\(|\benviron\b|\bgetenv\b")
+
+
+def reads_elsewhere(code: set[Path]) -> bool:
+    """Whether these Python files may read more than the tree, so that they must always be run."""
+    return any(_READS_ELSEWHERE.search(path.read_bytes()) for path in code)
 
 
 class StepCache:
@@ -59,8 +63,6 @@ class StepCache:
         changes: Changes,
     ) -> None:
         """`code` are the series' Python files that ran. Nothing is written before `save`."""
-        if any(_READS_ELSEWHERE.search(path.read_bytes()) for path in code):
-            return
         self._new[self._path(series, step)] = marshal.dumps(
             (
                 self._key(series, step, code),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
 from patchkit.files import Changes, Files, Overlay
 from patchkit.series.actions import allows, changes_of
-from patchkit.series.cache import StepCache
+from patchkit.series.cache import StepCache, reads_elsewhere
 from patchkit.series.hashing import fingerprint
 from patchkit.series.model import Series, Step
 from patchkit.watching import WatchedFiles
@@ -31,6 +31,7 @@ class StepResult:
     variant: str | None = None
     changes: Changes = field(default_factory=dict)
     error: PatchkitError | None = None
+    reads_elsewhere: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return f'step "{self.step.name}" of {self.series.name}'
@@ -41,7 +42,10 @@ class Plan:
     tree: Overlay
     results: list[StepResult]
     fingerprint: str = ""
-    """Of the series as they were read. Empty if they were edited while the steps ran."""
+    """Of the series as they were read. Empty if they were edited while the steps ran.
+
+    Where a step may have read more than its series and the tree, no later fingerprint equals it.
+    """
     left_out: tuple[tuple[str, str], ...] = ()
 
 
@@ -64,7 +68,7 @@ def plan(
         if (series.name, step.name) in skipped:
             left_out.append((series.name, step.name))
             continue
-        result = _reuse(series, step, tree, cache) if cache else run_step(series, step, tree)
+        result = _run_or_reuse(series, step, tree, cache)
         if result.outcome in (Outcome.FAILED, Outcome.UPSTREAM):
             result = _with_clash(result, results, base)
         results.append(result)
@@ -75,18 +79,22 @@ def plan(
         hashed = ""
     elif cache:
         cache.save()
+    if hashed and any(result.reads_elsewhere for result in results):
+        hashed += " and other input"
     if results and results[-1].error and not keep_going:
         raise _explained(results[-1], results[-1].error, version)
     return Plan(tree, results, hashed, tuple(left_out))
 
 
-def _reuse(series: Series, step: Step, tree: Overlay, cache: StepCache) -> StepResult:
-    if found := cache.get(series, step, tree):
+def _run_or_reuse(series: Series, step: Step, tree: Overlay, cache: StepCache | None) -> StepResult:
+    if cache and (found := cache.get(series, step, tree)):
         (outcome, variant), changes = found
         return StepResult(series, step, Outcome(outcome), variant, changes)
     watched, code = WatchedFiles(tree), set[Path]()
-    result = run_step(series, step, watched, code)
-    if not result.error:
+    result = run_step(series, step, watched if cache else tree, code)
+    if not result.error and reads_elsewhere(code):
+        return replace(result, reads_elsewhere=True)
+    if cache and not result.error:
         cache.put(
             series,
             step,

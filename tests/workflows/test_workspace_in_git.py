@@ -298,3 +298,23 @@ def test_the_hashes_in_the_lock_are_as_the_manual_defines_them(first):
         rows = (row.split("\t") for row in git(first.package, "ls-tree", "-r", tag).splitlines())
         text = "".join(sorted(f"{path}\0{entry}\n" for entry, path in rows))
         assert found == f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+def test_a_file_outside_the_series_that_a_codemod_reads_makes_the_tree_out_of_date(pulled):
+    limit = pulled.root / "limit.txt"
+    limit.write_text("1")
+    codemod = (
+        "def apply(tree):\n"
+        f"    tree.module('__init__.py').append('LIMIT = ' + open({str(limit)!r}).read())\n"
+    )
+    step = '[[step]]\nname = "limit"\nwhy = "A limit."\ncodemod = "limit.py"\n'
+    small.series(pulled.root, "limits", step, {"limit.py": codemod})
+    apply(pulled.workspace, ["limits"])
+    new(pulled.workspace, "more", requires=(), codemod=None, check=False)
+    assert current(pulled, whole=True)
+    limit.write_text("2")
+    with pytest.raises(Refused, match="out of date"):
+        current(pulled)
+    reapply(pulled.workspace)
+    assert "LIMIT = 2" in (pulled.package / "__init__.py").read_text()
+    assert current(pulled, whole=True)
