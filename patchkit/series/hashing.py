@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from patchkit.series.model import MANIFEST, Series, Step
 
 _TOOLKIT = Path(__file__).resolve().parent.parent
 STEP_ENGINE = ("codemods/*.py", "diffs/*.py", "series/*.py", "files.py", "watching.py")
+# What editors and tools leave. Other hidden files, such as `.env`, may be a test's input.
+_LITTER = re.compile(r"~$|\.sw[a-p]$|/\.(#|git|DS_Store$|(idea|vscode|\w+_(cache|checkpoints))/)")
 
 
 def fingerprint(stack: Sequence[Series]) -> str:
@@ -42,8 +45,7 @@ def test_files(series: Series) -> set[Path]:
         path
         for path in _files_in(series) - inert
         if (path.suffix != ".md" or path.is_relative_to(series.folder / "smoke"))
-        and not path.name.endswith("~")
-        and not any(part.startswith(".") for part in path.relative_to(series.folder).parts)
+        and not _LITTER.search(f"/{path.relative_to(series.folder)}")
     }
 
 

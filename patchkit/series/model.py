@@ -73,6 +73,11 @@ class Series:
     """The server flags that switch it on, where it needs any."""
     stamp: tuple[int, int] | None = field(default=None, compare=False)
 
+    def has_smoke_test(self) -> bool:
+        """Any file of its own in smoke/ counts, so that a misnamed test is not passed over."""
+        folder = self.folder / "smoke"
+        return folder.is_dir() and bool({*FolderFiles(folder).paths()} - {"live.py", "bench.py"})
+
     def is_outdated(self) -> bool:
         """Whether series.toml has been written since this was read from it."""
         return self.stamp not in (None, _stamp(self.folder))

@@ -92,6 +92,17 @@ def test_the_gate_wants_a_smoke_test_to_have_passed(toy):
     assert not gate(toy, skip_launch=True).launched
 
 
+@pytest.mark.parametrize("file", ["smoke/live.py", "smoke/__pycache__/smoke.cpython-311.pyc"])
+def test_a_live_test_alone_or_leftover_bytecode_is_no_smoke_test(toy, file):
+    toy_series(toy)
+    (path := toy.root / "patches/toy" / file).parent.mkdir(parents=True)
+    path.touch()
+    assert not gate(toy).launched
+    small.write(toy.root / "patches/toy", {"smoke/smoke_test.py": SMOKE})
+    with pytest.raises(Refused, match="smoke test of toy"):
+        gate(toy)
+
+
 CHECKS = "def check_it(tree): pass\n"
 
 
@@ -103,7 +114,9 @@ CHECKS = "def check_it(tree): pass\n"
         ({"smoke/smoke.py": SMOKE + "# Stricter.\n"}, False),
         ({"smoke/prompts.md": "Data of the smoke test."}, False),
         ({"sites.toml": "# Data of a check."}, False),
+        ({"smoke/.env": "LIMIT=2"}, False),
         ({"README.md": "Words.", "checks.py~": ""}, True),
+        ({".checks.py.swp": "", "smoke/.DS_Store": "", ".pytest_cache/v/x": ""}, True),
     ],
 )
 def test_a_receipt_is_void_once_the_checks_or_the_smoke_test_change(toy, change, stands):

@@ -42,7 +42,7 @@ def require_verified(
     unsmoked = [
         series.name
         for series in stack
-        if series.name not in receipt.smoked and (series.folder / "smoke").is_dir()
+        if series.name not in receipt.smoked and series.has_smoke_test()
     ]
     if unsmoked and not skip_launch:
         raise Refused(

@@ -73,7 +73,7 @@ def launch_at(
     options: LaunchOptions,
     on_rung: OnRung | None,
 ) -> LaunchProgress:
-    tested = [one for one in series if (one.folder / "smoke").is_dir()]
+    tested = [one for one in series if one.has_smoke_test()]
     for one in tested:
         if not (one.folder / "smoke" / "smoke.py").is_file():
             raise BadInput(
