@@ -84,29 +84,27 @@ def try_arguments(
 
 
 def unknown_flags(session: Session, flags: list[tuple[str, str]]) -> list[str] | None:
-    """The flags and choices that the parser lacks, or None if the parser does not load here.
+    """The flags and values that the parser refuses, or None if the parser does not load here.
 
     This reads no model and touches no GPU, so it is safe beside a running service.
     """
-    _use_tree()
-    parser = argparse.ArgumentParser()
-    with suppress(Exception):
-        _load_plugins()
-    try:
-        importlib.import_module("sglang.srt.server_args").ServerArgs.add_cli_args(parser)
-    except Exception:
+    if (actions := _parser_actions()) is None:
         return None
     # Flag by flag: parse_args would stop at the first, and a value may be a shell's variable.
-    actions = {name: action for action in parser._actions for name in action.option_strings}
     unknown = []
     for flag, value in flags:
-        abbreviated = [action for name, action in actions.items() if name.startswith(flag)]
-        meant = [actions[flag]] if flag in actions else abbreviated
+        meant = _meant_by(flag, actions)
         if not meant:
             unknown.append(flag)
-        elif value and "$" not in value and not any(_allows(action, value) for action in meant):
+        elif value and not {"$", "%"} & set(value) and not any(_allows(a, value) for a in meant):
             unknown.append(f"{flag} {value}")
     return unknown
+
+
+def settings_of(session: Session, flags: list[str]) -> dict[str, str]:
+    """The setting that each flag writes. An alias or an abbreviation writes the same one."""
+    actions = _parser_actions() or {}
+    return {flag: meant[0].dest for flag in flags if (meant := _meant_by(flag, actions))}
 
 
 def lacks_algorithm(session: Session, name: str) -> bool:
@@ -201,10 +199,32 @@ def _try_arguments(flags: list[str], env: dict[str, str]) -> Raised | None:
     return None
 
 
+def _parser_actions() -> dict[str, argparse.Action] | None:
+    _use_tree()
+    parser = argparse.ArgumentParser()
+    with suppress(Exception):
+        _load_plugins()
+    try:
+        importlib.import_module("sglang.srt.server_args").ServerArgs.add_cli_args(parser)
+    except Exception:
+        return None
+    return {name: action for action in parser._actions for name in action.option_strings}
+
+
+def _meant_by(flag: str, actions: Mapping[str, argparse.Action]) -> list[argparse.Action]:
+    if flag in actions:
+        return [actions[flag]]
+    return [action for name, action in actions.items() if name.startswith(flag)]
+
+
 def _allows(action: argparse.Action, value: str) -> bool:
     try:
         typed = action.type(value) if callable(action.type) else value
-    except Exception:
+    except argparse.ArgumentTypeError:
+        return False
+    except Exception:  # Other types may read files, which only the service's folder has.
+        if action.type in (int, float):
+            return False
         typed = value
     return action.choices is None or typed in action.choices
 

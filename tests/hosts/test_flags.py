@@ -65,6 +65,12 @@ def test_flags_that_the_incoming_tree_lacks_are_refused_even_without_a_restart(t
     assert not box.drop_in.exists()
 
 
+def test_a_value_that_the_incoming_tree_cannot_parse_is_refused(tree, box):
+    box.start()
+    box.configure(tree, flags=["--tree-budget", "16k"])
+    assert "--tree-budget 16k" in tree("push", "ct", "--dry-run", status=3).stderr
+
+
 @pytest.mark.parametrize("shell", [False, True])
 def test_variables_stay_unexpanded_and_a_value_stays_text(tree, box, shell):
     machine, value = box.machine, '{"a": "$HOME ${B} 100%i \\ ;\'"}'
@@ -112,6 +118,15 @@ def test_a_script_must_pass_the_variable_on(tree, box):
     box.script(f"exec {box.launch} $(true)")  # Now its text does not tell.
     assert "started without the host's `flags`" in tree("push", "ct", status=1).stderr
     assert box.machine.get() == "stock"
+
+
+def test_a_script_must_not_override_the_flags_under_another_spelling(tree, box):
+    box.machine.start_unit(f"ExecStart={box.script(f'exec {box.launch}')}")
+    box.configure(tree, flags=TREE)
+    box.script(f"exec {box.launch} $PATCHKIT_FLAGS --speculative-algo EAGLE --port 30000")
+    assert "gives --speculative-algo after" in tree("push", "ct", status=3).stderr
+    box.script(f"exec {box.launch} --speculative-algo EAGLE $PATCHKIT_FLAGS --port 30000")
+    tree("push", "ct", "--dry-run")
 
 
 def test_flags_may_move_the_server_to_the_health_address_and_back(tree, box):

@@ -1,5 +1,6 @@
 """try, logs and the live test."""
 
+import json
 import os
 import signal
 
@@ -117,6 +118,17 @@ def test_the_live_test_passes_a_push_warns_or_rolls_it_back(toy, box):
     undecided = toy("verify", "--live", "--on", "ct")
     assert "passed" not in undecided.stdout
     assert "undecided" in undecided.stderr
+
+    use_series(toy, engine("right"))
+    toy("push", "ct", "--skip-launch")
+    use_series(toy, engine("wrong"))
+    toy("push", "ct", "--skip-launch", "--no-restart")
+    old_code = json.loads(toy("verify", "--live", "--on", "ct", "--json").stdout)
+    assert (old_code["status"], old_code["passed"]) == ("undecided", False)
+
+    test.write_text("import sys\n\ndef check(server):\n    sys.exit(0)\n")
+    assert "failed: SystemExit" in push("exit", status=1).stderr
+    assert mood(box.venv) == "wrong"
 
     test.write_text("def check(server):\n    raise KeyError(server.flag('--api-key'))\n")
     assert "failed: KeyError: '***'" in toy("verify", "--live", "--on", "ct", status=1).stdout

@@ -85,6 +85,28 @@ def test_a_wrappers_pythonpath_that_shadows_the_package_is_caught(toy, box):
     assert mood(box.venv) == "stock"
 
 
+@pytest.mark.parametrize("start", ["-u {app}/serve.py", "-X utf8 -m serve"])
+def test_a_copy_beside_a_python_launcher_is_caught(toy, box, start):
+    app = box.machine.folder / "app"
+    shutil.copytree(box.venv.package, app / "sglang")
+    (app / "serve.py").write_text(
+        "import runpy\nrunpy.run_module('sglang.launch_server', run_name='__main__')\n"
+    )
+    folder = app if "-m" in start else "/"
+    command = f"{box.venv.python} {start.format(app=app)}"
+    box.machine.start_unit(f"WorkingDirectory={folder}\nExecStart={command}")
+    box.configure(toy, python=box.venv.root)
+    assert f"imports {app}/sglang, which shadows" in toy("push", "ct", status=3).stderr
+
+
+def test_restarting_a_unit_that_is_not_the_servers_is_no_success(toy, box):
+    box.machine.start_unit(f"ExecStart={box.launch}", "other")
+    box.machine.start_unit("ExecStart=/bin/sleep 600")
+    box.configure(toy, python=box.venv.root, health=None, health_timeout=1)
+    assert "is still running" in toy("push", "ct", status=1).stderr
+    assert mood(box.venv) == "stock"
+
+
 def test_a_service_that_runs_another_environment_is_no_success(toy, box, tiny_wheel):
     other = make_venv(box.machine.folder / "other", tiny_wheel)
     box.start()
@@ -115,6 +137,8 @@ def test_two_units_on_one_venv_go_forward_and_back_in_one_deployment(toy, box):
     assert serving() == [("second", "one"), ("second", "two")]
     toy("rollback", "ct", "ct2")
     assert serving() == [("toyed", "one"), ("toyed", "two")]
+    warning = "flags of second.service, which is not restarted: from --served-model-name two to its"
+    assert warning in toy("rollback", "ct", "--dry-run").stderr
 
 
 def test_a_health_address_that_the_running_server_does_not_serve_stops_the_push(toy, box):

@@ -76,6 +76,7 @@ def test_a_patched_package_is_known_as_such_after_its_history_is_lost(toy, local
     toy("pull", "--from", local.root)
     toy("unapply")
     assert (toy.package / "srt/engine.py").read_text() == FILES["srt/engine.py"]
+    assert "would leave them patched" in toy("push", local.root, status=3).stderr
 
     toy("apply", "toy")
     toy("push", local.root)

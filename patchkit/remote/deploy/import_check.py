@@ -72,6 +72,14 @@ def try_tree(
         return _unknown_flags(new, old, list(flags)) if flags else []
 
 
+def settings_of(
+    session: Session, changes: Sequence[FileChange], flags: list[str], env: Mapping[str, str]
+) -> dict[str, str]:
+    """The setting that each of `flags` writes in the incoming tree, as far as its parser tells."""
+    with _probe_of(session, _with_bytecode(session.install.package, changes), env) as new:
+        return new.ask(lambda worker: worker.call(probe.settings_of, flags)) or {}
+
+
 class _Probe:
     """Starts its Python when it is first asked, and again after a crash."""
 

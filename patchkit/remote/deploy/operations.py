@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -77,6 +78,13 @@ def push(
         compatibility.check_base(session, state, release, manifest, request.force)
         compatibility.check_receipt(session, release, request.require_gpu_receipt)
         if unrecorded := state.unrecorded():
+            if not request.force and (staying := sorted({*unrecorded} - {*release["files"]})):
+                raise Refused(
+                    _lost_history(state, staying),
+                    "nothing was changed, since this tree would leave them patched. Reinstall "
+                    "with `pip install --force-reinstall --no-deps`, or first push the tree that "
+                    "was deployed, or pass --force to leave them.",
+                )
             session.warn(_lost_history(state, unrecorded))
         incoming = _deployment(state, release, request)
         history = state.history.without_scratch()
@@ -210,6 +218,12 @@ def _deploy(
     steps.announce(session, lost, request.by, protect=protect, is_rollback=is_rollback)
     flags = incoming["flags"] if incoming else {}
     services = service_plan.plan_services(state, flags, request, files_change=bool(changes))
+    for each in services:
+        if not each.is_named and each.old_flags != each.new_flags:
+            session.warn(
+                f"this also changes the flags of {each.service.key}, which is not restarted: from "
+                f"{_listed(each.old_flags)} to {_listed(each.new_flags)}"
+            )
     planned = DeploymentPlan(state, contents, changes, history, services, tests, is_rollback)
     result = DeployResult(
         outcome="unchanged",
@@ -242,6 +256,10 @@ def _deploy(
         state.install, all_of_them=request.dry_run and bool(changes)
     )
     return result
+
+
+def _listed(flags: Sequence[str]) -> str:
+    return shlex.join(redact_flags(flags)) or "its own"
 
 
 def _check_service(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from patchkit.errors import BadInput, Refused
@@ -125,6 +126,8 @@ def check_tree(session: Session, planned: DeploymentPlan, request: DeployRequest
     seconds = {"compile": compiled - began, "import_check": time.monotonic() - compiled}
     for each in planned.services:
         _require_known_flags(session, each, is_rejected)
+        if each.is_named and not planned.is_rollback:
+            _require_flags_to_win(session, planned, each, dict(request.env))
     for server in others:
         if unknown := _unknown(server.command.flags, is_rejected):
             session.warn(
@@ -195,6 +198,25 @@ def _require_known_flags(session: Session, each: ServicePlan, is_rejected: Rejec
         session.warn(f"{problem}\n  Take them out before its next start.")
     if each.restarts and not each.commands:
         session.warn("could not find the service's flags, so they were not checked")
+
+
+def _require_flags_to_win(
+    session: Session, planned: DeploymentPlan, each: ServicePlan, env: dict[str, str]
+) -> None:
+    """A script may follow the deployed flags with one of them under another spelling."""
+    ours = [name for name, _ in flag_values(each.new_flags)]
+    for command in each.commands if ours else ():
+        backwards = (name for name, _ in reversed(flag_values(command.flags)))
+        if later := list(takewhile(lambda name: name not in ours, backwards)):
+            env = {**command.env, **env}
+            setting = import_check.settings_of(session, planned.changes, [*ours, *later], env)
+            taken = {setting[name] for name in ours if name in setting}
+            if winners := [name for name in later if setting.get(name) in taken]:
+                raise Refused(
+                    f"its script gives {', '.join(winners)} after the host's `flags`, and so "
+                    "overrides them",
+                    f"nothing was changed. First {each.file.instruction()}.",
+                )
 
 
 def _unknown(flags: Sequence[str], is_rejected: Rejection) -> str:

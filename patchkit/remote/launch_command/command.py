@@ -91,11 +91,18 @@ class Command(NamedTuple):
 
     @property
     def shadow(self) -> Path | None:
-        """A copy of SGLang that the working directory or PYTHONPATH puts before site-packages."""
+        """A copy of SGLang that Python finds before the one in site-packages.
+
+        It looks in PYTHONPATH, and first in a script's folder or, with -m, the working directory.
+        """
         options = set(self.program)
         ahead = []
-        if self.program and self.program[-1].endswith(_MODULE) and not options & {"-I", "-P"}:
-            ahead += [] if self.env.get("PYTHONSAFEPATH") else ["."]
+        if self.program and not (options & {"-I", "-P"} or self.env.get("PYTHONSAFEPATH")):
+            last = self.program[-1]
+            if last.endswith(_MODULE) or "-m" in self.program[-2:]:
+                ahead.append(".")
+            elif last != "serve":
+                ahead.append(os.path.dirname(os.path.realpath(os.path.join(self.folder, last))))
         if self.env.get("PYTHONPATH") and not options & {"-I", "-E"}:
             ahead += self.env["PYTHONPATH"].split(":")
         copies = (os.path.join(self.folder, entry, "sglang") for entry in ahead)

@@ -108,7 +108,7 @@ def summary(test: LiveTest, service: Service, server: servers.ServerProcess) -> 
         summarise = getattr(_load(test), "summary", None)
         quick = service._replace(timeout=_SUMMARY_TIMEOUT)
         line = summarise(LiveServer(quick, server.command)) if summarise else None
-    except Exception as error:  # The rest of `status` is still worth showing.
+    except (Exception, SystemExit) as error:  # The rest of `status` is still worth showing.
         line = f"could not be asked: {error}"
     return redact(str(line)) if line else None
 
@@ -122,7 +122,7 @@ def _verdict(test: LiveTest, service: Service, command: Command) -> tuple[str, s
         if error.status in (401, 403):
             return "undecided", "the service wants an API key, and none of its flags gives it"
         return "failed", error.message
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # `sys.exit()` must not end the agent mid-push.
         return "failed", f"{type(error).__name__}: {error}"
     if status not in STATUSES:
         return "failed", f"check() returned {status!r}, which is not one of {', '.join(STATUSES)}"

@@ -129,9 +129,10 @@ class _Watch:
         service = self._service
         health = service.health_of(new)
         for old in self._old.values():
-            # It would answer in the new one's place.
-            on_health_port = not new and old.command.port == service.health_port
-            in_the_way = on_health_port or any(map(old.shares_address_with, new))
+            # It would answer in the new one's place, as when `service` names the wrong unit.
+            is_ours = servers.imports(old.command, self._session.install)
+            is_unreplaced = not new and (is_ours or old.command.port == service.health_port)
+            in_the_way = is_unreplaced or any(map(old.shares_address_with, new))
             if in_the_way and old.is_standard and old.is_alive():
                 return f"the old server, process {old.pid}, is still running"
         if self._needs_process and not new:

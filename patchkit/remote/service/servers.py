@@ -89,7 +89,8 @@ def python_program(pid: int) -> list[ServerProcess]:
     """The process `pid` as a server, if it is a Python program."""
     with suppress(OSError):
         if words := tuple(_python_arguments(pid)):
-            command = Command(words[2:], *_surroundings(pid), words[:2])
+            at = _script_in(words) + 1
+            command = Command(words[at:], *_surroundings(pid), words[:at])
             return [ServerProcess(pid, _start_time(pid), command, is_standard=False)]
     return []
 
@@ -102,6 +103,14 @@ def uses_our_python(command: Command) -> bool:
     """An environment is known by its bin folder: the programs in it are links to elsewhere."""
     ours, its = sys.executable, command.python
     return its is not None and _folder_of(its) == _folder_of(ours)
+
+
+def _script_in(words: Sequence[str]) -> int:
+    """The place of the script or module in a Python command, after the interpreter's options."""
+    for at, word in enumerate(words[1:], 1):
+        if not word.startswith("-") and words[at - 1] not in ("-W", "-X"):
+            return at
+    return 0
 
 
 def _folder_of(program: str) -> str:

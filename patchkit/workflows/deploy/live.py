@@ -48,10 +48,15 @@ def verify_live(workspace: Workspace, spec: str, timeout: int | None = None) -> 
                 f"{', '.join(deployment['series']) or 'no series'}",
                 f"a series supplies one as {LIVE_TEST}; see docs/service.md.",
             )
-        if state["restart_due"]:
-            progress.warn(f"{host.name}: a restart is due, so this may test older code or flags")
         patient = service._replace(timeout=timeout or service.timeout)
         results = connection.call(deployment_status.run_live_tests, patient, tests)
+    if state["restart_due"]:
+        progress.warn(f"{host.name}: a restart is due, so this tests older code or flags")
+        why = "it passed, but not on what is deployed"
+        results = [
+            one._replace(status="undecided", detail=why) if one.status == "passed" else one
+            for one in results
+        ]
     statuses = {result.status for result in results}
     status = next((s for s in ("failed", "undecided") if s in statuses), "passed")
     entries = [result._asdict() for result in results]
