@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+
 from patches.ddtree.smoke import models, reference
 from patches.ddtree.smoke.replies import FLOAT32, judge_sampled, request, tree_counters
 from patchkit.launch.smoke import Launch

@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
-import pytest
 from tests.support.tree_step import common
 
 step, drafter_config = common("step"), common("drafter_config")
