@@ -1,4 +1,4 @@
-"""The probe: a child Python that imports a tree of SGLang, and puts flags to its own code.
+"""The probe: a child Python that imports a tree of SGLang and runs its argument handling.
 
 `probing` starts one, and the functions that take a `Session` run in it. `verify --launch`, `push`
 and `check-args` all use it.
@@ -108,7 +108,10 @@ def settings_of(session: Session, flags: list[str]) -> dict[str, str]:
 
 
 def lacks_algorithm(session: Session, name: str) -> bool:
-    """Later releases' parsers take any --speculative-algorithm, and this lookup refuses it."""
+    """Whether SGLang does not know this --speculative-algorithm.
+
+    Later releases' parsers accept any name, so this asks `SpeculativeAlgorithm`.
+    """
     try:
         module = importlib.import_module("sglang.srt.speculative.spec_info")
         lookup = module.SpeculativeAlgorithm.from_string
@@ -155,7 +158,7 @@ class _TreeFinder:
 
 
 def _use_tree() -> None:
-    """An editable install's .pth file or import hook comes before PYTHONPATH, so go before it."""
+    """Make `import sglang` find the tree, even over an editable install's .pth file or hook."""
     try:
         require_tree(_tree())
     except CheckFailed:
@@ -168,7 +171,7 @@ def _tree() -> Path:
 
 
 def _load_plugins() -> None:
-    """They may add flags and algorithms."""
+    """Load SGLang's plugins, which may add flags and algorithms."""
     if importlib.util.find_spec("sglang.srt.plugins"):
         importlib.import_module("sglang.srt.plugins").load_plugins()
 

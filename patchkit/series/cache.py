@@ -1,9 +1,9 @@
-"""Reuse a step's result for as long as the step, and all that it read of the tree, are the same.
+"""Cache each step's result, and reuse it until the step or a file that it read changes.
 
 While a step runs, `WatchedFiles` lists the questions that it asks: this file, the list of paths,
 the files that hold this text. Its result is stored with the answers. A later run asks the same
-questions again, which is far quicker than running a codemod, and reuses the result if no answer
-has changed. The base is part of the key, so only the files that steps changed need be looked at.
+questions again, which is far quicker than running a codemod, and reuses the result if no answer has
+changed. The base is part of the key, so only the files that steps changed need be looked at.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def reads_elsewhere(code: set[Path]) -> bool:
 
 
 class StepCache:
-    """It holds one result for each step. Losing the folder costs only time."""
+    """One cached result for each step. The folder is safe to delete."""
 
     def __init__(self, folder: Path, base_id: str, *, refresh: bool = False) -> None:
         self._folder, self._base_id, self._refresh = folder, base_id, refresh
@@ -62,7 +62,7 @@ class StepCache:
         details: Any,
         changes: Changes,
     ) -> None:
-        """`code` are the series' Python files that ran. Nothing is written before `save`."""
+        """Remember a result until `save` writes it. `code` is the series' Python files that ran."""
         self._new[self._path(series, step)] = marshal.dumps(
             (
                 self._key(series, step, code),
@@ -82,13 +82,16 @@ class StepCache:
         return self._folder / hash_text(series.name, step.name)[:32]
 
     def _key(self, series: Series, step: Step, code: set[Path]) -> str:
-        """It is the same wherever the series lies, so a copy of a bundled one shares it."""
+        """The cache key.
+
+        It ignores the series' location, so a copy of a bundled series shares it.
+        """
         definition = repr((step.when, step.unless, step.actions)).replace(str(series.folder), "")
         sources = hash_files(series, code | sources_of([step]))
         return hash_text(engine_hash(*STEP_ENGINE), self._base_id, definition, sources)
 
     def _answer(self, question: Any, tree: Overlay) -> object:
-        """How the answer on `tree` differs from the one on its base."""
+        """A summary of how the changes in `tree` affect one recorded read or search."""
         changes = tree.changes
         if isinstance(question, str):
             return question in changes and self._hash(changes[question])

@@ -56,7 +56,7 @@ def sources_of(steps: Iterable[Step]) -> set[Path]:
 
 
 def hash_files(series: Series, paths: Iterable[Path]) -> str:
-    """It covers each file's name below patches/, its content and whether it is executable."""
+    """Hash each file's name below patches/, its content and whether it is executable."""
     start = f"{series.folder.parent}/"
     named = {os.path.normpath(str(path).removeprefix(start)): path for path in paths}
     return hash_text(*(f"{name} {_hash_file(named[name])}" for name in sorted(named)))

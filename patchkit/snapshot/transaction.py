@@ -1,4 +1,4 @@
-"""Change the series, the lock and the tree whole or not at all.
+"""Change the series, the lock and the tree atomically, with an undo log.
 
 Before a file or a tag changes, a log in `.patchkit/undo/` notes how to put it back. Deleting the
 log commits the change. If the command fails or is killed, it or the next one plays the log back.
@@ -69,7 +69,7 @@ class Transaction:
         check_out_applied(git)
 
     def _prepare(self, path: Path, file: File | None) -> Path:
-        """Keep the file as it is, by a second link to it, and note what will take its place."""
+        """Back the file up with a hard link, and log what will replace it."""
         if path not in self._originals:
             self._folder.mkdir(exist_ok=True)
             self._originals[path] = self._folder / str(len(self._originals))
@@ -98,7 +98,7 @@ class Transaction:
 
 @contextmanager
 def transaction(workspace: Workspace) -> Iterator[Transaction]:
-    """All that the block writes through the result stays, or none. A nested one joins the outer."""
+    """Commit all that the block writes, or none of it. A nested transaction joins the outer one."""
     if workspace.root in _open:
         yield _open[workspace.root]
         return
@@ -151,7 +151,7 @@ def recover(workspace: Workspace) -> None:
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """patchkit and git replace files and never write into them, so a link serves as a copy."""
+    """Hard-link a file, or copy it. A link is enough: patchkit and git never write in place."""
     try:
         os.link(source, target, follow_symlinks=False)
     except OSError:
@@ -202,7 +202,7 @@ def _clean_up_after_a_kill(workspace: Workspace) -> None:
 
 
 def _undo(workspace: Workspace) -> None:
-    """Play the log back. Safe to repeat."""
+    """Roll back what the undo log lists. Safe to repeat."""
     folder, tree = _undo_folder(workspace), workspace.snapshot / "tree"
     lines = (folder / "log").read_text().split("\n")[:-1] if (folder / "log").exists() else []
     entries = [json.loads(line) for line in lines]
@@ -217,7 +217,7 @@ def _undo(workspace: Workspace) -> None:
 
 
 def _undo_writes(workspace: Workspace, entries: list[dict[str, Any]]) -> None:
-    """A file that someone edited after the transaction wrote it stays as it is."""
+    """Restore the logged files, except any that someone has edited since they were written."""
     first: dict[Path, dict[str, Any]] = {}
     ours: set[Path] = set()
     for entry in entries:

@@ -38,7 +38,7 @@ def _size(path: Path) -> int:
 
 
 def _suspects(git: SealedGit, commit: str) -> list[str]:
-    """The paths that git takes for changed, by their size and time. Their bytes decide."""
+    """The paths whose size or time says that they may have changed. The caller compares bytes."""
     names = git.names("diff-index", "--name-only", commit, "--", PACKAGE)
     # `git status` hides the backups that end in a tilde, but patchkit names them.
     ignored = [f"--exclude-from={git.folder / 'info' / 'exclude'}", "--exclude=!*~"]

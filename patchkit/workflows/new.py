@@ -102,7 +102,10 @@ def _add_codemod(editor: Editor, step: str) -> list[str]:
 
 
 def _put_on_top(workspace: Workspace, name: str) -> list[str]:
-    """Returns the series to apply, where this would change files."""
+    """Record the new series as applied.
+
+    If that would change files, return the series that the user must apply instead.
+    """
     snapshot = Snapshot.open(workspace)  # Again, now that no other command can change it.
     *required, series = resolve(workspace, [name])
     names = [*(other for other in snapshot.wanted_series() if other != name), name]

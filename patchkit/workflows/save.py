@@ -86,7 +86,7 @@ def _save(
     *,
     over: Changes,
 ) -> Saved:
-    """The tree ends with the whole stack that the lock names, whatever it had before."""
+    """Store the edits in the series `name`, then rebuild the whole stack that the lock names."""
     workspace, base, was = snapshot.workspace, snapshot.base(), snapshot.record
     names = [*snapshot.wanted_series(), name]
     with editing(workspace, name) as editor:
@@ -141,7 +141,10 @@ def _save(
 
 
 def _differs_from_lock(snapshot: Snapshot, before: Plan) -> bool:
-    """As when a colleague's patchkit has newer bundled series than this one."""
+    """Whether the series, without the edits, give a different tree from the lock's.
+
+    That happens when a colleague's patchkit has newer bundled series.
+    """
     named = snapshot.named()
     if named is None or named.tree_hash is None or not snapshot.has_base_of(named):
         return False
@@ -151,7 +154,7 @@ def _differs_from_lock(snapshot: Snapshot, before: Plan) -> bool:
 
 
 def _on_current_series(edits: Changes, applied: Files, current: Files) -> Changes:
-    """The series may have been edited, or may have grown, since the tree was built."""
+    """Rebase the edits onto the series as they are now, which may have changed since `apply`."""
     pending = {path: file for path, file in edits.items() if file != current.get(path)}
     try:
         return _rebased(pending, applied, current)

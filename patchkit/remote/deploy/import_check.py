@@ -43,7 +43,7 @@ def require_compiling(session: Session, changes: Sequence[FileChange]) -> None:
         version = "{}.{}".format(*sys.version_info)
         raise CheckFailed(
             f"its Python {version} does not compile\n{indent(problems)}",
-            "nothing was changed. Mend the series, and push again.",
+            "nothing was changed. Fix the series, and push again.",
         )
 
 
@@ -67,7 +67,7 @@ def try_tree(
     incoming = _with_bytecode(session.install.package, changes)
     with _probe_of(session, incoming, env) as new, _probe_of(session, {}, env) as old:
         broken = {module: raised for module in modules if (raised := new.try_import(module))}
-        # A new module has no past of its own, so it shares that of `import sglang`.
+        # A new module is compared with how `import sglang` went in the old tree.
         _judge(session, {m: (modules[m], old.try_import(modules[m]), broken[m]) for m in broken})
         return _unknown_flags(new, old, list(flags)) if flags else []
 
@@ -81,32 +81,32 @@ def settings_of(
 
 
 class _Probe:
-    """Starts its Python when it is first asked, and again after a crash."""
+    """A probe that starts its Python on first use, and again after a crash."""
 
     def __init__(self, start: Callable[[], Worker]) -> None:
         self._start = start
         self._worker: Worker | None = None
-        self.last_words = ""
+        self.crash_reason = ""
 
     def ask(self, question: Callable[[Worker], Reply]) -> Reply | None:
         self._worker = self._worker or self._start()
         try:
             return question(self._worker)
         except WorkerEnded as ended:
-            self._worker, self.last_words = None, "".join(telling_lines(ended.log, 4)[:1])
+            self._worker, self.crash_reason = None, "".join(telling_lines(ended.log, 4)[:1])
             return None
 
     def try_import(self, module: str) -> Raised | None:
         if answers := self.ask(lambda worker: worker.call(probe.try_imports, [module])):
             return answers[0]
-        return Raised(f"Python ended during the import: {self.last_words}", "", None, None, False)
+        return Raised(f"Python ended during the import: {self.crash_reason}", "", None, None, False)
 
 
 @contextmanager
 def _probe_of(
     session: Session, files: Mapping[str, bytes | None], env: Mapping[str, str]
 ) -> Iterator[_Probe]:
-    """For the installed package with `files` over it."""
+    """A probe of the installed package with `files` laid over it."""
     with ExitStack() as stack:
 
         def start() -> Worker:
@@ -158,7 +158,7 @@ def _judge(session: Session, broken: Mapping[str, tuple[str, Raised | None, Rais
     if failures:
         raise CheckFailed(
             f"with this tree, modules do not import\n{indent(failures, 10)}",
-            "nothing was changed. Mend the series, or install what it needs on the host.",
+            "nothing was changed. Fix the series, or install what it needs on the host.",
         )
     for reason, modules in excuses.items():
         others = f" and {len(modules) - 1} more" if len(modules) > 1 else ""
@@ -166,7 +166,7 @@ def _judge(session: Session, broken: Mapping[str, tuple[str, Raised | None, Rais
 
 
 def _modules(changes: Sequence[FileChange]) -> dict[str, str]:
-    """The modules to import, each with the one that stands for it in the old tree."""
+    """The modules to import, each with the module of the old tree to compare a failure with."""
     changed = {change.path: change for change in changes if change.path.endswith(".py")}
     modules = {PACKAGE: PACKAGE} if changed else {}
     for path, name in probe.modules_of(changed).items():
@@ -176,7 +176,7 @@ def _modules(changes: Sequence[FileChange]) -> dict[str, str]:
 
 
 def _with_bytecode(package: Path, changes: Sequence[FileChange]) -> dict[str, bytes | None]:
-    """The changed files with the very bytecode that the switch will put beside them."""
+    """The changed files, plus the same bytecode that the switch will put beside them."""
     files = {change.path: change.data for change in changes}
     for change in changes:
         if change.path.endswith(".py"):

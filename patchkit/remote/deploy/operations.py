@@ -39,7 +39,7 @@ from patchkit.remote.session import Session
 
 
 def place(session: Session) -> str:
-    """Equal for two hosts that are one environment on one machine, as two units of a venv are."""
+    """An id of this environment on this machine, equal for two hosts that are units of one venv."""
     marks = [os.uname().nodename, str(os.geteuid()), str(session.install.package)]
     with suppress(OSError):
         marks.append(Path("/proc/sys/kernel/random/boot_id").read_text())
@@ -167,7 +167,7 @@ def _one_back(state: PackageState) -> History:
 
 
 def _effect(deployment: Deployment | None) -> Any:
-    """Two deployments with the same effect are the same to the service."""
+    """A deployment's files and flags: all of it that matters to the service."""
     files, flags = (deployment["files"], deployment["flags"]) if deployment else ({}, {})
     return {path: (file["new"], file["original"]) for path, file in files.items()}, flags
 

@@ -33,7 +33,7 @@ class CheckedTree(NamedTuple):
 
 
 def check_service(session: Session, planned: DeploymentPlan, each: ServicePlan) -> None:
-    """Would it run this package, with these flags? Checked even when nothing is to change."""
+    """Check that the service would run this package with these flags, even if nothing changes."""
     install, service = session.install, each.service
     startup = service.startup(each.new_flags)
     running = [server.command for server in each.running]
@@ -107,7 +107,7 @@ def try_health(session: Session, each: ServicePlan, *, insist: bool) -> str | No
 
 
 def check_tree(session: Session, planned: DeploymentPlan, request: DeployRequest) -> CheckedTree:
-    """Compile and import the incoming tree, and put every service's flags to it."""
+    """Compile and import the incoming tree, and check every service's flags against it."""
     plan.require_writable(session.install, [change.path for change in planned.changes])
     for each in planned.services:
         folder = next(parent for parent in each.file.path.parents if parent.is_dir())
@@ -226,7 +226,7 @@ def _unknown(flags: Sequence[str], is_rejected: Rejection) -> str:
 
 
 def _own_flags(session: Session, each: ServicePlan) -> tuple[str, ...]:
-    """Those that the service has without any deployed ones."""
+    """The flags in the service's own command, without those that patchkit deployed."""
     commands = each.service.commands_with(session.install, []) if each.is_named else []
     return tuple(word for command in commands for word in command.flags)
 
