@@ -51,6 +51,11 @@ EDITS = (
     # A grammar's mask is refused on a CPU before 0.5.18, though its kernel is plain Triton.
     (SRT + "constrained.xgrammar_backend", r'in \{"cuda", ', 'in {"cpu", "cuda", '),
     (SRT + "constrained.xgrammar_backend", r"pin_memory=True", "pin_memory=False"),
+    # LoRA: its small tables are put in pinned memory, which needs an accelerator.
+    (SRT + "lora.*", r"pin_memory=True", "pin_memory=False"),
+    (SRT + "lora.layers", r"\.pin_memory\(\)", ""),
+    # LoRA: tuned block sizes are looked up by the GPU's name.
+    ("sglang.*.lora_tuning_config", r"get_device_name\(\)\.", '"cpu".'),
     # Seeded sampling prefers a compiled kernel on a CPU.
     ("sglang.*.murmur_hash", r'if device\.type == "cpu":', "if False:"),
     # Hybrid: the radix cache's extra buffer is refused by device.

@@ -1,7 +1,6 @@
 """DDTree's flags and refusals, against each release's real ServerArgs and check_server_args."""
 
 import pytest
-
 from tests.support.arguments import examine_all, write_configs
 from tests.support.launch import RELEASES, runtime
 
@@ -49,7 +48,7 @@ REFUSED = {
     "dense --pp-size 2": ("pipeline parallelism", "Pass --pp-size 1"),
     "dense --disaggregation-mode prefill": ("disaggregation", "--disaggregation-mode null"),
     "dense --speculative-accept-threshold-acc 0.5": ("lossy", "threshold-acc 1.0"),
-    "dense --enable-lora": ("LoRA (--enable-lora)", "Drop the flag"),
+    "dense --enable-lora --speculative-ddtree-schedule 2:16": ("With LoRA", "Drop the flag"),
     "dense --enable-hierarchical-cache": ("--enable-hierarchical-cache", "Drop the flag"),
     "dense SGLANG_SIMULATE_ACC_LEN=3": ("SGLANG_SIMULATE_ACC_LEN", "Unset"),
     "dense SGLANG_USE_HND_KVCACHE=1": ("SGLANG_USE_HND_KVCACHE", "Unset"),

@@ -67,6 +67,9 @@ def resolve_ddtree_args(server_args: ServerArgs) -> None:
         )
         sizes = ("--speculative-dflash-block-size", "--speculative-num-draft-tokens")
         raise_refusals([Refusal(message, dict.fromkeys(sizes))])
+    if startup.uses_lora() and startup.args.speculative_ddtree_schedule.lower() == AUTO:
+        # LoRA allows one width. At the chain's, a step costs what DFLASH's does.
+        startup.declare(speculative_ddtree_schedule=f"*:{block_size - 1}")
     schedule = _schedule(startup, block_size)
     startup.declare(
         speculative_dflash_block_size=block_size,

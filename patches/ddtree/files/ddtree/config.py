@@ -45,6 +45,10 @@ class Startup:
         """False for SGLang's placeholder paths, for which it resolves very little."""
         return self.args.model_path.lower() not in ("none", "dummy")
 
+    def uses_lora(self) -> bool:
+        enabled = self.args.enable_lora
+        return bool(self.args.lora_paths if enabled is None else enabled)
+
     def target_config(self) -> ModelConfig:
         return arguments.target_model_config(self._server_args)
 

@@ -33,8 +33,6 @@ FEATURES = (
     Feature("speculative_use_block_verification", "block verification"),
     Feature("speculative_accept_threshold_single", "lossy acceptance", (1.0,)),
     Feature("speculative_accept_threshold_acc", "lossy acceptance", (1.0,)),
-    Feature("lora_paths", "LoRA", ([], {})),
-    Feature("enable_lora", "LoRA"),
     Feature("enable_watermark", "watermarking"),
     Feature("enable_strict_thinking", "strict thinking, which is a grammar"),
     Feature("enable_return_aux_hidden_states", "returning hidden states"),

@@ -13,7 +13,7 @@ from .command_line import USE_DFLASH, Refusal, flag_of
 from .drafters import drafter_refusals
 from .features import FEATURES, SWITCHES
 from .flags import TREE_BACKENDS
-from .schedule import MAX_BUDGET, parse_schedule
+from .schedule import AUTO, CHAIN, FIXED, MAX_BUDGET, parse_schedule
 from .settings import Recurrence
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def all_refusals(startup: Startup) -> list[Refusal]:
     found = [
         *flag_refusals(startup.args),
         *feature_refusals(startup),
+        *lora_refusals(startup),
         *environment_refusals(),
     ]
     if startup.has_model():
@@ -78,6 +79,19 @@ def feature_refusals(startup: Startup) -> Iterator[Refusal]:
         served = feature.served[0] if feature.served else None
         fix = str(served) if type(served) in (int, float, str) else None
         yield _unserved(f"{feature.name} ({given})", flag, fix)
+
+
+def lora_refusals(startup: Startup) -> Iterator[Refusal]:
+    """SGLang keeps one set of LoRA buffers for CUDA graphs, at one verify width."""
+    text = startup.args.speculative_ddtree_schedule.strip().lower()
+    one_width = text in (AUTO, FIXED, CHAIN) or (text[:1] == "*" and "," not in text)
+    if startup.uses_lora() and not one_width:
+        flag = "--speculative-ddtree-schedule"
+        yield Refusal(
+            f"With LoRA, DDTREE verifies one tree size at any load, and {flag} {text} "
+            "has several. Drop the flag, or pass one budget, as in '*:15'.",
+            {flag: None},
+        )
 
 
 def environment_refusals() -> Iterator[Refusal]:

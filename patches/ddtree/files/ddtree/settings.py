@@ -43,6 +43,8 @@ class StartupArgs(Protocol):
     decrypted_draft_config_file: str | None
     enable_deterministic_inference: bool
     enable_mixed_chunk: bool
+    enable_lora: bool | None
+    lora_paths: object
     mamba_track_interval: int
     speculative_algorithm: str | None
     speculative_attention_mode: str
