@@ -94,7 +94,8 @@ def convolve_reference(
     `conv_states` is [B, C, T - 1]. Each node shifts its input into its parent's window.
     """
     width = parents.shape[1]
-    outputs, windows = [], []
+    outputs = []
+    windows: list[torch.Tensor] = []
     for row, parent in enumerate(parents.flatten().tolist()):
         before = (
             conv_states[row // width]
