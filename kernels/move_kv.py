@@ -12,7 +12,7 @@ _WORDS = {4: tl.int32, 2: tl.int16, 1: tl.int8}
 
 
 @triton.jit(
-    do_not_specialize=["width", "columns"],
+    do_not_specialize=["buffers", "width", "columns"],
     do_not_specialize_on_alignment=["slots", "window_slots"],
 )
 def move_kv_kernel(  # type: ignore[no-untyped-def]
@@ -106,7 +106,9 @@ class KVMover:
             )
         batch, columns = path.shape
         count = len(self._buffers)
-        block = tiling.columns_per_tile(self._longest, 512)
+        block = (
+            512  # For any cache, so that a stand-in for it compiles the same kernel.
+        )
         step = tiling.rows_per_program(count, block)
         slots = slots.contiguous()
         move_kv_kernel[batch, triton.cdiv(count, step), triton.cdiv(self._longest, block)](

@@ -48,11 +48,5 @@ FAULTS = (
         "Layout(positions.copy_((prefix_lens[:, None] + torch.arange(width).to(positions))"
         ".view(-1)), mask.tensor,",
     ),
-    Fault(
-        "state",
-        "hybrid",
-        "layout.py",
-        _LAYOUT,
-        "Layout(positions, mask.tensor, next_token, next_sibling.fill_(-1),",
-    ),
+    Fault("state", "hybrid", "layout.py", "self.recurrence.follow(tree)", "pass"),
 )

@@ -142,7 +142,7 @@ class Shape:
             },
         }
 
-    def gib_needed(self, batch: int, tokens: int, rows: int) -> float:
+    def gib_needed(self, batch: int, tokens: int, rows: int, *, tree: bool = False) -> float:
         """An estimate for a server of `batch` requests that verifies `rows` tokens of each."""
         full = self._layer_types().count("full_attention")
         kv = full * self.kv_heads * self.head_dim
@@ -150,7 +150,9 @@ class Shape:
         value_heads = self.linear_heads[1] if self.linear_heads else 0
         state = (self.layers - full) * value_heads * self.linear_dim**2 * 4 * 1.02
         # SGLang keeps a state for each verified row, and one request's worth for padding.
-        states = state * (batch + 1) * (rows + 1)
+        # A tree of up to 64 nodes keeps under 2% of one for each.
+        per_row = 0.02 if tree and rows <= 64 else 1
+        states = state * (batch + 1) * (rows * per_row + 1)
         logits = 3 * batch * rows * self.vocab * 4
         return self.weights_gib + (4 * kv * tokens + states + logits) / GIB
 

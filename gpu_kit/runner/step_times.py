@@ -63,9 +63,11 @@ class Sweep:
     def fitted(self, gib: float) -> Sweep:
         """Without the points for which the card has no room, the smallest loads first."""
         kept: tuple[tuple[int, int], ...] = ()
+        tree = isinstance(self.method, int)
         for point in sorted(self.points):
             wider = replace(self, points=(*kept, point))
-            if self.shape.gib_needed(wider.batch, wider.tokens, self.rows) + RESERVE_GIB <= gib:
+            needed = self.shape.gib_needed(wider.batch, wider.tokens, self.rows, tree=tree)
+            if needed + RESERVE_GIB <= gib:
                 kept = wider.points
         return replace(self, points=kept)
 
@@ -104,7 +106,7 @@ def plan(device: str, long: bool) -> list[Sweep]:
         sweeps += _sweeps(DENSE.toy(), [5], [1, 2], [12], steps)
     elif long:
         loads = ([1, 4, 16, 64], [1024, 8192, 32768], Steps(8, 60, 5))
-        sweeps = _sweeps(HYBRID, [16, 32, 64], *loads)
+        sweeps = _sweeps(HYBRID, [15, 31, 63], *loads)
         sweeps += _sweeps(DENSE, [16, 32, 64, 128, 256, 1024], *loads)
     else:
         steps = Steps(5, 20, 3)

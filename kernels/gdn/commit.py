@@ -14,6 +14,12 @@ from .factors import Factors
 
 
 @triton.jit
+def _index(words, request, wide):  # type: ignore[no-untyped-def]
+    """An int32, or if the lowest bit of `wide` is set, the low word of an int64."""
+    return tl.load(words + (request << (wide & 1))).to(tl.int64)
+
+
+@triton.jit
 def _advance(  # type: ignore[no-untyped-def]
     state, keys, updates, log_decays, line, first, column, lane,
     H: tl.constexpr, K: tl.constexpr, HV: tl.constexpr, DV: tl.constexpr, STEPS: tl.constexpr,
@@ -50,7 +56,7 @@ def _shift(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(
-    do_not_specialize=["width"],
+    do_not_specialize=["width", "wide"],
     do_not_specialize_on_alignment=[
         "slots",
         "nodes",
@@ -60,7 +66,7 @@ def _shift(  # type: ignore[no-untyped-def]
 )
 def commit_kernel(  # type: ignore[no-untyped-def]
     conv_states, states, inputs, keys, updates, log_decays, ancestors,
-    slots, nodes, checkpoint_slots, checkpoint_nodes, width, rows, channels,
+    slots, nodes, checkpoint_slots, checkpoint_nodes, wide, width, rows, channels,
     conv_layer_stride, conv_slot_stride, channel_stride, tap_stride, layer_stride, slot_stride,
     H: tl.constexpr, K: tl.constexpr, HV: tl.constexpr, DV: tl.constexpr,
     TAPS: tl.constexpr, STEPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
@@ -68,7 +74,7 @@ def commit_kernel(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     tile, layer = tl.program_id(0), tl.program_id(1).to(tl.int64)
     request = tl.program_id(2).to(tl.int64)
-    slot, node = tl.load(slots + request).to(tl.int64), tl.load(nodes + request)
+    slot, node = _index(slots, request, wide), _index(nodes, request, wide >> 1)
     if (slot < 0) | (node < 0):
         return
     tree = ancestors + request * width * STEPS
@@ -98,8 +104,8 @@ def commit_kernel(  # type: ignore[no-untyped-def]
     inputs += channel
 
     if checkpoint_slots is not None:
-        target = tl.load(checkpoint_slots + request).to(tl.int64)
-        marked = tl.load(checkpoint_nodes + request)
+        target = _index(checkpoint_slots, request, wide >> 2)
+        marked = _index(checkpoint_nodes, request, wide >> 3)
         if (target >= 0) & (marked >= 0):
             path = tree + marked * STEPS
             saved = _advance(
@@ -175,10 +181,15 @@ def commit(
     _, _, channels, window = conv_states.shape
     block_v = max(16, tiling.columns_per_tile(value_size, 32))
     tiles = heads * triton.cdiv(value_size, block_v)
+    # SGLang's paths differ in which of these are int64. Read as words, they share one kernel.
     indices = (slots, nodes, checkpoint_slots, checkpoint_nodes)
+    words = (None if x is None else x.contiguous().view(torch.int32) for x in indices)
+    wide = sum(
+        1 << i for i, x in enumerate(indices) if x is not None and x.element_size() == 8
+    )
     commit_kernel[tiles, layers, len(nodes)](
         conv_states, states, *factors, ancestors,
-        *(None if x is None else x.contiguous() for x in indices),
+        *words, wide,
         ancestors.shape[1], factors.inputs.shape[1], channels,
         *conv_states.stride(), *states.stride()[:2],
         H=factors.keys.shape[2], K=key_size, HV=heads, DV=value_size,

@@ -200,8 +200,8 @@ def verify(
     a, b = (x if x.stride(1) == 1 else x.contiguous() for x in (gates.a, gates.b))
     outputs = qkv.new_empty((len(qkv), heads, value_size))
     nodes = max(16, triton.next_power_of_2(width))
-    block_k = max(16, tiling.columns_per_tile(key_size, 32))
     # The largest tiles that leave nothing spilled.
+    block_k = max(16, tiling.columns_per_tile(key_size, 16 if nodes == 64 else 32))
     block_v = max(16, tiling.columns_per_tile(value_size, 32 if nodes == 64 else 64))
     verify_kernel[len(qkv) // width, heads, triton.cdiv(value_size, block_v)](
         qkv.contiguous(), a, b, gates.A_log, gates.dt_bias, states, slots, ancestors, outputs,

@@ -19,6 +19,7 @@ from .. import (
     walk,
 )
 from ..gdn.ancestors import MAX_WIDTH
+from . import attention
 from .inputs import Inputs
 from .recurrent import QWEN_27B, Heads, Layers
 
@@ -99,6 +100,19 @@ def check_gated_delta_net(inputs: Inputs, size: Size) -> None:
         return
     for state_dtype in (torch.float32, torch.bfloat16):
         Layers(inputs, trees, QWEN_27B, torch.bfloat16, state_dtype).check()
+
+
+def check_attention(inputs: Inputs, size: Size) -> None:
+    """With a real model's heads and long prefixes, except under the interpreter."""
+    trees = inputs.tree(2, size.depth, min(size.budget, 257))
+    if inputs.device == "cpu":
+        attention.TreeAttention(
+            inputs, trees, [9, 2], attention.Heads(2, 1, 16)
+        ).check()
+    else:
+        attention.TreeAttention(
+            inputs, trees, [9_001, 70], attention.QWEN_27B, torch.bfloat16
+        ).check()
 
 
 def check_layout(inputs: Inputs, size: Size) -> None:
@@ -228,6 +242,7 @@ CHECKS: dict[str, Callable[[Inputs, Size], None]] = {
     "layout": check_layout,
     "mask buffer": check_mask_buffer,
     "packed mask": check_pack_mask,
+    "attention": check_attention,
     "walk": check_walk,
     "move KV": check_move_kv,
     "penalties": check_penalties,

@@ -1,7 +1,7 @@
 """A whole step captured in a graph, then replayed on new inputs.
 
-Capture fails if any kernel's wrapper synchronizes with the device. A replay is wrong if a wrapper reads
-a tensor's value on the host, or writes anywhere but in place.
+Capture fails if any kernel's wrapper synchronizes with the device. A replay is wrong if a wrapper
+reads a tensor's value on the host, or writes anywhere but in place.
 """
 
 from collections.abc import Callable

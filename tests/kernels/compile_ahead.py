@@ -17,7 +17,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernels import layout, move_kv, pack_mask, pair_tree, penalties, sample, top_k, tree, walk
+from kernels import (
+    attention,
+    layout,
+    move_kv,
+    pack_mask,
+    pair_tree,
+    penalties,
+    sample,
+    top_k,
+    tree,
+    walk,
+)
 from kernels.gdn import ancestors, commit, conv, factors, verify
 
 ARCHITECTURES = (86, 90, 120)
@@ -80,6 +91,10 @@ def launch_everything(budget):
     layout.write_layout(trees, empty(BATCH), positions=outputs["positions"])  # As the chain does.
     starts = empty(BATCH + 1, dtype=torch.int32)
     pack_mask.pack_mask(mask, starts, width, empty(1 << 30, dtype=torch.uint8), starts)
+
+    q, kv = (empty(BATCH * width, heads, 256, dtype=torch.bfloat16) for heads in (24, 4))
+    prefix = attention.Prefix(kv, kv, starts, empty(1 << 20))
+    attention.attend(q, kv, kv, prefix, mask, empty(BATCH), 0.0625, q)
 
     logits = empty(BATCH * width, VOCAB, dtype=torch.float32)
     tables = penalties.Penalties(

@@ -9,6 +9,7 @@ FLAGS = (
     ("topk_cap", "Optional[int]", "TOPK_CAP_HELP", "None"),
     ("schedule", "str", "SCHEDULE_HELP", '"auto"'),
     ("attention_backend", "Optional[str]", "BACKEND_HELP", "None"),
+    ("state_per_node", "bool", "STATE_PER_NODE_HELP", "False"),
     ("allow_hybrid_unsafe", "bool", "UNSAFE_HELP", "False"),
 )
 

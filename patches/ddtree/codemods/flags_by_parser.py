@@ -9,6 +9,7 @@ speculative_ddtree_budget: int = 64
 speculative_ddtree_topk_cap: Optional[int] = None
 speculative_ddtree_schedule: str = "auto"
 speculative_ddtree_attention_backend: Optional[str] = None
+speculative_ddtree_state_per_node: bool = False
 speculative_ddtree_allow_hybrid_unsafe: bool = False
 """
 
@@ -36,6 +37,11 @@ parser.add_argument(
     type=str,
     help=ddtree_flags.BACKEND_HELP,
     default=ServerArgs.speculative_ddtree_attention_backend,
+)
+parser.add_argument(
+    "--speculative-ddtree-state-per-node",
+    action="store_true",
+    help=ddtree_flags.STATE_PER_NODE_HELP,
 )
 parser.add_argument(
     "--speculative-ddtree-allow-hybrid-unsafe",

@@ -9,8 +9,6 @@ STAGES = """
 ddtree_stages: tuple[Stage, ...] = ()
 """
 
-NODE_STATES = "total_rest_memory -= extra_node_state_gb(self)"
-
 POOL_WIDTH = "pool_width = node_state_width(\n    self,\n    max_num_reqs,\n    {},\n)"
 
 DRAFT_BLOCK = """
@@ -36,9 +34,9 @@ def apply(tree: Tree) -> None:
     add_sorted_import(tree, backend, f"{PACKAGE}.stages", "at_narrowest_width, for_each_tier")
     add_sorted_import(tree, backend, f"{PACKAGE}.tiers", "Stage")
 
-    mamba_memory = tree.find_function("ModelRunnerKVCacheMixin.handle_max_mamba_cache")
-    mamba_memory.prepend(NODE_STATES)
-    mamba_memory.add_decorator("at_narrowest_width")
+    sizing = "self.handle_max_mamba_cache(rest_memory)"
+    profile = tree.find_function("ModelRunnerKVCacheMixin._profile_available_bytes")
+    profile.replace(sizing, "size_state_pool(self, rest_memory)")
 
     pools = tree.find_function("ModelRunnerKVCacheMixin._init_pools")
     pools.insert_after("extra_max_context_len = ...", DRAFT_BLOCK)
@@ -55,8 +53,7 @@ def apply(tree: Tree) -> None:
         lambda call: with_values(call, {width: "pool_width"}),
         keyword="speculative_num_draft_tokens",
     )
-    add_sorted_import(tree, pools, f"{PACKAGE}.memory", "extra_node_state_gb, node_state_width")
-    add_sorted_import(tree, pools, f"{PACKAGE}.stages", "at_narrowest_width")
+    add_sorted_import(tree, pools, f"{PACKAGE}.memory", "node_state_width, size_state_pool")
 
     reserve = tree.find_function("ScheduleBatch.new_tokens_required_next_decode")
     reserve.insert_after("spec_tokens = server_args.speculative_num_draft_tokens", RESERVE)

@@ -1,16 +1,34 @@
-"""Set memory aside for as many node states as the schedule needs."""
+"""Price a hybrid model's verify steps by the schedule."""
 
 from patchkit.codemods import Tree
 
 from .editing import PACKAGE, add_sorted_import
 
-WIDTH = "(...).speculative_num_draft_tokens"
-PRICE = "total_rest_memory -= extra_state_gb(self.mambaish_config)"
+TUPLES = "_linear_lossless_verify_enabled"
+NO_TUPLES = """
+if not can_use_compact_chain():
+    return False
+"""
+SIZE = """
+rest_memory = size_state_pool(
+    self.{sizing},
+    rest_memory,
+    self.mambaish_config,
+    self._calculate_mamba_ratio(),{compact}
+)
+"""
 
 
 def apply(tree: Tree) -> None:
-    budget = tree.find_function(containing=f"D = {WIDTH}", file="*kv_cache*")
-    budget.prepend(PRICE)
-    # One in each of the three ways to size the pool, and one in an assertion.
-    budget.replace(WIDTH, "priced_width(__old__)", count=4)
-    add_sorted_import(tree, budget, f"{PACKAGE}.memory", "extra_state_gb, priced_width")
+    sizing = "_handle_max_mamba_cache"
+    if not tree.has(f"*.{sizing}", file="*kv_cache*"):
+        sizing = sizing.lstrip("_")
+    call = f"rest_memory = self.{sizing}(rest_memory)"
+    profile = tree.find_function(containing=call, file="*kv_cache*")
+    names, compact = "size_state_pool", ""
+    if tree.has(f"*.{TUPLES}", file=profile.path):
+        tree.find_function(f"*.{TUPLES}", file=profile.path).prepend(NO_TUPLES)
+        names += ", can_use_compact_chain"
+        compact = f"\n    compact_chain=self.{TUPLES}(),"
+    profile.replace_statement(call, SIZE.format(sizing=sizing, compact=compact))
+    add_sorted_import(tree, profile, f"{PACKAGE}.memory", names)

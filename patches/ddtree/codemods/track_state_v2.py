@@ -1,17 +1,18 @@
-"""Point a tree's step at the slots where the radix cache wants its next checkpoint."""
+"""Point DDTree's steps at the slots where the radix cache wants its next checkpoint."""
 
 from patchkit.codemods import Tree
 
 from .editing import batch_parameter
 
 TRACK = """
-from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
+if self.model_runner.spec_algorithm.is_ddtree():
+    from sglang.srt.speculative.spec_utils import prepare_mamba_track_for_verify
 
-prepare_mamba_track_for_verify({batch})
+    prepare_mamba_track_for_verify({batch})
 """
 
 
 def apply(tree: Tree) -> None:
     forward = tree.find_function("DFlashWorkerV2.forward_batch_generation")
-    build = "verify_input = self._build_ddtree_verify_input(...)"
+    build = "verify_input = DFlashVerifyInput(...)"
     forward.insert_before(build, TRACK.format(batch=batch_parameter(forward)))

@@ -13,7 +13,7 @@ from patchkit.launch.sweep import Arm, Comparison, Json, Request, Sweep
 from . import models, server_flags
 from .replies import judge_tokens, request, tolerance_on
 
-BUDGETS = (16, 32, 64)
+BUDGETS = (15, 31, 63)
 MAX_BUDGET = 1024
 PROMPTS = 8
 STATES_WITH_CACHE = 5  # Recurrent states that SGLang sets aside for a request, at most.

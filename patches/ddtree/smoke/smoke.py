@@ -18,6 +18,8 @@ from .replies import Json, Verdict, judge, request, send, tolerance_on, tree_cou
 from .server_flags import NO_RADIX_CACHE
 
 BUDGET = "--speculative-ddtree-budget"
+# `auto` would choose tiers by their timings, and a test must not depend on those.
+PINNED = ["--speculative-ddtree-schedule", "fixed"]
 
 
 def _is_full(launch: Launch) -> bool:
@@ -38,7 +40,13 @@ def _size(launch: Launch) -> tuple[int, int]:
 def prepare(launch: Launch) -> Setup:
     full = _is_full(launch)
     chosen = models.choose(launch, *_size(launch), default="hybrid" if full else "dense")
-    flags = [*chosen.flags("DDTREE"), BUDGET, "16", *server_flags.for_model(launch, chosen)]
+    flags = [
+        *chosen.flags("DDTREE"),
+        BUDGET,
+        "16",
+        *PINNED,
+        *server_flags.for_model(launch, chosen),
+    ]
     flags += server_flags.for_radix_cache(launch, chosen, wanted=full)
     # Without the radix cache, a hybrid model needs no other flag on any release.
     tree = [*chosen.flags("DDTREE"), NO_RADIX_CACHE]

@@ -48,6 +48,12 @@ EDITS = (
     # Plain Triton kernels that are launched only for a list of known devices.
     ("sglang.*.cache_locs", r"if _is_cuda or _is_hip", "if True or _is_hip"),
     (SRT + "speculative.eagle_info_v2", r"if _is_cuda or _is_hip", "if True or _is_hip"),
+    # Two ranks: DFlash's draft head gathers through an operator that only CUDA has.
+    (
+        SRT + "distributed.parallel_state",
+        r"(def all_gather_into_tensor\(self.*\n\s+if )",
+        r"\1True or ",
+    ),
     # A grammar's mask is refused on a CPU before 0.5.18, though its kernel is plain Triton.
     (SRT + "constrained.xgrammar_backend", r'in \{"cuda", ', 'in {"cpu", "cuda", '),
     (SRT + "constrained.xgrammar_backend", r"pin_memory=True", "pin_memory=False"),

@@ -1,6 +1,7 @@
 """Each codemod of the arguments, before and after."""
 
 import pytest
+
 from patchkit import series
 from patchkit.codemods import assert_codemod, sample_tree
 from patchkit.errors import DoesNotFit
@@ -73,6 +74,7 @@ def test_plain_fields_get_a_parser_entry_each():
         "budget: int = 64": "budget",
         "topk_cap: Optional[int] = None": "topk-cap",
         'schedule: str = "auto"': "schedule",
+        "state_per_node: bool = False": "state-per-node",
         "allow_hybrid_unsafe: bool = False": "allow-hybrid-unsafe",
     }.items():
         assert server_args.count(f"speculative_ddtree_{field}") == 1
@@ -86,7 +88,7 @@ def test_annotated_fields_go_to_whichever_class_holds_the_block_size(name, more)
     codemod(f"flags_by_{name}")(tree)
     spec = tree.find_class("Spec")
     assert spec.count(f"speculative_ddtree_budget: A[int, ddtree_flags.BUDGET_HELP{more}] = 64")
-    assert len(spec.node.body) == 6
+    assert len(spec.node.body) == 7
 
 
 HOOKS = "from sglang.srt.speculative.ddtree.args import prepare_ddtree_args, resolve_ddtree_args"

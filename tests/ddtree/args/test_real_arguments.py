@@ -7,25 +7,26 @@ from tests.support.launch import RELEASES, runtime
 pytestmark = pytest.mark.launch
 
 FIELDS = ("num_draft_tokens", "dflash_block_size", "ddtree_schedule", "eagle_topk", "algorithm")
-DENSE = "4:64,8:32,16:16"
+DENSE = "auto:8:63,16:31,32:15"
 NO_CACHE = "--disable-radix-cache"
 
 # Model and flags -> the slots reserved a step, the drafter's block and the schedule.
 ACCEPTED = {
-    "dense": (65, 8, DENSE),
-    "dense --speculative-ddtree-budget 1024": (1025, 8, f"1:1024,2:128,{DENSE}"),
-    "dense --speculative-ddtree-budget 3 --speculative-ddtree-topk-cap 1": (8, 8, "16:3"),
+    "dense": (64, 8, DENSE),
+    "dense --speculative-ddtree-budget 1024": (1024, 8, f"auto:2:1023,4:127,{DENSE[5:]}"),
+    "dense --speculative-ddtree-budget 3 --speculative-ddtree-topk-cap 1": (8, 8, "auto:32:3"),
     "dense --speculative-ddtree-schedule fixed": (65, 8, "*:64"),
     "dense --speculative-ddtree-schedule 2:100,4:8": (65, 8, "2:64,4:8"),
-    "dense --speculative-dflash-block-size 4": (65, 4, DENSE),
-    "dense --speculative-num-draft-tokens 4": (65, 4, DENSE),
-    "dense --speculative-num-draft-tokens 65 --speculative-dflash-block-size 8": (65, 8, DENSE),
-    "dense --page-size 16 --tp-size 2": (65, 8, DENSE),
-    "dense --enable-mixed-chunk": (65, 8, DENSE),
-    "dense --attention-backend torch_native": (65, 8, DENSE),
-    "sliding --attention-backend flashinfer": (65, 8, DENSE),
-    "sliding": (65, 8, DENSE),
-    f"hybrid {NO_CACHE}": (17, 8, "4:16"),
+    "dense --speculative-dflash-block-size 4": (64, 4, DENSE),
+    "dense --speculative-num-draft-tokens 4": (64, 4, DENSE),
+    "dense --speculative-num-draft-tokens 64 --speculative-dflash-block-size 8": (64, 8, DENSE),
+    "dense --page-size 16 --tp-size 2": (64, 8, DENSE),
+    "dense --enable-mixed-chunk": (64, 8, DENSE),
+    "dense --attention-backend torch_native": (64, 8, DENSE),
+    "sliding --attention-backend flashinfer": (64, 8, DENSE),
+    "sliding": (64, 8, DENSE),
+    f"hybrid {NO_CACHE}": (64, 8, "auto:4:63,8:31,32:15"),
+    f"hybrid {NO_CACHE} --speculative-ddtree-state-per-node": (17, 8, "4:16"),
     f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed": (65, 8, "*:64"),
     f"mamba2 {NO_CACHE} --speculative-ddtree-allow-hybrid-unsafe": (17, 8, "4:16"),
 }
@@ -120,8 +121,9 @@ def test_only_the_unsafe_flag_warns_of_different_output(outcomes):
 
 
 def test_only_a_wide_tree_on_a_hybrid_model_warns_of_a_slow_compile(outcomes):
-    warned = [name for name, found in outcomes.items() if "to compile" in str(found["warnings"])]
-    assert warned == [f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed"]
+    for words in ("to compile", "--speculative-ddtree-budget 63 avoids"):
+        warned = [name for name, found in outcomes.items() if words in str(found["warnings"])]
+        assert warned == [f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed"]
 
 
 def test_other_servers_are_resolved_as_in_stock_sglang(outcomes):

@@ -4,6 +4,7 @@ import re
 from types import SimpleNamespace
 
 import pytest
+
 from tests.support.launch import CHECKOUT, RELEASES, stock_tree
 from tests.support.tree_step import common
 

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from tests.support.tree_step import common
 
-parse_schedule = common("schedule").parse_schedule
+schedules_module = common("schedule")
+parse_schedule = schedules_module.parse_schedule
 
 
 def budgets(text, sizes, ceiling=64, block_size=16, **options):
@@ -18,19 +19,52 @@ def schedules(draw):
     widths = draw(st.lists(st.integers(1, 1024), min_size=len(sizes), max_size=len(sizes)))
     entries = zip(sizes, sorted(widths, reverse=True), strict=True)
     listed = ",".join(f"{size}:{budget}" for size, budget in entries)
-    text = draw(st.sampled_from([listed, f"{listed},*:1", "auto", "fixed", "chain"]))
+    text = draw(
+        st.sampled_from([listed, f"{listed},*:1", f"auto:{listed}", "auto", "fixed", "chain"])
+    )
     limits = {"ceiling": draw(st.integers(1, 1024)), "block_size": draw(st.integers(2, 32))}
-    return parse_schedule(text, hybrid=draw(st.booleans()), **limits), limits
+    return parse_schedule(text, **limits), limits
 
 
-def test_a_dense_model_starts_at_the_ceiling_and_ends_at_the_chain():
-    sizes = [1, 4, 5, 8, 9, 16, 17, 500]
-    assert budgets("auto", sizes) == [64, 64, 32, 32, 16, 16, "chain", "chain"]
-    assert budgets("auto", [1, 2, 3], ceiling=1024) == [1024, 128, 64]
+def first_budgets(schedule, sizes):
+    return ["chain" if tier.chain else tier.budget for tier in map(schedule.first_tier_for, sizes)]
 
 
-def test_a_hybrid_model_starts_at_16_and_runs_the_chain_by_eight_requests():
-    assert budgets("auto", [1, 4, 5, 8], hybrid=True) == [16, 16, "chain", "chain"]
+def test_auto_starts_a_dense_model_at_widths_that_fill_tiles_and_may_try_twice_the_batch():
+    schedule = parse_schedule("auto", ceiling=64, block_size=16)
+    assert first_budgets(schedule, [1, 4, 5, 8, 9, 16, 17]) == [63, 63, 31, 31, 15, 15, "chain"]
+    assert budgets("auto", [8, 9, 16, 17, 32, 33]) == [63, 31, 31, 15, 15, "chain"]
+    assert budgets("auto", [1, 3, 5], ceiling=1024) == [1023, 127, 63]
+    assert budgets("auto", [1], ceiling=9) == [9]
+
+
+def test_auto_starts_a_hybrid_model_at_63():
+    auto = f"auto:{schedules_module.HYBRID_TIERS}"
+    schedule = parse_schedule("auto", ceiling=1024, block_size=16, auto=auto)
+    assert first_budgets(schedule, [1, 2, 3, 5, 17]) == [63, 63, 31, 15, "chain"]
+
+
+def test_a_measured_list_keeps_its_budgets_and_can_always_fall_back_to_the_chain():
+    schedule = parse_schedule("AUTO:2:64,*:16", ceiling=64, block_size=16)
+    assert [(tier.budget, tier.chain) for tier in schedule.tiers] == [(64, 0), (16, 0), (15, 1)]
+    assert [schedule.batches_of(tier, 9)[-1] for tier in schedule.tiers] == [2, 9, 9]
+
+
+@given(schedules())
+def test_a_pinned_schedule_keeps_every_batch_in_its_first_tier(drawn):
+    schedule, limits = drawn
+    pinned = parse_schedule(str(schedule.pinned()), **limits)
+    assert not pinned.measured
+    assert first_budgets(pinned, range(1, 50)) == first_budgets(schedule, range(1, 50))
+
+
+@given(schedules(), st.integers(1, 50))
+def test_every_batch_has_graphs_in_the_tiers_that_it_can_run_in(drawn, requests):
+    schedule, _ = drawn
+    for size in range(1, requests + 1):
+        holders = [tier for tier in schedule.tiers if size in schedule.batches_of(tier, requests)]
+        widest = schedule.tiers.index(schedule.tier_for(size))
+        assert holders == list(schedule.tiers[widest : None if schedule.measured else widest + 1])
 
 
 def test_the_named_schedules_ignore_the_load():

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from patchkit.remote.cpu_shim.hooks import after_import
 
 SWITCHES = Path(os.environ["DDTREE_PROBE_SWITCHES"])
-latest = SimpleNamespace(tree=None)
+latest = SimpleNamespace(tree=None, worker=None)
 
 
 def is_on(probe):
@@ -21,7 +21,7 @@ def watch_worker(module):
     forward = module.DDTreeWorker.forward_batch_generation
 
     def watched(self, batch, *args, **kwargs):
-        prefill = batch.forward_mode.is_extend()
+        latest.worker, prefill = self, batch.forward_mode.is_extend()
         result = forward(self, batch, *args, **kwargs)
         runner = self.draft_model_runner
         if prefill and is_on("dump-draft-keys"):
@@ -51,17 +51,35 @@ def watch_walk(module):
 
 
 def watch_layout(module):
+    from sglang.srt.speculative.ddtree.kernels.gdn.ancestors import chain_ancestors
+
     write = module.TreeLayout.write
 
     def watched(self, *args, **kwargs):
         layout = write(self, *args, **kwargs)
         if is_on("state-follows-the-chain"):
+            if self.recurrence is not None:
+                table = self.recurrence._ancestors
+                table.copy_(chain_ancestors(*table.shape[:2], 15, "cpu"))
             layout.next_sibling.fill_(-1)
             layout.next_token.copy_(layout.next_token.fill_(1).cumsum(1))
             layout.next_token[:, -1] = -1
         return layout
 
     module.TreeLayout.write = watched
+
+
+def pin_tiers(module):
+    """Under `auto`, exactness tests get the widest tier that holds their batch."""
+    choose = module.TierChooser.choose
+
+    def pinned(self, lengths, **options):
+        if is_on("measure"):
+            return choose(self, lengths, **options)
+        self._running.clear()
+        return self._schedule.tier_for(len(lengths))
+
+    module.TierChooser.choose = pinned
 
 
 def watch_grammar(module):
@@ -103,7 +121,8 @@ def watch_state_commit(module):
     commit = backend.update_mamba_state_after_mtp_verify
 
     def watched(*args, **kwargs):
-        if is_on("count-costs"):  # The test below reads a tensor, which would count as a wait.
+        # The test below reads a tensor, which would count as a wait.
+        if is_on("count-costs") or not latest.worker.verifies_trees:
             return commit(*args, **kwargs)
         call = inspect.signature(commit).bind(*args, **kwargs)
         last_node = list(call.arguments)[1]  # Its name differs between releases.
@@ -127,6 +146,7 @@ def split_heads_as_on_a_gpu(module):
 if "SGLANG_CPU_OMP_THREADS_BIND" in os.environ:
     after_import("sglang.srt.configs.update_config", split_heads_as_on_a_gpu)
 after_import("sglang.srt.speculative.ddtree.worker", watch_worker)
+after_import("sglang.srt.speculative.ddtree.chooser", pin_tiers)
 after_import("sglang.srt.speculative.ddtree.report", watch_walk)
 after_import("sglang.srt.speculative.ddtree.compat.acceptor", watch_grammar)
 after_import("sglang.srt.speculative.ddtree.layout", watch_layout)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
 from patches.ddtree.smoke.models import toy_pair, toy_prompt
 from patches.ddtree.smoke.plain import Plain, by_prefill, plain_decoding
 from patches.ddtree.smoke.replies import FLOAT32, judge, request, send, tree_counters
@@ -19,6 +20,11 @@ PROBES = Path(__file__).with_name("probes.py")
 
 def greedy(seed, tokens=14, **sampling):
     return request(toy_prompt(seed), tokens, **sampling)
+
+
+def silent(one):
+    """Without log-probabilities, for which most releases would leave DFlash's own step."""
+    return one | {"return_logprob": False, "top_logprobs_num": 0}
 
 
 @dataclass

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+
 from patches.ddtree.smoke.toys.vocabulary import PIECES
 from tests.ddtree.server.rig import greedy, running
 

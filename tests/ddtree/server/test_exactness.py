@@ -8,7 +8,7 @@ import re
 import time
 
 import pytest
-from patches.ddtree.smoke.models import toy_prompt
+
 from patches.ddtree.smoke.replies import request
 from patches.ddtree.smoke.toys.vocabulary import PIECES
 from patchkit.launch.server import LaunchFailed, Rejected
@@ -17,12 +17,15 @@ from tests.ddtree.server.scenarios import memory
 from tests.ddtree.server.scenarios.decoding import Endings, Greedy, Logprobs
 from tests.ddtree.server.scenarios.memory import Caches, Pressure
 from tests.ddtree.server.scenarios.penalties import Penalties
+from tests.ddtree.server.scenarios.recurrent import Checkpoints, RecurrentState
 from tests.ddtree.server.scenarios.sampling import Sampling, Seeds
+from tests.ddtree.server.scenarios.tiers import MeasuredBudget, StockStep
 
 pytestmark = pytest.mark.launch
 
 FIXED = ["--speculative-ddtree-budget", "16", "--speculative-ddtree-schedule", "fixed"]
 FALLING = ["--speculative-ddtree-budget", "16", "--speculative-ddtree-schedule", "1:16,2:12,3:9"]
+MEASURED = ["--speculative-ddtree-schedule", "auto:2:63,3:15", "--decode-log-interval", "1"]
 PAGES = ["--page-size", "4"]
 TWO_RANKS = ["--tp-size", "2"]
 CHECKPOINTS = ["--mamba-track-interval", "32"]
@@ -52,7 +55,9 @@ class Schedule:
         assert {"16", "0"} < used  # The ceiling, the chain and a budget between them.
 
 
-class TestDense(Greedy, Logprobs, Endings, Penalties, Sampling, Caches, Pressure, Schedule):
+class TestDense(
+    Greedy, Logprobs, Endings, Penalties, Sampling, Caches, Pressure, Schedule, StockStep
+):
     kind = "dense"
     flags = (*FALLING, *memory.FLAGS, "--enable-metrics")
 
@@ -94,44 +99,16 @@ class TestPages(Greedy, Endings, Caches, Pressure, Schedule):
     flags = (*FALLING, *memory.FLAGS, *PAGES)
 
 
-class Checkpoints:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def turns(cls, running_rig):
-        """A turn whose checkpoint is at a node that a chain would hold elsewhere, and the next."""
-        seen = running_rig.switches / "checkpoint-left-the-chain"
-        seen.unlink(missing_ok=True)
-        for seed in range(12):
-            first = request(toy_prompt(seed, running_rig.boundary - 3), 5)
-            said = running_rig.send(first)[0]["output_ids"]
-            running_rig.settle()
-            if seen.exists():
-                return first, request([*first["input_ids"], *said, 7], 3)
-        pytest.fail("every checkpoint fell on the chain")
-
-    def test_a_checkpoint_holds_the_state_of_its_own_node(self, rig, turns):
-        rig.send(turns[0])
-        (reply,) = rig.agree(turns[1])
-        assert reply["meta_info"]["cached_tokens"] == rig.boundary
-
-    def test_the_comparison_fails_when_the_checkpoint_goes_by_count(self, rig, turns):
-        with rig.switched_on("checkpoint-by-count"):
-            rig.send(turns[0])
-        (problem,) = rig.problems(turns[1:], rig.send(turns[1]))
-        assert "plain decoding" in problem
-
-
 @pytest.mark.releases
-class TestHybrid(Checkpoints, Greedy, Endings, Sampling, Caches, Pressure, Schedule):
+class TestHybrid(Greedy, Endings, Sampling, Caches, Pressure, Schedule, RecurrentState):
     kind = "hybrid"
     flags = (*FALLING, *memory.FLAGS, *CHECKPOINTS)
 
-    @pytest.mark.parametrize("fault", ["state-follows-the-chain", "commit-by-count"])
-    def test_the_comparison_fails_for_a_wrong_recurrent_state(self, rig, fault):
-        one = greedy(1)
-        with rig.switched_on(fault):
-            (problem,) = rig.problems([one], rig.send(one))
-        assert "plain decoding" in problem
+
+@pytest.mark.releases
+class TestHybridWithAStatePerNode(Greedy, RecurrentState, StockStep):
+    kind = "hybrid"
+    flags = (*FALLING, *CHECKPOINTS, "--speculative-ddtree-state-per-node")
 
 
 @pytest.mark.releases
@@ -168,15 +145,15 @@ class TestTwoRanks(Greedy, Logprobs, Sampling):
 
 
 @pytest.mark.releases
-class TestHybridOnTwoRanksWithPages(Greedy):
+class TestHybridAtBudget63OnTwoRanksWithPages(Greedy, StockStep, MeasuredBudget, RecurrentState):
     kind = "hybrid"
-    flags = (*FIXED, *TWO_RANKS, *PAGES, *CHECKPOINTS)
+    flags = (*MEASURED, *TWO_RANKS, *PAGES, *CHECKPOINTS, "--enable-metrics")
 
 
 @pytest.mark.releases
 class TestLargestBudget:
     kind = "dense"
-    flags = ("--speculative-ddtree-budget", "1024", "--max-total-tokens", "4096")
+    flags = ("--speculative-ddtree-budget", "1024", *FIXED[2:], "--max-total-tokens", "4096")
 
     def test_a_tree_of_1024_nodes_gives_plain_decodings_answer(self, rig):
         with rig.leaving_the_chain():

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 from patches.ddtree.smoke import models
 from patches.ddtree.smoke.replies import tree_counters
 from patchkit.launch.smoke import Launch

@@ -2,9 +2,9 @@
 
 import random
 
+import pytest
 import torch
 
-import pytest
 from tests.support.tree_step import common
 
 constraints, grammar = common("constraints"), common("grammar")

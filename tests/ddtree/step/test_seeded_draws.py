@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 from types import SimpleNamespace
 
@@ -46,3 +47,10 @@ def test_each_row_keeps_its_seed_and_position_across_slices(drawn_sizes, monkeyp
     picks = seeded(torch.tensor([100, 200]), 10 * torch.arange(6), truncates).draw(torch.eye(6))
     assert picks.tolist() == [100, 111, 122, 233, 244, 255]
     assert drawn_sizes == [24, 12]
+
+
+def test_only_seeded_requests_go_through_sglangs_sampler(drawn_sizes):
+    settings = seeded(100 * torch.arange(1, 5), 10 * torch.arange(8))
+    picks = dataclasses.replace(settings, seeded=[False, True, True, False]).draw(torch.eye(8))
+    assert picks.tolist() == [0, 1, 222, 233, 344, 355, 6, 7]
+    assert drawn_sizes == [4 * 8]

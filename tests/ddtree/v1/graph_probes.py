@@ -1,6 +1,7 @@
 """A plugin for a server with either DFlash worker: faults under graphs, and a step's costs."""
 
 import dataclasses
+import inspect
 import json
 import sys
 from collections import Counter
@@ -19,6 +20,8 @@ READS = {"item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__index__", "
 DATA_SIZED = {"nonzero", "masked_select", "_local_scalar_dense", "_unique2", "bincount"}
 # An upload from pageable memory waits for the stream.
 UPLOADS = {"tensor", "as_tensor"}
+# Tile sizes that follow the batch under the interpreter, and are fixed on a GPU.
+BY_BATCH = {"ROWS", "BUFFERS"}
 waits, launches, plans = Counter(), Counter(), Counter()
 
 
@@ -73,15 +76,22 @@ def counting():
         print(json.dumps({"waits": waits, "launches": launches, "plans": plans}), file=file)
 
 
-def describe(stage):
-    states = stage.mamba_cache and stage.mamba_cache.intermediate_ssm
+def scratch_rows(pool):
+    """The nodes that a hybrid model's pool has whole states, tuples and factors for."""
+    if getattr(pool, "mamba_pool", None) is None:
+        return None
+    cache = pool.mamba_pool.mamba_cache
+    buffers = cache.intermediate_ssm, getattr(cache, "intermediate_ssm_u", None)
+    rows = [0 if buffer is None else buffer.shape[1] * buffer.shape[2] for buffer in buffers]
+    return [*rows, pool.tree_factors.inputs.shape[1]]
+
+
+def describe(stage, runner):
     graphs = stage.graph_runner
     return {
         "width": graphs and graphs.max_num_token // graphs.max_bs,
         "graphs": graphs and sorted(graphs.capture_bs),
-        "state_nodes": None
-        if states is None
-        else states.untyped_storage().nbytes() // states[:, 0, 0].nbytes,
+        "scratch_rows": scratch_rows(runner.req_to_token_pool),
     }
 
 
@@ -99,7 +109,7 @@ def watch_worker(module):
 
     def started(self, *args, **kwargs):
         start(self, *args, **kwargs)
-        stages = [describe(stage) for stage in self.model_runner.ddtree_stages]
+        stages = [describe(stage, self.model_runner) for stage in self.model_runner.ddtree_stages]
         Path(SWITCHES, "stages.json").write_text(json.dumps(stages))
 
     def stepped(self, batch, **options):
@@ -136,12 +146,9 @@ def plant_graph_faults(module):
     can_run, prepare = (getattr(runner, name) for name in names)
 
     def faulty_prepare(self, forward_batch, *args, **kwargs):
-        tree, stale = forward_batch.spec_info, None
+        stale = None
         if is_on("positions-not-in-place") and not self.model_runner.is_draft_worker:
             stale = self.buffers.positions.clone()
-        if is_on("links-not-in-place") and getattr(tree, "retrieve_next_token", None) is not None:
-            tree.retrieve_next_token = tree.retrieve_next_token[:0]
-            tree.retrieve_next_sibling = tree.retrieve_next_sibling[:0]
         prepare(self, forward_batch, *args, **kwargs)
         if stale is not None:
             self.buffers.positions.copy_(stale)
@@ -163,6 +170,55 @@ def plant_mask_fault(module):
     module.TreeLayout.write = faulty_write
 
 
+def variant(kernel, args, kwargs):
+    """What Triton compiles a kernel apart for."""
+    names = list(inspect.signature(kernel.fn).parameters.values())
+    values = {p.name: x for p, x in zip(names, args, strict=False)} | kwargs
+    free = kernel.kwargs.get("do_not_specialize") or ()
+    unaligned = [*free, *(kernel.kwargs.get("do_not_specialize_on_alignment") or ())]
+    key = [kernel.fn.__name__]
+    for name, annotation in ((p.name, p.annotation) for p in names if p.name not in BY_BATCH):
+        value = values[name]
+        if isinstance(value, torch.Tensor):
+            value = value.dtype, name in unaligned or value.data_ptr() % 16 == 0
+        elif annotation is inspect.Parameter.empty and isinstance(value, int | float):
+            special = (value == 1, value % 16 == 0) if isinstance(value, int) else ()
+            value = type(value), () if name in free else special
+        key.append(f"{name}={value}")
+    return " ".join(key)
+
+
+def watch_compiles(module):
+    """Warm up as on a GPU, and note each of DDTree's kernels that would be compiled later."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    module.COMPILES, run, known = True, InterpretedFunction.run, set()
+
+    def watched(kernel, *args, **kwargs):
+        if ".ddtree." in kernel.fn.__module__:
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                key = variant(kernel, args, kwargs)
+            if key not in known:
+                known.add(key)
+                late = (SWITCHES / "stages.json").exists()
+                with (SWITCHES / ("compiled-late" if late else "compiled")).open("a") as file:
+                    print(key, file=file)
+        return run(kernel, *args, **kwargs)
+
+    InterpretedFunction.run = watched
+
+
+def plant_ancestor_fault(module):
+    write = module.write_ancestors
+
+    def faulty_write(parents, table):
+        write(parents, table.clone() if is_on("ancestors-not-in-place") else table)
+
+    module.write_ancestors = faulty_write
+
+
+after_import("sglang.srt.speculative.ddtree.recurrent", plant_ancestor_fault)
+after_import("sglang.srt.speculative.ddtree.warm_up", watch_compiles)
 after_import("sglang.srt.speculative.ddtree.worker", watch_worker)
 after_import("sglang.srt.layers.attention.flashinfer_backend", count_flashinfers_plans)
 after_import("sglang.srt.model_executor.cuda_graph_runner", plant_graph_faults)

@@ -4,6 +4,7 @@ import ast
 from types import SimpleNamespace
 
 import pytest
+
 from patches.ddtree.codemods import (
     inputs,
     runner_v1,
@@ -155,8 +156,8 @@ class ModelRunner:
     def init_device_graphs(self): ...
 
 class ModelRunnerKVCacheMixin:
-    def handle_max_mamba_cache(self, total_rest_memory):
-        return total_rest_memory
+    def _profile_available_bytes(self):
+        return self.handle_max_mamba_cache(rest_memory)
 
     def _init_pools(self):
         extra_max_context_len = 4
@@ -174,8 +175,9 @@ class ScheduleBatch:
 
 def test_everything_that_the_runner_sizes_by_width_goes_through_the_schedule():
     code = applied(runner_v1, RUNNER).read("sample.py")
-    for name in ("init_attention_backend", "kernel_warmup", "handle_max_mamba_cache"):
+    for name in ("init_attention_backend", "kernel_warmup"):
         assert f"@at_narrowest_width\n    def {name}(" in code
+    assert "return size_state_pool(self, rest_memory)" in code
     assert "@for_each_tier\n    def init_device_graphs(" in code
     assert in_order(code, "pool_width = node_state_width(", "draft_tokens=pool_width")
     assert in_order(code, "extra_max_context_len = 4", "extra_max_context_len += ", "HybridReq")

@@ -63,6 +63,13 @@ class Replays:
             assert agree_in_graphs(rig, *batch) == {"True"}
         assert set(rig.counters()["steps_by_budget"]) == {"16", "9", "0"}
 
+    def test_every_kernel_was_compiled_before_the_server_was_ready(self, rig):
+        for size in (1, 2, 4):
+            rig.send(*(greedy(n, 2, temperature=0.8, presence_penalty=0.5) for n in range(size)))
+        assert "sample_kernel" in (rig.switches / "compiled").read_text()
+        late = rig.switches / "compiled-late"
+        assert not late.exists(), late.read_text()
+
 
 class Masks(Replays):
     def test_trees_are_exact_between_replays_without_a_graph(self, rig):
@@ -113,6 +120,9 @@ class Costs:
             ((ours, _, stock),) = step_costs(rig, *batch)
             assert ours == 0 < stock
 
+    def test_the_chain_tier_launches_and_waits_for_nothing_of_its_own(self, rig):
+        assert step_costs(rig, *map(self.silent, range(4)))[0][:2] == (0, 0)
+
     def test_the_count_of_waits_sees_the_ones_that_log_probabilities_need(self, rig):
         ((ours, _, _),) = step_costs(rig, greedy(1, 2))
         assert ours > 0
@@ -124,7 +134,7 @@ class Costs:
             rig.send(*batch)  # A tier's first step also sets its mask up.
             ((_, launches, _),) = step_costs(rig, *batch)
             counts.add(launches)
-        assert counts == {21, 22}  # One request needs no copy of its draft hidden states.
+        assert counts == {19, 20}  # One request needs no copy of its draft hidden states.
 
 
 class FlashInferPlans:
@@ -175,9 +185,13 @@ class TestHybrid(Replays):
     kind = "hybrid"
     flags = "--attention-backend flashinfer --mamba-scheduler-strategy extra_buffer"
 
-    def test_node_states_are_sized_by_the_schedule_not_by_ceiling_times_batch(self, rig):
+    def test_no_node_has_a_state_and_the_rest_is_sized_by_the_schedule(self, rig):
         stages = json.loads((rig.switches / "stages.json").read_text())
-        assert {stage["state_nodes"] for stage in stages} == {5 * 8}  # The chain's, not 5 * 17.
+        assert stages[0]["scratch_rows"] == [
+            0,
+            0,
+            4 * 8,
+        ]  # No states; factors for the largest step.
 
     def test_the_state_lasts_through_verify_steps_without_a_graph(self, rig):
         """Stock 0.5.13 clears it there."""
@@ -187,8 +201,8 @@ class TestHybrid(Replays):
     def test_a_prompt_of_one_token_is_not_taken_for_padding(self, rig):
         assert "False" in agree_in_graphs(rig, request([7], 4))
 
-    def test_links_that_are_not_written_in_place_give_a_wrong_answer(self, rig):
-        assert fails_with(rig, "links-not-in-place")
+    def test_ancestors_that_are_not_written_in_place_give_a_wrong_answer(self, rig):
+        assert fails_with(rig, "ancestors-not-in-place")
 
     def test_the_state_commit_adds_no_wait(self, rig):
         ((ours, _, _),) = step_costs(rig, Costs.silent(1))

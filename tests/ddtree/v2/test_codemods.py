@@ -6,6 +6,7 @@ In a sample, `+` marks a line that the codemod adds and `-` one that it removes.
 import textwrap
 
 import pytest
+
 from patchkit import series
 from patchkit.codemods import sample_tree
 from patchkit.errors import DoesNotFit
@@ -170,7 +171,9 @@ def test_the_pool_allocates_node_states_at_the_schedules_shape():
         +            from sglang.srt.speculative.ddtree.memory import node_state_shape
         +
         +            speculative_num_draft_tokens, speculative_eagle_topk = node_state_shape(
-        +                spec_state_size, speculative_num_draft_tokens, speculative_eagle_topk
+        +                spec_state_size,
+        +                speculative_num_draft_tokens,
+        +                speculative_eagle_topk,
         +            )
                  pass
         """,
@@ -178,34 +181,57 @@ def test_the_pool_allocates_node_states_at_the_schedules_shape():
     )
 
 
-def test_a_budget_with_another_number_of_uses_of_the_width_does_not_fit():
-    budget = {"srt/kv_cache.py": "def budget():\n    D = args.speculative_num_draft_tokens\n"}
-    with pytest.raises(DoesNotFit, match="1 times"):
+def test_a_pool_that_is_sized_in_another_way_does_not_fit():
+    budget = {"srt/kv_cache.py": "def profile():\n    rest = self.size_states(rest)\n"}
+    with pytest.raises(DoesNotFit, match="handle_max_mamba_cache"):
         codemod("state_budget")(sample_tree(budget))
 
 
-def test_the_budget_prices_whole_states_at_the_schedules_width():
+def test_sglangs_sizing_of_the_state_pool_goes_through_the_schedule():
     check(
-        "state_budget_tuples",
+        "state_budget",
         """
          import torch
-        +from sglang.srt.speculative.ddtree.memory import extra_state_gb, priced_width
+        +from sglang.srt.speculative.ddtree.memory import can_use_compact_chain, size_state_pool
 
          class Pools:
              def _linear_lossless_verify_enabled(self):
-        +        if self.spec_algorithm.is_ddtree():
-        +            return False  # Tuples are replayed along a chain.
+        +        if not can_use_compact_chain():
+        +            return False
                  return True
 
-             def _handle_max_mamba_cache(self):
-        +        total_rest_memory -= extra_state_gb(self.mambaish_config)
-        -        D = max_speculative_num_draft_tokens()
-        +        D = priced_width(max_speculative_num_draft_tokens())
+             def _handle_max_mamba_cache(self, rest): ...
 
-             def _spec_intermediate_bytes(self):
-        -        states = max_speculative_num_draft_tokens()
-        -        tuples = max_speculative_num_draft_tokens()
-        +        states = priced_width(max_speculative_num_draft_tokens())
-        +        tuples = priced_width(max_speculative_num_draft_tokens())
+             def profile(self):
+        -        rest_memory = self._handle_max_mamba_cache(rest_memory)
+        +        rest_memory = size_state_pool(
+        +            self._handle_max_mamba_cache,
+        +            rest_memory,
+        +            self.mambaish_config,
+        +            self._calculate_mamba_ratio(),
+        +            compact_chain=self._linear_lossless_verify_enabled(),
+        +        )
         """,
+        path="srt/kv_cache.py",
+    )
+
+
+def test_the_drafters_head_writes_its_logits_where_a_tree_can_read_them():
+    check(
+        "draft_logits",
+        """
+         class _DflashDraftSampler:
+             "The head."
+        +
+        +    # DDTree only: [rows, padded vocabulary shard]. Batches that fit keep logits here.
+        +    kept_logits: Optional[torch.Tensor] = None
+
+             def __call__(self, hs):
+        -        logits = torch.matmul(hs, self.weight[: self.num_org].T)
+        +        kept = None
+        +        if self.kept_logits is not None and len(hs) <= len(self.kept_logits):
+        +            kept = self.kept_logits[: len(hs), : self.num_org]
+        +        logits = torch.matmul(hs, self.weight[: self.num_org].T, out=kept)
+        """,
+        path="srt/dflash_worker_v2.py",
     )

@@ -10,6 +10,7 @@ import pytest
 
 from patches.ddtree.smoke.replies import request
 from tests.ddtree.server.rig import greedy, running
+from tests.ddtree.server.scenarios.tiers import StockStep
 from tests.ddtree.v1.test_graphs import (
     PLUGINS,
     Costs,
@@ -55,8 +56,11 @@ class OverlapCosts:
             assert tree == chain == 0
             assert around_tree <= around_chain
 
+    def test_the_chain_tier_launches_and_waits_for_nothing_of_its_own(self, rig):
+        assert first_step(rig, 4)[:2] == (0, 0)
+
     def test_a_step_takes_the_same_few_launches_at_any_batch_and_budget(self, rig):
-        assert {first_step(rig, size)[1] for size in (1, 2, 3)} == {22}
+        assert {first_step(rig, size)[1] for size in (1, 2, 3)} == {19}
 
 
 class Recapture:
@@ -99,19 +103,25 @@ class TestSlidingWindowOnTritonWithPages(Replays):
 
 
 @pytest.mark.releases
-class TestHybrid(Replays):
-    kind = "hybrid"
-    flags = "--attention-backend flashinfer"
+class TestHybrid(Replays, StockStep):
+    """The chain runs on SGLang's tuples, as on a GPU."""
 
-    def test_node_states_are_sized_by_the_schedule_not_by_ceiling_times_batch(self, rig):
+    kind = "hybrid"
+    flags = "--attention-backend flashinfer --mamba-track-interval 32"
+
+    def test_no_node_has_a_state_and_the_rest_is_sized_by_the_schedule(self, rig):
         stages = json.loads((rig.switches / "stages.json").read_text())
-        assert {stage["state_nodes"] for stage in stages} == {5 * 8}  # The chain's, not 5 * 17.
+        assert stages[0]["scratch_rows"] == [
+            0,
+            5 * 8,
+            3 * 10,
+        ]  # The chain's tuples, and the trees' factors.
 
     def test_a_prompt_of_one_token_is_not_taken_for_padding(self, rig):
         assert agree_in_graphs(rig, request([7], 4)) == {"True"}
 
-    def test_links_that_are_not_written_in_place_give_a_wrong_answer(self, rig):
-        assert fails_with(rig, "links-not-in-place")
+    def test_ancestors_that_are_not_written_in_place_give_a_wrong_answer(self, rig):
+        assert fails_with(rig, "ancestors-not-in-place")
 
     def test_the_state_commit_adds_no_wait(self, rig):
         rig.send(Costs.silent(0))  # A tier's first step also sets its mask up.

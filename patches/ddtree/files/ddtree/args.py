@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING
 from .backend_choice import chain_backend, choose_tree_backend
 from .command_line import Refusal, raise_refusals
 from .refusals import all_refusals, unsafe_hybrid
-from .schedule import AUTO, BudgetSchedule, chain_only_reason, parse_schedule
+from .schedule import (
+    AUTO,
+    DENSE_TIERS,
+    HYBRID_TIERS,
+    STATE_PER_NODE_DEFAULT,
+    BudgetSchedule,
+    chain_only_reason,
+    parse_schedule,
+)
 from .settings import Recurrence
 
 if TYPE_CHECKING:
@@ -18,8 +26,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# SGLang unrolls its convolution over a tree by width. Above this budget the kernel
-# takes a minute to compile.
+# The widest tree whose nodes need no recurrent state of their own, less its root.
+MAX_STATELESS_BUDGET = 63
+# With a state per node, SGLang unrolls its convolution by the tree's width. Above this
+# budget that kernel takes a minute to compile.
 SLOW_HYBRID_BUDGET = 32
 
 
@@ -77,14 +87,8 @@ def resolve_ddtree_args(server_args: ServerArgs) -> None:
         speculative_ddtree_schedule=str(schedule),
         speculative_ddtree_attention_backend=choose_tree_backend(startup),
     )
-    hybrid = startup.recurrence() is not Recurrence.NONE
-    if hybrid and schedule.tiers[0].budget > SLOW_HYBRID_BUDGET:
-        logger.warning(
-            "On a hybrid model, a DDTREE budget above %d makes SGLang's convolution "
-            "kernel slow to compile, which can stall start-up or a step for minutes. "
-            "Lower --speculative-ddtree-budget if it does.",
-            SLOW_HYBRID_BUDGET,
-        )
+    if startup.recurrence() is not Recurrence.NONE:
+        _choose_node_states(startup, schedule.tiers[0].budget)
     if startup.args.enable_mixed_chunk:
         startup.declare(enable_mixed_chunk=False)
         logger.warning(
@@ -137,12 +141,47 @@ def _if_ddtree(server_args: ServerArgs) -> Startup | None:
 
 
 def _schedule(startup: Startup, block_size: int) -> BudgetSchedule:
-    return parse_schedule(
-        startup.args.speculative_ddtree_schedule,
-        ceiling=startup.args.speculative_ddtree_budget,
+    args = startup.args
+    if startup.recurrence() is Recurrence.NONE:
+        auto = f"{AUTO}:{DENSE_TIERS}"
+    elif _needs_state_per_node(startup):
+        auto = STATE_PER_NODE_DEFAULT
+    else:
+        auto = f"{AUTO}:{HYBRID_TIERS}"
+    schedule = parse_schedule(
+        args.speculative_ddtree_schedule,
+        ceiling=args.speculative_ddtree_budget,
         block_size=block_size,
-        hybrid=startup.recurrence() is not Recurrence.NONE,
+        auto=auto,
     )
+    # A tier's width changes the rounding, so timings must not choose it here.
+    return schedule.pinned() if args.enable_deterministic_inference else schedule
+
+
+def _needs_state_per_node(startup: Startup) -> bool:
+    """At any budget."""
+    asked = startup.args.speculative_ddtree_state_per_node
+    return asked or startup.recurrence() is Recurrence.OTHER
+
+
+def _choose_node_states(startup: Startup, budget: int) -> None:
+    if not _needs_state_per_node(startup):
+        if budget <= MAX_STATELESS_BUDGET:
+            return
+        logger.warning(
+            "With a DDTREE budget of %d, every node keeps a whole recurrent state, so "
+            "far fewer requests fit. --speculative-ddtree-budget %d avoids that.",
+            budget,
+            MAX_STATELESS_BUDGET,
+        )
+    startup.declare(speculative_ddtree_state_per_node=True)
+    if budget > SLOW_HYBRID_BUDGET:
+        logger.warning(
+            "With a state per node, a DDTREE budget above %d makes SGLang's "
+            "convolution kernel slow to compile, which can stall start-up or a step "
+            "for minutes. Lower --speculative-ddtree-budget if it does.",
+            SLOW_HYBRID_BUDGET,
+        )
 
 
 def _reserve(schedule: BudgetSchedule, block_size: int) -> int:

@@ -17,7 +17,7 @@ from .compat.names import ForwardMode
 from .flashinfer import ReplayPlanner
 from .layout import TreeLayout
 from .pools import node_states
-from .state import node_state_view
+from .recurrent import TreeRecurrence
 from .tiers import Stage, largest_batch, request_pool
 from .window import DepthWindow
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     from .schedule import Tier
+    from .settings import SpecArgs
 
 
 @runtime_checkable
@@ -38,7 +39,12 @@ class _SizedByContext(Protocol):
 
 
 def stage_without_graphs(
-    runner: ModelRunner, tier: Tier, *, tree_backend: str | None, overshoot: int = 0
+    runner: ModelRunner,
+    args: SpecArgs,
+    tier: Tier,
+    *,
+    tree_backend: str | None,
+    overshoot: int = 0,
 ) -> Stage:
     """Call this while SGLang's arguments hold the tier's width and top-k.
 
@@ -61,10 +67,11 @@ def stage_without_graphs(
     # Graph buffers are sized by this, and a step at the context limit reaches past it.
     if isinstance(verifier := _verifier(runner, backend), _SizedByContext):
         verifier.max_context_len += tier.width + overshoot
-    backend.needs_tree_mask = layout is not None
+    backend.needs_tree_mask = verifier.needs_tree_mask = layout is not None
 
-    if (states := node_states(runner)) is not None:
-        states = node_state_view(states, max_batch, tier.width)
+    states = node_states(runner, args, max_batch, tier.width, chain=layout is None)
+    if layout is not None and isinstance(states, TreeRecurrence):
+        layout.recurrence = states
     return Stage(tier, backend, None, layout, states)
 
 

@@ -18,9 +18,13 @@ TOPK_CAP_HELP = (
     f"{MAX_BUDGET}. By default, as many as the budget can use."
 )
 SCHEDULE_HELP = (
-    "DDTREE only. The budget by batch size: auto, fixed (always the full budget), "
-    "chain, or a list such as 4:64,16:16 (64 for up to 4 requests, 16 for up to 16, "
-    "then the plain chain)."
+    "DDTREE only. The budget by batch size: auto (whichever the server measures to be "
+    "fastest), fixed (always the full budget), chain, or a list such as 4:64,16:16 (64 "
+    "for up to 4 requests, 16 for up to 16, then the plain chain)."
+)
+STATE_PER_NODE_HELP = (
+    "DDTREE only. Verify a gated-delta-net model's trees with SGLang's own kernels, "
+    "which keep a whole recurrent state for every node and need far more memory."
 )
 BACKEND_HELP = (
     "DDTREE only. The attention backend that verifies trees: "

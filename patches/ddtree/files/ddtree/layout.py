@@ -13,6 +13,7 @@ from .kernels.layout import MaskBuffer, write_layout
 if TYPE_CHECKING:
     from .flashinfer import ReplayPlanner
     from .kernels.tree import Tree
+    from .recurrent import TreeRecurrence
     from .window import DepthWindow
 
 
@@ -43,6 +44,7 @@ class TreeLayout:
         self.graph_mask: Callable[[], torch.Tensor | None] = lambda: None
         self.window: DepthWindow | None = None
         self.planner: ReplayPlanner | None = None
+        self.recurrence: TreeRecurrence | None = None
         self._graph_buffer: MaskBuffer | None = None
         self._own_buffer: MaskBuffer | None = None
 
@@ -74,6 +76,8 @@ class TreeLayout:
         )
         if self.window is not None:
             self.window.write(tree, prefix_lens)
+        if self.recurrence is not None:
+            self.recurrence.follow(tree)
         replayable = captured is None or captured is mask.tensor
         return Layout(positions, mask.tensor, next_token, next_sibling, replayable)
 

@@ -32,6 +32,15 @@ class TreeTotals:
     def off_chain_share(self) -> float:
         return self.off_chain_steps / max(self.steps, 1)
 
+    def __add__(self, other: TreeTotals) -> TreeTotals:
+        return TreeTotals(
+            self.steps + other.steps,
+            self.nodes + other.nodes,
+            self.accepted_depth + other.accepted_depth,
+            self.off_chain_steps + other.off_chain_steps,
+            self.budget,
+        )
+
     def __sub__(self, earlier: TreeTotals) -> TreeTotals:
         return TreeTotals(
             self.steps - earlier.steps,

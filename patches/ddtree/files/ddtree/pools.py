@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from sglang.srt.mem_cache.memory_pool import (
     HybridLinearKVPool,
@@ -14,10 +15,20 @@ from sglang.srt.mem_cache.memory_pool import (
 )
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
-from .state import PathMover, kv_buffers
+from .kernels.gdn.factors import Factors
+from .recurrent import TreeRecurrence
+from .state import PathMover, kv_buffers, node_state_view
+from .state_budget import GIB, StateBudget
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from .settings import SpecArgs
+
+logger = logging.getLogger(__name__)
+
+# DDTree's own kernels, or SGLang's with a view of its pool.
+NodeStates: TypeAlias = TreeRecurrence | MambaPool.SpeculativeState
 
 
 def path_mover(pool: KVCache) -> PathMover:
@@ -32,27 +43,53 @@ def path_mover(pool: KVCache) -> PathMover:
     return PathMover(kv_buffers(pool))
 
 
-def node_states(runner: ModelRunner) -> MambaPool.SpeculativeState | None:
-    """A hybrid model's recurrent states, with those of each node. None if dense."""
+def node_states(
+    runner: ModelRunner, args: SpecArgs, requests: int, width: int, *, chain: bool
+) -> NodeStates | None:
+    """What a hybrid model verifies `requests` trees with. None for a dense model."""
     if not isinstance(pool := runner.req_to_token_pool, HybridReqToTokenPool):
         return None
-    states = pool.mamba_pool.mamba_cache
-    assert isinstance(states, MambaPool.SpeculativeState)
-    return states
+    cache = pool.mamba_pool.mamba_cache
+    assert isinstance(cache, MambaPool.SpeculativeState)
+    if args.speculative_ddtree_state_per_node:
+        return node_state_view(cache, requests, width)
+    # The pool has scratch of its own only where it keeps a chain as tuples.
+    pool_width = cache.intermediate_conv_window[0].shape[2]
+    if chain and width == pool_width:
+        return cache
+    if pool.tree_factors is None:
+        rows = StateBudget(args, compact_chain=pool_width > 0).factor_rows(pool.size)
+        pool.tree_factors = Factors.allocate(cache.conv[0], cache.temporal, rows)
+        gib = pool.tree_factors.nbytes / GIB
+        logger.info("DDTREE keeps factors for %d nodes in %.2f GiB.", rows, gib)
+    config = runner.model_config.hf_config
+    return TreeRecurrence(
+        cache.conv[0],
+        cache.temporal,
+        pool.tree_factors,
+        pool.mamba_map,
+        requests=requests,
+        width=width,
+        max_depth=min(width, args.speculative_dflash_block_size) - 1,
+        # Only some models' configs have this key.
+        round_beta=getattr(config, "gdn_round_beta_to_input_dtype", False),
+    )
 
 
 @contextmanager
-def using_node_states(
-    runner: ModelRunner, states: MambaPool.SpeculativeState | None
-) -> Iterator[None]:
-    """Have the recurrent layers use this view of their pool."""
+def using_node_states(runner: ModelRunner, states: NodeStates | None) -> Iterator[None]:
+    """Have the recurrent layers verify with these."""
     if states is None:
         yield
         return
-    assert isinstance(runner.req_to_token_pool, HybridReqToTokenPool)
-    pool = runner.req_to_token_pool.mamba_pool
-    before, pool.mamba_cache = pool.mamba_cache, states
+    pool = runner.req_to_token_pool
+    assert isinstance(pool, HybridReqToTokenPool)
+    before = pool.tree_recurrence, pool.mamba_pool.mamba_cache
+    if isinstance(states, TreeRecurrence):
+        pool.tree_recurrence = states
+    else:
+        pool.tree_recurrence, pool.mamba_pool.mamba_cache = None, states
     try:
         yield
     finally:
-        pool.mamba_cache = before
+        pool.tree_recurrence, pool.mamba_pool.mamba_cache = before

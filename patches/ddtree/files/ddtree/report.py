@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .metrics import TreeMetrics, TreeTotals
@@ -24,6 +26,7 @@ _GAUGES = {
     "nodes": "Mean nodes in a verified tree.",
     "accepted_depth": "Mean draft tokens accepted in a step.",
     "off_chain_share": "Share of steps that accepted a token outside the chain.",
+    "gain": "Measured tokens a second over the chain's, under the latest load.",
 }
 
 
@@ -31,13 +34,20 @@ class Reporter:
     """Only `as_dict` synchronizes with the device; the log and the gauges do not."""
 
     def __init__(
-        self, spec: SpecArgs, logs: LoggingArgs, model_name: str, tp_rank: int
+        self,
+        spec: SpecArgs,
+        logs: LoggingArgs,
+        model_name: str,
+        tp_rank: int,
+        gain: Callable[[], float | None],
     ) -> None:
+        self._gain = gain
         self._chain_only = chain_only_reason(
             schedule_of(spec), spec.speculative_ddtree_topk_cap
         )
         self._metrics = TreeMetrics()
         self.traces = Traces()
+        self._stock_steps = TreeTotals()  # Counted on the host.
         self._steps_by_budget: Counter[int] = Counter()
         self._reports = tp_rank == 0
         self._interval = max(1, logs.decode_log_interval)
@@ -49,16 +59,25 @@ class Reporter:
 
     def record(self, tree: Tree, accepted: Accepted, tier: Tier) -> None:
         """Count one verify step of a batch."""
-        budget = 0 if tier.chain else tier.budget
         self._metrics.record(tree, accepted)
-        self._steps_by_budget[budget] += len(accepted.lengths)
+        self._count(0 if tier.chain else tier.budget, len(accepted.lengths))
+
+    def record_stock_step(self, tier: Tier, requests: int, tokens: int) -> None:
+        """Count a batch that DFlash's own step verified."""
+        self._stock_steps += TreeTotals(
+            requests, requests * tier.budget, tokens - requests
+        )
+        self._count(0, requests)
+
+    def _count(self, budget: int, requests: int) -> None:
+        self._steps_by_budget[budget] += requests
         self._batches += 1
         if self._reports and self._batches % self._interval == 0:
             self._report(budget)
 
     def as_dict(self) -> dict[str, object]:
         """Totals since start-up. A step is one request in one verify pass."""
-        totals = self._metrics.read()
+        totals = self._metrics.read() + self._stock_steps
         return {
             "steps": totals.steps,
             "nodes": totals.nodes,
@@ -70,10 +89,12 @@ class Reporter:
             },
             "chain_only": self._chain_only,
             "traces": self.traces.steps,
+            "stock_steps": self._stock_steps.steps,
+            "gain_over_chain": self._gain(),
         }
 
     def _report(self, budget: int) -> None:
-        totals = self._metrics.poll()
+        totals = self._metrics.poll() + self._stock_steps
         recent = totals - self._reported
         self._reported = totals
         if not recent.steps:
@@ -84,14 +105,17 @@ class Reporter:
             "accepted_depth": recent.mean_accepted_depth,
             "off_chain_share": recent.off_chain_share,
         }
-        logger.info(
+        line = (
             "DDTree budget: %(budget)d, nodes: %(nodes).1f, "
             "accepted depth: %(accepted_depth).2f, "
-            "off-chain share: %(off_chain_share).2f",
-            values,
+            "off-chain share: %(off_chain_share).2f"
         )
+        if (gain := self._gain()) is not None:
+            values["gain"] = gain
+            line += ", gain over the chain: %(gain).2fx"
+        logger.info(line, values)
         for name, gauge in self._gauges.items():
-            gauge.set(values[name])
+            gauge.set(values.get(name, math.nan))
 
 
 def _gauges(model_name: str) -> dict[str, Gauge]:

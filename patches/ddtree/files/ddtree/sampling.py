@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,22 +28,36 @@ class Sampling:
     positions: torch.Tensor | None = None  # [B * W]: each node's position.
     truncates: bool = True  # Some request has a top-k, a top-p or a min-p.
     has_min_p: bool = False
+    seeded: Sequence[bool] | None = None  # Which requests have a seed. By default, all.
 
     def draw(self, logits: torch.Tensor) -> torch.Tensor:
         """A token for each row of `logits` [B * W, V], which is not changed."""
-        if self.seeds is None:
-            return sample(
-                logits, self.temperatures, self.top_ks, self.top_ps, self.min_ps
-            )
-        return self._draw_seeded(logits, self.seeds)
+        if self.seeds is not None and (self.seeded is None or all(self.seeded)):
+            return self._draw_seeded(logits, self.seeds, 0, len(self.seeds))
+        picks = sample(logits, self.temperatures, self.top_ks, self.top_ps, self.min_ps)
+        if self.seeds is not None and self.seeded is not None:
+            # By slices of neighboring requests, so no index is copied to the device.
+            start, by_request = 0, picks.view(len(self.seeds), -1)
+            for seeded, neighbors in itertools.groupby(self.seeded):
+                end = start + len(list(neighbors))
+                if seeded:
+                    drawn = self._draw_seeded(logits, self.seeds, start, end)
+                    by_request[start:end] = drawn.view(end - start, -1)
+                start = end
+        return picks
 
-    def _draw_seeded(self, logits: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
-        """A seed fixes each position's token, so this must be SGLang's own draw."""
+    def _draw_seeded(
+        self, logits: torch.Tensor, seeds: torch.Tensor, start: int, end: int
+    ) -> torch.Tensor:
+        """A seed fixes each position's token, so this must be SGLang's own draw.
+
+        This draws for the requests from `start` to before `end`.
+        """
         if self.positions is None:
             raise ValueError("seeded sampling needs the position of each node")
         width = len(logits) // len(seeds)
         settings = (
-            setting.view(-1, 1).expand(-1, width).reshape(-1).contiguous()
+            setting.view(-1, 1)[start:end].expand(-1, width).reshape(-1).contiguous()
             for setting in (
                 self.temperatures,
                 self.top_ks,
@@ -50,7 +66,8 @@ class Sampling:
                 seeds,
             )
         )
-        by_row = logits, *settings, self.positions.flatten()[: len(logits)]
+        nodes = slice(start * width, end * width)
+        by_row = logits[nodes], *settings, self.positions.flatten()[nodes]
         rows = max(1, SEEDED_LOGITS // logits.shape[1])
         slices = zip(*(tensor.split(rows) for tensor in by_row), strict=True)
         return torch.cat([self._draw_rows(*tensors) for tensors in slices]).long()

@@ -8,7 +8,7 @@ DFlash's plain chain.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .settings import SpecArgs
 
@@ -20,12 +20,15 @@ MAX_BUDGET = 1024
 # Each tier has CUDA graphs of its own.
 MAX_TIERS = 16
 
-# One request gets the full budget: in the paper, the gain keeps growing far past 64.
-# From two requests on, a step holds about 256 nodes, down to the width of a chain.
-DENSE_DEFAULT = f"1:{MAX_BUDGET},2:128,4:64,8:32,16:16"
-# Every node of a hybrid model stores a recurrent state. Qwen3.6-27B was reported to
-# be fastest at budget 16, and slower than the chain at 64 or with eight requests.
-HYBRID_DEFAULT = "4:16"
+# The tiers among which `auto` chooses, each with the largest batch that may try it.
+# Their widths fill tiles of 16 rows. A tier starts out with batches of half that size,
+# where a dense model's step has about 256 nodes. In the paper, the gain of a single
+# request keeps growing far past 64.
+DENSE_TIERS = f"2:{MAX_BUDGET},4:127,8:63,16:31,32:15"
+HYBRID_TIERS = "4:63,8:31,32:15"
+# Where every node stores a recurrent state, Qwen3.6-27B was reported to be fastest at
+# budget 16, and slower than the chain at 64 or with eight requests.
+STATE_PER_NODE_DEFAULT = "4:16"
 
 _ENTRY = re.compile(r"\s*([0-9]{1,9}|\*)\s*:\s*([0-9]{1,9})\s*")
 
@@ -53,12 +56,34 @@ class BudgetSchedule:
     """Tiers by rising batch size and falling budget. The last one has no upper end."""
 
     tiers: tuple[Tier, ...]
+    # Whether a batch may run in any tier that can hold it, whichever proves fastest.
+    measured: bool = False
 
     def tier_for(self, batch_size: int) -> Tier:
-        """The tier that a batch of this many requests runs in."""
+        """The widest tier that holds a batch of this many requests."""
         return next(
             t for t in self.tiers if t.max_batch is None or batch_size <= t.max_batch
         )
+
+    def first_tier_for(self, batch_size: int) -> Tier:
+        """The tier that such a batch runs in before anything has been measured."""
+        return self.tier_for(2 * batch_size if self.measured else batch_size)
+
+    def pinned(self) -> BudgetSchedule:
+        """This schedule, with every batch kept in its first tier."""
+        if not self.measured:
+            return self
+        kept: dict[int | None, Tier] = {}
+        for tier in self.tiers:
+            if (end := tier.max_batch and tier.max_batch // 2) != 0:
+                kept.setdefault(end, replace(tier, max_batch=end))
+        return BudgetSchedule(tuple(kept.values()))
+
+    def batches_of(self, tier: Tier, requests: int) -> range:
+        """The batch sizes that can run in `tier`, on a server of that many requests."""
+        wider = self.tiers[: self.tiers.index(tier)]
+        smallest = 1 if self.measured or not wider else (wider[-1].max_batch or 0) + 1
+        return range(smallest, min(tier.max_batch or requests, requests) + 1)
 
     @property
     def max_width(self) -> int:
@@ -72,6 +97,10 @@ class BudgetSchedule:
         }
         return max(end * self.tier_for(end).width for end in ends)
 
+    def mean_width(self, requests: int) -> int:
+        """The width at which `requests` rows hold the largest step."""
+        return -(-self.max_nodes(requests) // requests)
+
     def pool_width(self, requests: int) -> int:
         """The width at which `requests` + 1 rows hold the largest step."""
         return max(self.tiers[-1].width, -(-self.max_nodes(requests) // (requests + 1)))
@@ -80,34 +109,38 @@ class BudgetSchedule:
         """The most nodes that a step has beyond the narrowest tier's width."""
         narrowest = self.tiers[-1].width
         return max(
-            min(t.max_batch or 0, requests) * (t.width - narrowest) for t in self.tiers
+            min(t.max_batch or requests, requests) * (t.width - narrowest)
+            for t in self.tiers
         )
 
     def __str__(self) -> str:
         """The flag's value that gives this schedule."""
         trees = [f"{t.max_batch or '*'}:{t.budget}" for t in self.tiers if not t.chain]
-        return ",".join(trees) or CHAIN
+        return f"{AUTO}:" * self.measured + ",".join(trees) or CHAIN
 
 
 def parse_schedule(
-    text: str, *, ceiling: int, block_size: int, hybrid: bool = False
+    text: str, *, ceiling: int, block_size: int, auto: str = f"{AUTO}:{DENSE_TIERS}"
 ) -> BudgetSchedule:
-    """Read a value of --speculative-ddtree-schedule. No tier exceeds `ceiling`."""
-    named = {
-        AUTO: HYBRID_DEFAULT if hybrid else DENSE_DEFAULT,
-        FIXED: f"*:{ceiling}",
-    }
+    """Read a value of --speculative-ddtree-schedule. No tier exceeds `ceiling`.
+
+    `auto` is what that word stands for with this model.
+    """
     word = text.strip().lower()
+    listed = {AUTO: auto, FIXED: f"*:{ceiling}"}.get(word, word)
+    measured = listed.startswith(f"{AUTO}:")
+    if word == AUTO and measured and ceiling >= 15:
+        ceiling -= (ceiling + 1) % 16
     tiers: list[Tier] = []
-    for tier in _read_tiers(named.get(word, text)) if word != CHAIN else []:
+    for tier in _read_tiers(listed.removeprefix(f"{AUTO}:")) if word != CHAIN else []:
         budget = min(tier.budget, ceiling)
         if tiers and tiers[-1].budget == budget:
             tiers.pop()
         tiers.append(Tier(tier.max_batch, budget))
-    if not tiers or tiers[-1].max_batch is not None:
+    if measured or not tiers or tiers[-1].max_batch is not None:
         narrowest = tiers[-1].budget if tiers else ceiling
         tiers.append(Tier(None, min(block_size - 1, narrowest), chain=True))
-    return BudgetSchedule(tuple(tiers))
+    return BudgetSchedule(tuple(tiers), measured)
 
 
 def schedule_of(config: SpecArgs) -> BudgetSchedule:
@@ -162,5 +195,6 @@ def _bad_schedule(text: str, problem: str) -> ValueError:
     return ValueError(
         f"--speculative-ddtree-schedule {text[:80]!r} is not valid: {problem}. "
         f"Pass {AUTO}, {FIXED}, {CHAIN}, or a list such as 4:64,16:16 (budget 64 for "
-        "up to 4 requests, 16 for up to 16, then the chain)."
+        "up to 4 requests, 16 for up to 16, then the chain). With "
+        f"{AUTO}: before a list, the server measures which of its tiers is fastest."
     )

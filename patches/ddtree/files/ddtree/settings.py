@@ -18,11 +18,13 @@ class SpecArgs(Protocol):
     speculative_ddtree_topk_cap: int | None
     speculative_ddtree_schedule: str
     speculative_ddtree_attention_backend: str
+    speculative_ddtree_state_per_node: bool
 
 
 class SchedulerArgs(Protocol):
     page_size: int
     max_running_requests: int
+    max_mamba_cache_size: int
 
 
 class LoggingArgs(Protocol):
@@ -56,6 +58,7 @@ class StartupArgs(Protocol):
     speculative_ddtree_topk_cap: int | None
     speculative_ddtree_schedule: str
     speculative_ddtree_attention_backend: str | None
+    speculative_ddtree_state_per_node: bool
     speculative_ddtree_allow_hybrid_unsafe: bool
 
 

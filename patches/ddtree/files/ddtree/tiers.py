@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-    from sglang.srt.mem_cache.memory_pool import MambaPool, ReqToTokenPool
+    from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     from .layout import TreeLayout
+    from .pools import NodeStates
     from .schedule import Tier
     from .stages import GraphRunner
 
@@ -35,7 +36,7 @@ class Stage:
     attn_backend: AttentionBackend
     graph_runner: GraphRunner | None
     layout: TreeLayout | None  # None for the chain.
-    mamba_cache: MambaPool.SpeculativeState | None  # None for a dense model.
+    node_states: NodeStates | None  # None for a dense model.
 
     def with_graphs(self, graph_runner: GraphRunner | None) -> Stage:
         """This stage, once its graphs are captured."""

@@ -10,12 +10,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+
     from .compat.names import Req
     from .kernels.walk import Accepted
 
 RID_PREFIX = "ddtree-trace-"
 MAX_REQUESTS = 16
 MAX_STEPS = 256
+
+
+def is_traced(batch: ScheduleBatch) -> bool:
+    """Such a batch runs a tree where it may, and never DFlash's own step."""
+    traced = (req.rid.startswith(RID_PREFIX) for req in batch.reqs)
+    return bool(batch.return_logprob) and any(traced)
 
 
 class Traces:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .compat.names import Req
 
 
-def _has_penalty(params: SamplingParams) -> bool:
+def has_penalty(params: SamplingParams) -> bool:
     return (
         params.frequency_penalty != 0
         or params.presence_penalty != 0
@@ -58,7 +58,7 @@ class PenaltyLedger:
                 continue
             if own in self._holders:
                 self._release(own)
-            if _has_penalty(req.sampling_params):
+            if has_penalty(req.sampling_params):
                 self._enter(own, req)
 
     def rows(self, req_pool_indices: torch.Tensor) -> Penalties | None:

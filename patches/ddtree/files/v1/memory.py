@@ -6,11 +6,13 @@ batches.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from .schedule import schedule_of
-from .settings import SpecArgs
-from .tiers import is_tree_target
+from .settings import SchedulerArgs, SpecArgs
+from .state_budget import StateBudget
+from .tiers import is_tree_target, overridden
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -31,18 +33,31 @@ def slots_to_reserve(server_args: ServerArgs) -> int:
 def node_state_width(
     runner: ModelRunner, requests: int, width: int | None
 ) -> int | None:
-    """The width at which a hybrid model's pool holds the schedule's largest step."""
+    """The width at which a hybrid model's pool allocates a state for each node."""
     if not is_tree_target(runner):
         return width
-    return schedule_of(spec_args(runner.server_args)).pool_width(requests)
+    args = spec_args(runner.server_args)
+    if not args.speculative_ddtree_state_per_node:
+        return 0
+    return schedule_of(args).pool_width(requests)
 
 
-def extra_node_state_gb(runner: ModelRunner) -> float:
-    """What the wider tiers need beyond the narrowest width for every request."""
+def size_state_pool(runner: ModelRunner, free_gib: float) -> float:
+    """Size a hybrid model's pool, and return the GiB that are left for the KV cache."""
+    size_pool: Callable[[float], float] = runner.handle_max_mamba_cache
     if not is_tree_target(runner):
-        return 0.0
-    requests = runner.server_args.max_running_requests
-    assert requests is not None
-    extra = schedule_of(spec_args(runner.server_args)).extra_nodes(requests)
-    node_bytes: int = runner.mambaish_config.mamba2_cache_params.mamba_cache_per_req
-    return extra * node_bytes / (1 << 30)
+        return size_pool(free_gib)
+    args = runner.server_args
+    budget = StateBudget(spec_args(args))
+
+    def at_pool_width(gib: float) -> float:
+        with overridden(args, speculative_num_draft_tokens=budget.pool_width):
+            return size_pool(gib)
+
+    return budget.divide(
+        free_gib,
+        at_pool_width,
+        runner.mambaish_config.mamba2_cache_params,
+        lambda: cast(SchedulerArgs, args),
+        runner._calculate_mamba_ratio(),
+    )

@@ -19,6 +19,7 @@ from .tiers import (
     is_tree_target,
     largest_batch,
     overridden,
+    request_pool,
 )
 
 if TYPE_CHECKING:
@@ -39,8 +40,16 @@ def at_narrowest_width(
     def wrapper(runner: ModelRunner, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if not is_tree_target(runner):
             return method(runner, *args, **kwargs)
-        width = schedule_of(spec_args(runner.server_args)).tiers[-1].width
-        with overridden(runner.server_args, speculative_num_draft_tokens=width):
+        # Not at the top: every server imports this module, and this loads kernels.
+        from .pools import node_states, using_node_states
+
+        spec, requests = spec_args(runner.server_args), request_pool(runner).size
+        width = schedule_of(spec).tiers[-1].width
+        states = node_states(runner, spec, requests, width, chain=True)
+        with (
+            overridden(runner.server_args, speculative_num_draft_tokens=width),
+            using_node_states(runner, states),
+        ):
             return method(runner, *args, **kwargs)
 
     return wrapper
@@ -57,12 +66,12 @@ def for_each_tier(
             init_device_graphs(runner)
             return
         runner.graph_runner = None
-        tiers = schedule_of(spec_args(runner.server_args)).tiers
-        smallest_batches = [1, *((tier.max_batch or 0) + 1 for tier in tiers[:-1])]
+        schedule = schedule_of(spec_args(runner.server_args))
         stages: list[Stage] = []
         graph_memory = 0
         # The largest batches first, so that the other tiers reuse their buffers.
-        for tier, smallest in reversed(list(zip(tiers, smallest_batches, strict=True))):
+        for tier in reversed(schedule.tiers):
+            smallest = schedule.batches_of(tier, request_pool(runner).size).start
             runner.graph_mem_usage = 0
             stages.insert(0, _build_stage(runner, tier, smallest, init_device_graphs))
             graph_memory += runner.graph_mem_usage
@@ -82,7 +91,7 @@ def installed(
     runner.attn_backend = stage.attn_backend
     runner.graph_runner = stage.graph_runner if graphs else None  # type: ignore[assignment]
     try:
-        with using_node_states(runner, stage.mamba_cache):
+        with using_node_states(runner, stage.node_states):
             yield
     finally:
         runner.attn_backend, runner.graph_runner = before
@@ -106,7 +115,9 @@ def _build_stage(
         speculative_eagle_topk=1 if tier.chain else TREE_TOPK,
         cuda_graph_bs=sizes,
     ):
-        stage = stage_without_graphs(runner, tier, tree_backend=backend)
+        stage = stage_without_graphs(
+            runner, spec_args(args), tier, tree_backend=backend
+        )
         with installed(stage, runner):
             if sizes:
                 capture(runner)

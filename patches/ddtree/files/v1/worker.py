@@ -19,6 +19,7 @@ from sglang.srt.speculative.dflash_info import DDTreeDraftInput, DDTreeVerifyInp
 from sglang.srt.speculative.dflash_worker import DFlashWorker
 from sglang.srt.utils.common import ceil_align
 
+from .chooser import TierChooser
 from .compat.acceptor import Acceptor
 from .compat.sampling_info import sampling_of
 from .drafter_config import logit_scale
@@ -28,9 +29,12 @@ from .logprobs import add_logprobs
 from .memory import spec_args
 from .pools import path_mover
 from .report import Reporter
+from .schedule import Tier, schedule_of
 from .stages import installed
 from .state import checkpoint_node, last_node
 from .step import draft_tree
+from .traces import is_traced
+from .warm_up import compile_kernels
 
 if TYPE_CHECKING:
     from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
@@ -50,7 +54,11 @@ _NO_TOKEN = -1
 
 
 class DDTreeWorker(DFlashWorker):
-    """DFlashWorker calls `draft_tree`, `accept_path` and `commit_path` in each step."""
+    """DFlashWorker calls `draft_tree`, `accept_path` and `commit_path` in a step.
+
+    Not so in the chain tier, which runs DFlash's own step for a batch that it serves
+    exactly. `verifies_trees` says which kind the current step is.
+    """
 
     verifies_trees = True
     model_runner: ModelRunner
@@ -63,9 +71,19 @@ class DDTreeWorker(DFlashWorker):
         self._args = spec_args(server_args)
         self._mover = path_mover(self.model_runner.token_to_kv_pool)
         self._acceptor = Acceptor(self.model_runner, get_tp_group())
+        self._chooser = TierChooser(
+            schedule_of(self._args), str(self.device), get_tp_group()
+        )
         self._logit_scale = logit_scale(self.draft_model.config)
+        compile_kernels(
+            self.model_runner, self._args, get_tp_group(), self._logit_scale
+        )
         self.ddtree_report = Reporter(
-            self._args, server_args, str(server_args.served_model_name), self.tp_rank
+            self._args,
+            server_args,
+            str(server_args.served_model_name),
+            self.tp_rank,
+            self._chooser.gain,
         )
 
     def forward_batch_generation(  # type: ignore[override]  # Never a ModelWorkerBatch.
@@ -73,18 +91,36 @@ class DDTreeWorker(DFlashWorker):
     ) -> GenerationBatchResult:
         if batch.forward_mode.is_extend():
             self._acceptor.admit(batch)
+            self._chooser.interrupted()
+            self.verifies_trees = True
             return super().forward_batch_generation(batch, **options)
         # These still describe the prefill, and the backend would act on them.
         batch.mamba_track_indices = None  # type: ignore[assignment]
         batch.mamba_track_mask = None  # type: ignore[assignment]
         batch.mamba_track_seqlens = None  # type: ignore[assignment]
-        self._stage = self._stage_for(batch)
+        lengths, traced = [req.seqlen for req in batch.reqs], is_traced(batch)
+        self._stage = self._stage_for(
+            batch, self._chooser.choose(lengths, wants_tree=traced)
+        )
+        tier = self._stage.tier
+        whole_block = tier.chain and tier.width == self.block_size
+        self.verifies_trees = traced or not (
+            whole_block and self._acceptor.stock_is_exact(batch)
+        )
         # Under a graph, the recurrent backend takes a one-token prefix for padding.
-        looks_like_padding = self._stage.mamba_cache is not None and any(
+        looks_like_padding = self._stage.node_states is not None and any(
             req.kv_committed_len == 1 for req in batch.reqs
         )
         with installed(self._stage, self.model_runner, graphs=not looks_like_padding):
-            return super().forward_batch_generation(batch, **options)
+            result = super().forward_batch_generation(batch, **options)
+
+        tokens = sum(req.seqlen for req in batch.reqs) - sum(lengths)
+        accepted = self._accepted if self.verifies_trees else None
+        self._chooser.launched(tier, len(lengths), accepted)
+        self._chooser.finished(tokens)
+        if accepted is None:
+            self.ddtree_report.record_stock_step(tier, len(lengths), tokens)
+        return result
 
     def draft_tree(
         self,
@@ -160,8 +196,8 @@ class DDTreeWorker(DFlashWorker):
         commit_lens: torch.Tensor,
     ) -> None:
         """Finish the step. A stop may have cut a path short, to `commit_lens`."""
-        if self._stage.mamba_cache is not None:
-            self._commit_recurrent_state(batch, commit_lens)
+        if self._stage.node_states is not None:
+            self._commit_recurrent_state(batch, self._accepted.path, commit_lens)
         if batch.return_logprob:
             assert output.next_token_logits is not None
             add_logprobs(
@@ -172,10 +208,17 @@ class DDTreeWorker(DFlashWorker):
                 sampling_of(batch.sampling_info, self._positions),
             )
 
-    def _commit_recurrent_state(
-        self, batch: ScheduleBatch, commit_lens: torch.Tensor
+    def _update_target_mamba_state_after_verify(
+        self, *, batch: ScheduleBatch, commit_lens: torch.Tensor, **_: torch.Tensor
     ) -> None:
-        path, slots, nodes = self._accepted.path, None, None
+        """After DFlash's own step, which would use the prefill's checkpoint slots."""
+        chains = self._block_pos_offsets.expand(len(commit_lens), -1)
+        self._commit_recurrent_state(batch, chains, commit_lens)
+
+    def _commit_recurrent_state(
+        self, batch: ScheduleBatch, path: torch.Tensor, commit_lens: torch.Tensor
+    ) -> None:
+        slots, nodes = None, None
         if self.server_args.enable_mamba_extra_buffer():
             slots = torch.stack([_checkpoint_slot(req) for req in batch.reqs])
             prefix_lens = batch.seq_lens - commit_lens
@@ -186,14 +229,14 @@ class DDTreeWorker(DFlashWorker):
             last_node(path, commit_lens), slots, nodes, self.model_runner.model
         )
 
-    def _stage_for(self, batch: ScheduleBatch) -> Stage:
-        """The schedule's tier for this batch, or a narrower one if KV is short."""
+    def _stage_for(self, batch: ScheduleBatch, tier: Tier) -> Stage:
+        """The stage of `tier`, or a narrower one if KV is short."""
         requests = batch.batch_size()
         allocator = batch.token_to_kv_pool_allocator
         # The scheduler reserves slots for the narrowest tier and the drafter's block.
         *wider, narrowest = self.model_runner.ddtree_stages
         for stage in wider:
-            if requests <= (stage.tier.max_batch or requests):
+            if not tier.chain and stage.tier.budget <= tier.budget:
                 slots = requests * ceil_align(stage.tier.width, allocator.page_size)
                 evict_from_tree_cache(batch.tree_cache, slots)
                 if allocator.available_size() >= slots:

@@ -7,6 +7,7 @@ so that the stock code commits it.
 
 from __future__ import annotations
 
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,18 +17,23 @@ from sglang.srt.speculative.dflash_info import DDTreeDraftInput, DDTreeVerifyInp
 from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 
+from .chooser import TierChooser
 from .compat.acceptor import Acceptor, grammar_barrier
 from .compat.drafter_classes import selector_of
 from .compat.runtime import logging_args, served_model_name, spec_args, speculating
 from .compat.verify_plan import plan_kv
 from .drafter_config import logit_scale
 from .grammar import next_token_masks
+from .graph_logits import GraphLogits
 from .layout import Layout, chain_layout
 from .pools import path_mover
 from .report import Reporter
+from .schedule import Tier, schedule_of
 from .stages import build_stages, installed
 from .step import draft_tree
 from .tiers import request_pool
+from .traces import is_traced
+from .warm_up import compile_kernels
 
 if TYPE_CHECKING:
     from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -39,11 +45,14 @@ if TYPE_CHECKING:
     from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 
     from .state import PathMover
-    from .tiers import Stage
 
 
 class DDTreeWorker(DFlashWorkerV2):
-    """DFlashWorkerV2 calls the two `_ddtree_` methods below in each decode step."""
+    """DFlashWorkerV2 calls the two `_ddtree_` methods below in a decode step.
+
+    Not so in the chain tier, which runs DFlash's own step for a batch that it serves
+    exactly. `verifies_trees` says which kind the current step is.
+    """
 
     verifies_trees = True
     model_runner: ModelRunner
@@ -55,6 +64,12 @@ class DDTreeWorker(DFlashWorkerV2):
         self._topk_cap = spec_args().speculative_ddtree_topk_cap
         self._tree_group = get_tp_group()
         self._mover: PathMover | None = None
+        self._graph_logits: GraphLogits | None = None
+        self._chooser = TierChooser(
+            schedule_of(spec_args()), self.device, self._tree_group
+        )
+        # For each step whose result is still out, its tier if it was DFlash's own.
+        self._stock_tiers: deque[Tier | None] = deque()
         assert self.draft_model is not None
         self._logit_scale = logit_scale(self.draft_model.config)
         self._selector = selector_of(self.draft_model)
@@ -63,6 +78,7 @@ class DDTreeWorker(DFlashWorkerV2):
             logging_args(),
             served_model_name(),
             self._tree_group.rank_in_group,
+            self._chooser.gain,
         )
 
     def init_attention_backends(self) -> None:
@@ -72,10 +88,18 @@ class DDTreeWorker(DFlashWorkerV2):
     def init_cuda_graphs(self) -> None:
         build_stages(self.model_runner)
         self.acceptor = Acceptor(self.model_runner, self._tree_group)
-        widest = self._stage_for(1).tier.width
+        widest = self.model_runner.ddtree_stages[0].tier.width
         self._node_indices = torch.arange(widest, device=self.device)
         with speculating(self.block_size):
             super().init_cuda_graphs()
+        compile_kernels(
+            self.model_runner,
+            spec_args(),
+            self._tree_group,
+            self._logit_scale,
+            self._selector,
+            self.block_size,
+        )
 
     @property
     def spec_v2_attn_backends(self) -> tuple[AttentionBackend, ...]:
@@ -88,26 +112,54 @@ class DDTreeWorker(DFlashWorkerV2):
     ) -> GenerationBatchResult:
         if not batch.forward_mode.is_decode():
             self.acceptor.admit(batch)
+            self._chooser.interrupted()
+            self.verifies_trees = True
             return super().forward_batch_generation(batch, *args, **kwargs)
-        self._stage = self._stage_for(batch.batch_size())
+        lengths, traced = [req.seqlen for req in batch.reqs], is_traced(batch)
+        tier = self._chooser.choose(lengths, wants_tree=traced)
+        self._stage = next(s for s in self.model_runner.ddtree_stages if s.tier == tier)
+        whole_block = self._stage.layout is None
+        self.verifies_trees = traced or not (
+            whole_block and self.acceptor.stock_is_exact(batch)
+        )
+        self._drafted = False
         self._barrier = grammar_barrier(self.target_worker, kwargs)
         self._first_masks = None
         # A barrier means that the grammars lag a step. The drafter never waits for it.
-        if batch.has_grammar and self._barrier is None:
+        if self.verifies_trees and batch.has_grammar and self._barrier is None:
             self._first_masks = next_token_masks(
                 batch.reqs, batch.sampling_info.vocab_size, batch.seq_lens.device
             )
         with installed(self._stage, self.model_runner):
-            return super().forward_batch_generation(batch, *args, **kwargs)
+            result = super().forward_batch_generation(batch, *args, **kwargs)
+        accepted = self._accepted if self.verifies_trees else None
+        self._chooser.launched(tier, batch.batch_size(), accepted)
+        self._stock_tiers.append(None if self.verifies_trees else tier)
+        return result
+
+    def on_verify_complete_cpu(
+        self, num_correct_drafts_per_req: list[int], batch_size: int = 0
+    ) -> None:
+        """The scheduler calls this for each decode step, once it has the result."""
+        super().on_verify_complete_cpu(num_correct_drafts_per_req, batch_size)
+        requests = len(num_correct_drafts_per_req)
+        tokens = requests + sum(num_correct_drafts_per_req)
+        self._chooser.finished(tokens)
+        if self._stock_tiers and (tier := self._stock_tiers.popleft()):
+            self.ddtree_report.record_stock_step(tier, requests, tokens)
 
     def _greedy_sample_from_vocab_parallel_head(
         self,
         *,
         hidden_states: torch.Tensor,
         lm_head: VocabParallelEmbedding,
-        chunk_size: int = 0,
+        chunk_size: int = 256,
     ) -> torch.Tensor:
         """Draft the trees. The chain that the caller gets is only a placeholder."""
+        if not self.verifies_trees:
+            return super()._greedy_sample_from_vocab_parallel_head(
+                hidden_states=hidden_states, lm_head=lm_head, chunk_size=chunk_size
+            )
         hidden = hidden_states.view(-1, self.block_size - 1, hidden_states.shape[-1])
         assert self._draft_block_ids_buf is not None
         block, tier = self._draft_block_ids_buf[: len(hidden)], self._stage.tier
@@ -123,6 +175,7 @@ class DDTreeWorker(DFlashWorkerV2):
             scale=self._logit_scale,
             selector=self._selector,
         )
+        self._drafted = True
         return block[:, 1:]
 
     def _propose_selector_block(
@@ -151,6 +204,23 @@ class DDTreeWorker(DFlashWorkerV2):
         self, batch: ScheduleBatch, chain: DFlashVerifyInput
     ) -> DDTreeVerifyInput:
         """The target's input for this step's trees, in place of the block's `chain`."""
+        if not self._drafted:
+            # The LM head ran inside the drafter's graph.
+            assert (
+                self._graph_logits is not None and self._draft_block_ids_buf is not None
+            )
+            tier, roots = (
+                self._stage.tier,
+                self._draft_block_ids_buf[: batch.batch_size(), 0],
+            )
+            self._tree = self._graph_logits.tree(
+                roots,
+                tier.budget,
+                tier.topk_cap(self._topk_cap),
+                self._tree_group,
+                self._first_masks,
+                self._logit_scale,
+            )
         tree, layout = self._tree, self._lay_out(batch)
         self.acceptor.before_verify(batch, tree, self._barrier)
         verify_input = DDTreeVerifyInput.from_draft(
@@ -204,9 +274,14 @@ class DDTreeWorker(DFlashWorkerV2):
         return accepted.tokens
 
     def _update_target_mamba_state_after_verify(
-        self, *, batch: ScheduleBatch, commit_lens: torch.Tensor, **_: torch.Tensor
+        self, *, batch: ScheduleBatch, commit_lens: torch.Tensor, **lens: torch.Tensor
     ) -> None:
         """Commit the state of the last accepted node. DFlash would go by the count."""
+        if not self.verifies_trees:
+            super()._update_target_mamba_state_after_verify(
+                batch=batch, commit_lens=commit_lens, **lens
+            )
+            return
         commit_mamba_states_after_verify(
             self.target_worker,
             batch,
@@ -215,17 +290,23 @@ class DDTreeWorker(DFlashWorkerV2):
             self._tree.width,
         )
 
-    def _maybe_build_draft_sampler(self) -> None:
-        """DFlash puts an argmax in the drafter's graph; a tree needs all the logits."""
+    def _maybe_build_draft_sampler(self) -> Any:
+        """DFlash's LM head inside the drafter's graph, told to keep its logits."""
+        # Not at the top: releases without this class never call this method.
+        from sglang.srt.speculative.dflash_worker_v2 import _DflashDraftSampler
 
-    def _defer_target_verify_gather(self) -> None:
+        if self._selector is not None:
+            return None  # A tree needs the pair scores, which DFlash2's head discards.
+        sampler = super()._maybe_build_draft_sampler()
+        if not isinstance(sampler, _DflashDraftSampler):
+            return None  # The head stays outside the graph.
+        self._graph_logits = GraphLogits(sampler, request_pool(self.model_runner).size)
+        return sampler
+
+    def _can_skip_verify_logits(self, *args: Any, **kwargs: Any) -> bool:
         """DFlash may leave the target's logits sharded; the walk reads whole rows."""
-
-    def _stage_for(self, batch_size: int) -> Stage:
-        return next(
-            stage
-            for stage in self.model_runner.ddtree_stages
-            if batch_size <= (stage.tier.max_batch or batch_size)
+        return not self.verifies_trees and super()._can_skip_verify_logits(
+            *args, **kwargs
         )
 
     def _lay_out(self, batch: ScheduleBatch) -> Layout:

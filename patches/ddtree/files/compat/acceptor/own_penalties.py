@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.speculative.dflash_utils import is_dflash_sampling_verify_available
+
 from ..constraints import HostTree, Processors, apply_grammars
-from ..penalties import PenaltyLedger
+from ..penalties import PenaltyLedger, has_penalty
 from ..step import accept_tree
 from ..tiers import request_pool
 from .sampling_info import sampling_of
@@ -48,6 +50,25 @@ class Acceptor:
             runner.model_config.vocab_size,
             str(runner.device),
         )
+
+    def stock_is_exact(self, batch: ScheduleBatch) -> bool:
+        """Whether DFlash's own step gives this batch what plain decoding would."""
+        info = batch.sampling_info
+        if batch.return_logprob or batch.has_grammar or info.has_custom_logit_processor:
+            return False
+        if info.logit_bias is not None:
+            return False
+        if any(has_penalty(req.sampling_params) for req in batch.reqs):
+            return False
+        if info.is_all_greedy:
+            return True
+        if self._tp_group.world_size > 1:
+            return False  # Early releases let each rank draw alone, so ranks can part.
+        # It ignores seeds and min-p, and applies top-p only to what top-k leaves.
+        if info.sampling_seed is not None or info.need_min_p_sampling:
+            return False
+        both = info.need_top_k_sampling and info.need_top_p_sampling
+        return not both and is_dflash_sampling_verify_available()
 
     def admit(self, batch: ScheduleBatch) -> None:
         """Take note of the requests of a prefill."""

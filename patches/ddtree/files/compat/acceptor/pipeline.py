@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from sglang.srt.runtime_context import get_exec
 from sglang.srt.sampling.host_verify_tree import HostVerifyTree
 from sglang.srt.sampling.verify_rows import VerifyRows
+from sglang.srt.speculative.dflash_utils import is_dflash_sampling_verify_available
 
 from ..step import accept_tree
 from .sampling_info import sampling_of
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 
     from ..kernels.tree import Tree
     from ..kernels.walk import Accepted
+    from ..sampling import Sampling
 
 
 def grammar_barrier(
@@ -38,6 +42,13 @@ def grammar_barrier(
 class Acceptor:
     def __init__(self, runner: ModelRunner, tp_group: GroupCoordinator) -> None:
         self._tp_group = tp_group
+
+    def stock_is_exact(self, batch: ScheduleBatch) -> bool:
+        """Whether DFlash's own step gives this batch what plain decoding would."""
+        facts = batch.sampling_info.facts
+        if facts.all_greedy:
+            return True
+        return not facts.seeded and is_dflash_sampling_verify_available()
 
     def admit(self, batch: ScheduleBatch) -> None:
         """Nothing to note at prefill: the pipeline keeps each request's history."""
@@ -81,7 +92,17 @@ class Acceptor:
         return accept_tree(
             tree,
             output.gather_vocab_shard(),
-            sampling_of(batch.sampling_info, positions),
+            _sampling(batch, positions),
             tp_group=self._tp_group,
             width=width,
         )
+
+
+def _sampling(batch: ScheduleBatch, positions: torch.Tensor) -> Sampling | None:
+    sampling = sampling_of(batch.sampling_info, positions)
+    if sampling is None or sampling.seeds is None:
+        return sampling
+    if get_exec().deterministic.enable_deterministic_inference:
+        return sampling  # It seeds every request.
+    seeded = [req.sampling_params.sampling_seed is not None for req in batch.reqs]
+    return dataclasses.replace(sampling, seeded=seeded)

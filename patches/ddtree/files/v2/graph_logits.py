@@ -1,0 +1,57 @@
+"""Build trees from the logits that the drafter's CUDA graph leaves.
+
+All tiers share the drafter's graphs, and the chain tier must pay for no top-k. So the
+graph is DFlash's own, and a tree's top-k follows it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .compat.runtime import decode_graph_config
+from .grammar import demote_forbidden
+from .step import tree_from_logits
+
+if TYPE_CHECKING:
+    import torch
+
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.speculative.dflash_worker_v2 import _DflashDraftSampler
+
+    from .drafter_config import LogitScale
+    from .kernels.tree import Tree
+
+
+class GraphLogits:
+    """Create this before the drafter's graphs are captured."""
+
+    def __init__(self, head: _DflashDraftSampler, requests: int) -> None:
+        # A batch is padded to the next size that has a graph.
+        sizes = decode_graph_config().bs or [1]
+        padded = min((size for size in sizes if size >= requests), default=max(sizes))
+        shape = padded, head.block_size - 1, len(head.weight)
+        self._head, self._logits = head, head.weight.new_empty(shape)
+        head.kept_logits = self._logits.flatten(0, 1)
+
+    def tree(
+        self,
+        root_tokens: torch.Tensor,
+        budget: int,
+        topk_cap: int | None,
+        tp_group: GroupCoordinator,
+        first_masks: torch.Tensor | None,
+        scale: LogitScale | None,
+    ) -> Tree:
+        logits = self._logits[: len(root_tokens)]
+        if first_masks is not None:
+            demote_forbidden(logits[:, 0], first_masks, self._head.org_vocab_start)
+        return tree_from_logits(
+            logits,
+            root_tokens,
+            budget,
+            topk_cap,
+            tp_group,
+            first_token=self._head.org_vocab_start,
+            valid=self._head.num_org,
+            scale=scale,
+        )

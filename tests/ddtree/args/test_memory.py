@@ -1,0 +1,40 @@
+"""How many requests of a 27B hybrid fit on real cards, by SGLang's own sizing."""
+
+import pytest
+
+from tests.check_args.test_cards import EXTRA_BUFFER, long, serving
+from tests.support.arguments import examine_all, write_real_configs
+from tests.support.launch import runtime
+
+pytestmark = pytest.mark.launch
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return write_real_configs(tmp_path_factory.mktemp("models"))
+
+
+def memory_on(version, card, cases):
+    found = examine_all(runtime(version), {n: (flags, {}) for n, flags in cases.items()}, card=card)
+    assert [outcome["failure"] for outcome in found.values()] == [None] * len(cases)
+    return {name: outcome["memory"] for name, outcome in found.items()}
+
+
+@pytest.mark.parametrize("card", [long("h100"), long("rtx-pro-6000"), long("b200")])
+def test_on_1_0_1_ddtree_admits_as_many_requests_as_dflash(models, card):
+    cases = {name: serving(models, name) for name in ("DFLASH", "DDTREE")}
+    dflash, ddtree = memory_on("1.0.1", card, cases).values()
+    assert ddtree["running_requests"] >= dflash["running_requests"] > 0
+    assert ddtree["kv_tokens"] > 0.9 * dflash["kv_tokens"]
+
+
+@pytest.mark.parametrize(("card", "ranks"), [("a6000", 2), long("rtx-pro-6000", 1)])
+def test_on_0_5_11_ddtree_starts_unless_each_node_keeps_a_state(models, card, ranks):
+    flags = [*serving(models, "DDTREE"), *EXTRA_BUFFER, "--tp", str(ranks)]
+    cases = {"factors": flags, "states": [*flags, "--speculative-ddtree-state-per-node"]}
+    factors, states = memory_on("0.5.11", card, cases).values()
+    assert factors["running_requests"] >= 6
+    assert factors["kv_tokens"] > 50_000
+    assert states["running_requests"] == 0
+    assert "GiB short" in states["error"]
+    assert "without --speculative-ddtree-state-per-node" in states["error"]

@@ -1,0 +1,163 @@
+"""`auto` in a simulation over published step times and acceptance lengths.
+
+Each table gives tokens a step and milliseconds for the chain and budgets 15, 31 and 63. Where a
+source used budgets 16, 32 and 64, or gave tokens a second, the figures are taken as they are.
+"""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from tests.support.tree_step import common
+
+controller = common("controller")
+
+WIDTHS = (16, 16, 32, 64)
+# Qwen3.6-27B (slin-zhq/Domino-Tree). The chain's follows from 282 against 305 tokens a second.
+QWEN_27B = (8.9, 9.61, 10.59, 11.17)
+# Qwen3-4B with DFlash2, from pair scores. The chain is taken as a tree of 7 independent scores.
+QWEN_4B = (4.89, 5.82, 6.14, 6.40)
+BAD_DRAFTER = (1.10, 1.14, 1.15, 1.16)
+
+
+def milliseconds(rates):
+    return tuple(1000 * tokens / rate for tokens, rate in zip(QWEN_27B, rates, strict=True))
+
+
+H200 = (19.9, 19.9, 23.9, 31.3)  # slin-zhq/Domino-Tree, verify and draft.
+A6000 = (62.9, 63.2, 72.5, 91.1)  # rmagur1203/vllm-ddtree; 64 rows by extending the line.
+NVFP4 = (74.4, 74.4, 87.8, 114.6)  # TandemLLM, likewise.
+B200 = {  # One SGLang fork, by concurrency.
+    1: milliseconds((324, 376, 353, 271)),
+    8: milliseconds((1446, 1124, 820, 476)),
+    32: milliseconds((1619, 1868, 1098, 533)),
+}
+H200_LOADED = {
+    8: milliseconds((1149, 1134, 800, 450)),
+    32: milliseconds((1091, 1068, 640, 340)),
+}
+FREE_NODES = (20.0, 20.1, 20.2, 20.4)
+
+
+@dataclass(frozen=True)
+class Phase:
+    times: tuple
+    batch: int = 1
+    tokens: tuple = QWEN_27B
+    context: int = 1000  # Of each request.
+    steps: int = 10_000
+    held: float = 0.93  # The share of the chain's accepted drafts that the smallest tree holds.
+
+
+# At 32k tokens, a tree's mask costs 6 ms more a step than the chain's causal attention.
+LONG = Phase((22.9, 28.9, 33.5, 42.0), context=32_000)
+SCENARIOS = {
+    "H200": [Phase(H200)],
+    "trees that hold all of the chain": [Phase(H200, held=1.0)],
+    "A6000": [Phase(A6000)],
+    "NVFP4": [Phase(NVFP4, tokens=QWEN_4B)],
+    "free nodes": [Phase(FREE_NODES, tokens=QWEN_4B)],
+    **{f"B200 at {batch}": [Phase(times, batch)] for batch, times in B200.items()},
+    **{f"H200 at {batch}": [Phase(times, batch)] for batch, times in H200_LOADED.items()},
+    "long context": [LONG],
+    "a context that grows": [Phase(H200), LONG],
+    "shifting load": [Phase(B200[batch], batch, steps=500) for batch in (1, 8, 32, 8)] * 6,
+    "a drafter that turns bad": [
+        Phase((20.0, 21.5, 21.8, 22.2), tokens=tokens) for tokens in (QWEN_4B, BAD_DRAFTER)
+    ],
+    "a drafter that recovers": [
+        Phase((20.0, 21.5, 21.8, 22.2), tokens=tokens) for tokens in (BAD_DRAFTER, QWEN_4B)
+    ],
+}
+
+
+def accepted(generator, phase, ease):
+    """Each request's tokens under every tier, and the part of the chain that the trees hold."""
+    luck = generator.random((phase.batch, 1))
+    means = np.array([1 + phase.held * (phase.tokens[0] - 1), *phase.tokens])
+    # Geometric lengths with one draw for all tiers, so a larger tree never accepts less.
+    goes_on = 1 - 1 / (1 + (means - 1) * ease)
+    return (1 + np.log(luck) // np.log(goes_on)).sum(0).astype(int).tolist()
+
+
+def simulate(phases, seed, start=3):
+    """Tokens a second, for `auto` and each fixed tier, and the tiers that `auto` chose.
+
+    Rates are expected values, so the noise misleads the controller but does not blur its score.
+    """
+    generator, noise = np.random.default_rng(seed), random.Random(seed)
+    auto, late, chosen = controller.BudgetController(WIDTHS), [], []
+    tokens, seconds = np.zeros(5), np.zeros(5)
+    for phase in phases:
+        for step in range(phase.steps):
+            if step % 50 == 0:
+                ease = noise.uniform(0.5, 1.5)  # Some text is easier to draft than other.
+            context = phase.batch * (phase.context + step % 1000)
+            tier = auto.choose(phase.batch, context, len(WIDTHS), start)
+            chosen.append(tier)
+            held, *counts = accepted(generator, phase, ease)
+            counts = (held, *counts[1 : tier + 1]) if tier else (counts[0],)
+            stall = 3 if noise.random() < 0.01 else 1
+            time = phase.times[tier] * noise.lognormvariate(0, 0.03) * stall
+            late.append(controller.Step(len(chosen), tier, phase.batch, context, time, counts))
+            if len(late) == 10:  # As in the server: eight steps at a time, two steps late.
+                for _ in range(8):
+                    auto.observe(late.pop(0))
+        used = Counter(chosen[-phase.steps :])
+        # Each tier must produce what `auto` did in this phase.
+        produced = sum(phase.tokens[tier] * count for tier, count in used.items())
+        tokens += produced
+        seconds[0] += sum(phase.times[tier] * count for tier, count in used.items())
+        seconds[1:] += produced * np.array(phase.times) / phase.tokens
+    return tokens / seconds, chosen, auto
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.releases)])
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_auto_is_near_the_best_fixed_tier_and_never_behind_the_chain(name, seed):
+    (auto, chain, *trees), _, _ = simulate(SCENARIOS[name], seed)
+    assert auto >= 0.97 * max(chain, *trees)
+    assert auto >= 0.99 * chain
+
+
+@pytest.mark.slow
+def test_a_near_tie_that_the_first_guess_gets_wrong_costs_under_2_percent():
+    """A known limit: the chain leads by 2%, and only noisy probes can show that. Some seeds end
+    1.2% below it."""
+    (auto, chain, *_), chosen, _ = simulate([Phase(H200_LOADED[32], 32, held=0.75)], seed=0)
+    assert auto >= 0.98 * chain
+    assert Counter(chosen).most_common(1)[0][0] == controller.CHAIN
+
+
+@pytest.mark.slow
+def test_auto_does_not_flap_between_tiers_that_are_equally_good():
+    _, chosen, _ = simulate([Phase(milliseconds((300, 330, 330, 330)))], seed=0)
+    held = [a for a, b in pairwise(chosen) if a == b]
+    assert sum(a != b for a, b in pairwise(held)) <= 10
+
+
+def test_the_reported_gain_is_the_true_one():
+    _, _, auto = simulate([Phase(B200[32], 32)], seed=0)
+    assert auto.gain() == pytest.approx(1868 / 1619, abs=0.05)
+    assert controller.BudgetController(WIDTHS).gain() is None
+
+
+def test_a_tier_without_graphs_for_the_batch_is_never_tried():
+    auto, chosen = controller.BudgetController(WIDTHS), set()
+    for number in range(500):
+        batch, tiers = ((5, 4), (6, 2))[number // 20 % 2]
+        tier = auto.choose(batch, 100, tiers, start=1)
+        auto.observe(controller.Step(number, tier, batch, 100, 1.0, (5, 9, 14, 20)[: tier + 1]))
+        chosen.add((batch, tier))
+    assert chosen == {(5, 0), (5, 1), (5, 2), (5, 3), (6, 0), (6, 1)}
+
+
+def test_a_new_load_starts_from_what_a_similar_one_learned():
+    _, _, auto = simulate([replace(LONG, steps=500)], seed=0)
+    assert auto.choose(1, 70_000, 4, start=3) == controller.CHAIN
+    assert auto.choose(32, 70_000, 4, start=3) == 3
