@@ -107,11 +107,11 @@ def plan(device: str, long: bool) -> list[Sweep]:
     elif long:
         loads = ([1, 4, 16, 64], [1024, 8192, 32768], Steps(8, 60, 5))
         sweeps = _sweeps(HYBRID, [15, 31, 63], *loads)
-        sweeps += _sweeps(DENSE, [16, 32, 64, 128, 256, 1024], *loads)
+        sweeps += _sweeps(DENSE, [15, 31, 63, 127, 255, 1023], *loads)
     else:
         steps = Steps(5, 20, 3)
-        sweeps = _sweeps(HYBRID, [16], [1, 4], [1024, 8192], steps)
-        sweeps += _sweeps(DENSE, [64, 16], [1, 8], [1024, 8192], steps)
+        sweeps = _sweeps(HYBRID, [15], [1, 4], [1024, 8192], steps)
+        sweeps += _sweeps(DENSE, [63, 15], [1, 8], [1024, 8192], steps)
     return sorted(sweeps, key=lambda sweep: sweep.method == PLAIN)
 
 

@@ -36,7 +36,7 @@ def test_the_default_loads_fit_an_h100():
 def test_loads_that_a_card_cannot_hold_are_left_out_and_named():
     on_a6000 = step_times.StepTimes(None, step_times.plan("cuda", long=False), 47.4)
     assert {sweep.shape for sweep in on_a6000.sweeps} == {DENSE}
-    assert "qwen3.6-27b, tree-16: 1 x 1024, 1 x 8192, 4 x 1024" in on_a6000.left_out()
+    assert "qwen3.6-27b, tree-15: 1 x 1024, 1 x 8192, 4 x 1024" in on_a6000.left_out()
 
 
 def test_the_estimate_agrees_with_what_sglang_reserves_for_states():
