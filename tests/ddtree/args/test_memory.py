@@ -1,10 +1,12 @@
 """How many requests of a 27B hybrid fit on real cards, by SGLang's own sizing."""
 
+import re
+
 import pytest
 
 from tests.check_args.test_cards import EXTRA_BUFFER, long, serving
 from tests.support.arguments import examine_all, write_real_configs
-from tests.support.launch import runtime
+from tests.support.launch import CHECKOUT, runtime
 
 pytestmark = pytest.mark.launch
 
@@ -38,3 +40,17 @@ def test_on_0_5_11_ddtree_starts_unless_each_node_keeps_a_state(models, card, ra
     assert states["running_requests"] == 0
     assert "GiB short" in states["error"]
     assert "without --speculative-ddtree-state-per-node" in states["error"]
+
+
+@pytest.mark.parametrize(("at", "card"), [(0, "a6000"), long(1, "rtx-pro-6000")])
+def test_the_manuals_launch_commands_fit_their_machines(models, at, card):
+    page = (CHECKOUT.root / "docs" / "qwen3.6-27b.md").read_text().replace("\\\n", "")
+    page = page.replace("/models/qwen3.6-27b-dflash", str(models / "dflash"))
+    page = page.replace("/models/qwen3.6-27b", str(models / "hybrid-27b"))
+    flags = re.findall(r"sglang\.launch_server (.*)", page)[at].split()
+    found = examine_all(runtime("0.5.11"), {"": (flags, {})}, card=card)[""]
+    assert found["failure"] is None
+    assert found["resolved"]["attention_backend"] == "flashinfer"
+    assert found["resolved"]["speculative_ddtree_attention_backend"] == "flashinfer"
+    assert found["memory"]["running_requests"] == 8
+    assert 65536 < found["memory"]["kv_tokens"] < 262144
