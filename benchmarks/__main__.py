@@ -13,7 +13,7 @@ import click
 
 import patchkit
 from benchmarks import commands, growth
-from benchmarks.timing import Job, measure
+from benchmarks.timing import Benchmark, measure
 from tests.support.ssh import SSHD, Network
 
 
@@ -36,7 +36,7 @@ def main(releases: list[str], runs: int, with_growth: bool) -> None:
             _report("Growth", growth.jobs(Path(scratch, "growth"), host), runs)
 
 
-def _report(title: str, jobs: Iterable[Job], runs: int) -> None:
+def _report(title: str, jobs: Iterable[Benchmark], runs: int) -> None:
     click.echo(f"\n{title}\n\n| job | s | peer | s | ratio | target | peak MB |\n{'|---' * 7}|")
     for job in jobs:
         result = measure(job, runs)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import BIN, Job, Side, Words, forget, patchkit, run, start_over
+from benchmarks.timing import BIN, Benchmark, Side, Words, forget, patchkit, run, start_over
 from patchkit import wheels
 from tests.support.ssh import make_venv
 
@@ -21,7 +21,7 @@ libcst.parse_module(open(sys.argv[1], "rb").read()).visit(libcst.CSTTransformer(
 """
 
 
-def jobs(release: str, folder: Path, host: Any) -> Iterator[Job]:
+def jobs(release: str, folder: Path, host: Any) -> Iterator[Benchmark]:
     """In order: each job leaves the state that the next one needs."""
     venv = make_venv(host.home / f"venv-{release}", wheels.fetch(release), installer="pip")
     spec, workspace, copy = f"{host.name}:{venv.root}", folder / "workspace", folder / "copy"
@@ -32,7 +32,7 @@ def jobs(release: str, folder: Path, host: Any) -> Iterator[Job]:
     pull = patchkit(workspace, "pull", "--from", spec)
     git = "git -c user.name=bench -c user.email=bench@example.org -c gc.auto=0"
     commit = f'"$@" && cd "$0" && git init -q && git add -Af && {git} commit -qm base'
-    yield Job(
+    yield Benchmark(
         "first pull",
         "rsync, git init, add, commit",
         0.7,
@@ -40,11 +40,11 @@ def jobs(release: str, folder: Path, host: Any) -> Iterator[Job]:
         Side(["sh", "-c", commit, copy, *download], lambda: _empty(copy)),
     )
     run(pull)
-    yield Job("pull, nothing changed", "rsync again", 1.5, Side(pull), Side(download))
+    yield Benchmark("pull, nothing changed", "rsync again", 1.5, Side(pull), Side(download))
 
     apply = patchkit(workspace, "apply", "ddtree")
     first_apply = Side(apply, lambda: start_over(workspace))
-    yield Job(
+    yield Benchmark(
         "first apply",
         "libcst on server_args.py",
         1.5 if release == "0.5.11" else None,
@@ -52,11 +52,13 @@ def jobs(release: str, folder: Path, host: Any) -> Iterator[Job]:
         Side([sys.executable, "-c", _LIBCST, copy / "sglang" / "srt" / "server_args.py"]),
     )
     imports = Side([sys.executable, "-c", "import git, click"])
-    yield Job("apply again", "import git, click", 2.5, Side(apply), imports)
-    yield Job("status", "import git, click", 2.5, Side(patchkit(workspace, "status")), imports)
+    yield Benchmark("apply again", "import git, click", 2.5, Side(apply), imports)
+    yield Benchmark(
+        "status", "import git, click", 2.5, Side(patchkit(workspace, "status")), imports
+    )
     compileall: Words = [sys.executable, "-m", "compileall", "-f", "-q", copy / "sglang"]
     verify = Side(patchkit(workspace, "verify"), lambda: forget(workspace))
-    yield Job("static verify", "compileall", 0.3, verify, Side(compileall), most_runs=3)
+    yield Benchmark("static verify", "compileall", 0.3, verify, Side(compileall), most_runs=3)
     yield from _after_one_edit(release, workspace, folder / "edited", first_apply, Side(compileall))
 
     push = Side(
@@ -73,18 +75,18 @@ def jobs(release: str, folder: Path, host: Any) -> Iterator[Job]:
     # Equal files get equal times, or rsync would read them all.
     run(["rsync", "-a", "--existing", "--size-only", f"{package}/", copy / "sglang"])
     run(patchkit(workspace, "push", spec, "--skip-launch"))
-    yield Job("push", "rsync of the tree", 2, push, Side(upload, pristine_target))
+    yield Benchmark("push", "rsync of the tree", 2, push, Side(upload, pristine_target))
     ansible = Side(_playbook(folder, host, workspace, package, target), pristine_target)
-    yield Job("push", "Ansible copy", 0.2, push, ansible, most_runs=1)
+    yield Benchmark("push", "Ansible copy", 0.2, push, ansible, most_runs=1)
     yield _try_one_edit(release, workspace, host, spec, target)
 
     click = Side([sys.executable, "-c", "import click"])
-    yield Job("--help", "import click", 2, Side([BIN / "patchkit", "--help"]), click)
+    yield Benchmark("--help", "import click", 2, Side([BIN / "patchkit", "--help"]), click)
 
 
 def _after_one_edit(
     release: str, applied: Path, workspace: Path, first_apply: Side, compileall: Side
-) -> Iterator[Job]:
+) -> Iterator[Benchmark]:
     """In a copy of the workspace. The larger the edited file, the longer `verify` takes."""
     shutil.copytree(applied, workspace)
     run(patchkit(workspace, "apply", "--discard-edits"))
@@ -104,18 +106,18 @@ def _after_one_edit(
         ("server_args.py",) * 2,
     ):
         side = Side(save, editing(path))
-        yield Job(
+        yield Benchmark(
             f"save a line of {name}", "first apply", 0.3 if has_targets else None, side, first_apply
         )
         side = Side(patchkit(workspace, "verify"), editing(path))
         target = 0.1 if has_targets else None
-        yield Job(
+        yield Benchmark(
             f"verify again, {name} edited", "compileall", target, side, compileall, most_runs=3
         )
         run(save)
 
 
-def _try_one_edit(release: str, workspace: Path, host: Any, spec: str, target: Path) -> Job:
+def _try_one_edit(release: str, workspace: Path, host: Any, spec: str, target: Path) -> Benchmark:
     """Against copying the file by hand. Neither side's import check or restart counts."""
     path, numbers = "sglang/srt/speculative/ddtree/worker.py", itertools.count()
     file = workspace / "snapshot" / "tree" / path
@@ -125,7 +127,7 @@ def _try_one_edit(release: str, workspace: Path, host: Any, spec: str, target: P
             stream.write(f"EDIT = {next(numbers)}\n")
 
     by_hand = 'scp -q -F "$0" "$1" "$2:$3" && ssh -F "$0" "$2" true'
-    return Job(
+    return Benchmark(
         "try a line of DDTree's worker",
         "scp, then ssh",
         3 if release == "0.5.11" else None,

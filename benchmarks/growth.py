@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import Job, Side, patchkit, run, start_over
+from benchmarks.timing import Benchmark, Side, patchkit, run, start_over
 from tests.support import small
 from tests.support.ssh import make_venv
 
 
-def jobs(folder: Path, host: Any) -> Iterator[Job]:
-    def tenfold(unit: str, size: int, side: Callable[[int], Side]) -> Job:
-        return Job(f"{10 * size:,} {unit}", f"{size:,} {unit}", 10, side(10 * size), side(size), 3)
+def jobs(folder: Path, host: Any) -> Iterator[Benchmark]:
+    def tenfold(unit: str, size: int, side: Callable[[int], Side]) -> Benchmark:
+        return Benchmark(
+            f"{10 * size:,} {unit}", f"{size:,} {unit}", 10, side(10 * size), side(size), 3
+        )
 
     yield tenfold("steps", 64, lambda steps: _apply(folder / f"steps-{steps}", steps, 1))
     yield tenfold("steps upgraded", 20, lambda steps: _upgrade(folder / f"merge-{steps}", steps))

@@ -27,7 +27,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Job:
+class Benchmark:
     name: str
     peer_name: str
     target: float | None
@@ -38,7 +38,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Result:
-    job: Job
+    job: Benchmark
     seconds: float
     peer_seconds: float
     megabytes: float
@@ -77,7 +77,7 @@ def run(command: Words) -> tuple[float, float, str]:
         return seconds, usage.ru_maxrss / 1000, output.read()
 
 
-def measure(job: Job, runs: int) -> Result:
+def measure(job: Benchmark, runs: int) -> Result:
     """The medians of `runs` runs of each side."""
     times: tuple[list[float], list[float]] = ([], [])
     peak = 0.0

@@ -232,7 +232,7 @@ class MaskBuffer:
         self._corners, self._width = corners, tree.width
 
 
-class Layout(NamedTuple):
+class ReferenceLayout(NamedTuple):
     positions: torch.Tensor  # [N * W]
     mask: torch.Tensor  # [sum of W * (prefix + W)]
     next_token: torch.Tensor  # [N, W]
@@ -241,7 +241,7 @@ class Layout(NamedTuple):
 
 def layout_reference(
     tree: Tree, prefix_lens: torch.Tensor, window: int | None = None
-) -> Layout:
+) -> ReferenceLayout:
     width = tree.width
     chains = [list(range(-1, width - 1))] * (len(prefix_lens) - tree.batch)
     parts = []
@@ -266,6 +266,6 @@ def layout_reference(
         parts.append(
             (positions, mask.flatten(), torch.tensor([child]), torch.tensor([sibling]))
         )
-    return Layout(
+    return ReferenceLayout(
         *(torch.cat(part).to(prefix_lens.device) for part in zip(*parts, strict=True))
     )

@@ -34,7 +34,7 @@ class NotRun(Exception):
 class Check:
     name: str
     stage: int  # 0 for preparation.
-    run: Callable[[Attempt], str]  # Returns what it saw, or raises.
+    run: Callable[[RunningCheck], str]  # Returns what it saw, or raises.
     needs: Sequence[Check] = ()  # These must have passed.
     after: Sequence[Check] = ()  # These must have ended, if they are part of the run.
     limit: float = math.inf  # Seconds, so that one hang cannot use up a timed run.
@@ -53,7 +53,7 @@ def with_needs(chosen: Sequence[Check], every: Sequence[Check]) -> list[Check]:
     return [check for check in every if check in wanted]
 
 
-class Run:
+class CheckRunner:
     """Runs `jobs` checks at a time, starting them in the order given."""
 
     def __init__(
@@ -85,7 +85,7 @@ class Run:
                 raise NotRun(f"it needs {', '.join(lacking)}")
             check.status, started = "running", time.monotonic()
             self._on_change(check)
-            check.detail, check.status = check.run(Attempt(self, check)), "passed"
+            check.detail, check.status = check.run(RunningCheck(self, check)), "passed"
         except NotRun as reason:
             check.detail, check.status = str(reason), "not run"
         except Failed as failure:
@@ -97,10 +97,10 @@ class Run:
         self._on_change(check)
 
 
-class Attempt:
+class RunningCheck:
     """What a running check works with: its log, and commands that stop when time is up."""
 
-    def __init__(self, run: Run, check: Check) -> None:
+    def __init__(self, run: CheckRunner, check: Check) -> None:
         self._run, self._check, self._started = run, check, time.monotonic()
         self.log = run.logs / f"{check.name}.log"
 

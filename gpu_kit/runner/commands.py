@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from gpu_kit.runner.checks import Attempt, Failed
+from gpu_kit.runner.checks import Failed, RunningCheck
 from gpu_kit.runner.faults import Fault
-from gpu_kit.runner.scratch import Scratch
+from gpu_kit.runner.scratch import KitFolder
 
 Json = dict[str, Any]
 WRONG_ANSWERS = "DDTree changed what the model says"
@@ -27,12 +27,12 @@ def server_flags(device: str, backend: str) -> list[str]:
     return flags
 
 
-def pull(scratch: Scratch, attempt: Attempt) -> str:
+def pull(scratch: KitFolder, attempt: RunningCheck) -> str:
     pulled = _json(scratch, attempt, "pull", "--from", scratch.venv)
     return f"{pulled['files']} files of SGLang {pulled['version']}"
 
 
-def apply(scratch: Scratch, attempt: Attempt) -> str:
+def apply(scratch: KitFolder, attempt: RunningCheck) -> str:
     shutil.copytree(Path(__file__).parents[1] / "series", scratch.workspace / "patches")
     steps = _json(scratch, attempt, "apply", "gcc12", "ddtree")["steps"]
     # The other checks copy this, so that none sees another's receipt, log or fault.
@@ -40,7 +40,7 @@ def apply(scratch: Scratch, attempt: Attempt) -> str:
     return f"{sum(step['outcome'] == 'applied' for step in steps)} steps applied"
 
 
-def push(scratch: Scratch, attempt: Attempt) -> str:
+def push(scratch: KitFolder, attempt: RunningCheck) -> str:
     """To the kit's own environment, with the receipt that the first launch left."""
     (packages,) = scratch.venv.glob("lib/python*/site-packages")
     worker = packages / "sglang/srt/speculative/ddtree/worker.py"
@@ -53,14 +53,14 @@ def push(scratch: Scratch, attempt: Attempt) -> str:
     return "pushed to a virtual environment, and rolled back"
 
 
-def verify(scratch: Scratch, toy: str, backend: str, first: bool, attempt: Attempt) -> str:
+def verify(scratch: KitFolder, toy: str, backend: str, first: bool, attempt: RunningCheck) -> str:
     workspace = scratch.workspace if first else _copy_workspace(scratch, attempt.log.stem)
     # On a GPU the smoke test always makes its longer checks, the drafter's among them.
     report, log = _launch(scratch, attempt, workspace, toy, backend, DDTREE_SMOKE="full")
     return judge_launch(report, log, scratch.device)
 
 
-def catch(scratch: Scratch, fault: Fault, backend: str, attempt: Attempt) -> str:
+def catch(scratch: KitFolder, fault: Fault, backend: str, attempt: RunningCheck) -> str:
     workspace = _copy_workspace(scratch, attempt.log.stem)
     fault.plant(workspace / "snapshot/tree")
     report, _ = _launch(scratch, attempt, workspace, fault.toy, backend)
@@ -104,11 +104,11 @@ def _problems(report: Json) -> str:
     return "\n".join(f"{rung['name']}: " + "\n".join(rung["problems"]) for rung in failed)
 
 
-def _json(scratch: Scratch, attempt: Attempt, *arguments: str | Path) -> Json:
+def _json(scratch: KitFolder, attempt: RunningCheck, *arguments: str | Path) -> Json:
     return json.loads(scratch.run(attempt, scratch.patchkit(*arguments, "--json")))
 
 
-def _copy_workspace(scratch: Scratch, name: str) -> Path:
+def _copy_workspace(scratch: KitFolder, name: str) -> Path:
     """SGLang caches a JIT module by its source's real path, so all copies share one."""
     workspace = scratch.work / name
     shutil.copytree(scratch.work / "applied", workspace, symlinks=True)
@@ -118,7 +118,7 @@ def _copy_workspace(scratch: Scratch, name: str) -> Path:
 
 
 def _launch(
-    scratch: Scratch, attempt: Attempt, workspace: Path, toy: str, backend: str, **env: str
+    scratch: KitFolder, attempt: RunningCheck, workspace: Path, toy: str, backend: str, **env: str
 ) -> tuple[Json, str]:
     """verify's report, and the server's log."""
     options = ["--launch", "--json", "--python", str(scratch.venv), "--model", f"toy:{toy}"]

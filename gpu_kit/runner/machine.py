@@ -21,21 +21,21 @@ print(json.dumps([card.name, f"{card.major}.{card.minor}", card.total_memory / 2
 
 
 @dataclass(frozen=True)
-class Card:
+class KitCard:
     name: str
     capability: str  # As "9.0".
     gib: float
 
 
-H100 = Card("NVIDIA H100", "9.0", 79.2)  # What a rehearsal plans for.
+H100 = KitCard("NVIDIA H100", "9.0", 79.2)  # What a rehearsal plans for.
 
 
-def find_card() -> Card:
+def find_card() -> KitCard:
     """Asked in another process, so that this one holds no memory on the card."""
     done = subprocess.run([sys.executable, "-B", "-c", _ASK_TORCH], capture_output=True, text=True)
     if done.returncode:
         raise Failed(done.stderr.strip().rpartition("\n")[2])
-    return Card(*json.loads(done.stdout.splitlines()[-1]))
+    return KitCard(*json.loads(done.stdout.splitlines()[-1]))
 
 
 def package_folders() -> list[Path]:

@@ -20,10 +20,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gpu_kit.runner import machine
-from gpu_kit.runner.checks import Check, Failed, Run, with_needs
-from gpu_kit.runner.plan import Options, Plan
-from gpu_kit.runner.report import Report, verdict
-from gpu_kit.runner.scratch import Scratch
+from gpu_kit.runner.checks import Check, CheckRunner, Failed, with_needs
+from gpu_kit.runner.plan import CheckPlan, Options
+from gpu_kit.runner.report import ReportFiles, verdict
+from gpu_kit.runner.scratch import KitFolder
 
 MINUTES = 8.5  # Leaves half a minute to stop the servers and clean up.
 STAND_INS = """\
@@ -77,7 +77,7 @@ def select(checks: Sequence[Check], stages: Sequence[int], patterns: Sequence[st
     return with_needs(chosen, checks)
 
 
-def find_card(options: argparse.Namespace) -> machine.Card:
+def find_card(options: argparse.Namespace) -> machine.KitCard:
     if options.device == "cpu" or options.list:
         return machine.H100
     try:
@@ -106,9 +106,9 @@ def claim_scratch(stack: ExitStack, wanted: Path | None) -> Path:
 
 def run(kit: Path, options: argparse.Namespace, stack: ExitStack) -> int:
     on_gpu, card = options.device == "cuda", find_card(options)
-    scratch = Scratch(claim_scratch(stack, options.scratch), kit, options.device)
+    scratch = KitFolder(claim_scratch(stack, options.scratch), kit, options.device)
     backend = (options.backend or "flashinfer") if on_gpu else "triton"
-    plan = Plan(scratch, card, Options(options.long, on_gpu or options.compile, backend))
+    plan = CheckPlan(scratch, card, Options(options.long, on_gpu or options.compile, backend))
     checks = select(plan.checks, options.stage or (), options.only or ())
     if options.list:
         print(*(f"{check.stage or '-'}  {check.name}" for check in checks), sep="\n")
@@ -117,14 +117,14 @@ def run(kit: Path, options: argparse.Namespace, stack: ExitStack) -> int:
     scratch.create()
     where = f"{card.name}, compute capability {card.capability}, {card.gib:.0f} GiB."
     heading = f"# DDTree GPU kit\n\n{where if on_gpu else REHEARSAL}"
-    report = Report(
+    report = ReportFiles(
         options.out,
         scratch.logs,
         checks,
         f"{heading}\n\nOptions: `{' '.join(sys.argv[1:])}`",
         lambda: f"{plan.times.table()}\n\n{STAND_INS}".lstrip(),
     )
-    running = Run(checks, scratch.logs, report.announce)
+    running = CheckRunner(checks, scratch.logs, report.announce)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: running.stop())
     minutes = options.minutes or (MINUTES if on_gpu and not options.long else math.inf)

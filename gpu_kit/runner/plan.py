@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from gpu_kit.runner import commands, step_times
-from gpu_kit.runner.checks import Attempt, Check, Failed
+from gpu_kit.runner.checks import Check, Failed, RunningCheck
 from gpu_kit.runner.faults import FAULTS
-from gpu_kit.runner.machine import Card
-from gpu_kit.runner.scratch import Scratch
-from gpu_kit.runner.step_times import StepTimes, Sweep
+from gpu_kit.runner.machine import KitCard
+from gpu_kit.runner.scratch import KitFolder
+from gpu_kit.runner.step_times import StepTimes, TimingGrid
 
 TOYS = ("dense", "hybrid")
 # Head sizes: the toys, the drafters and Qwen3-8B; drafters' sliding layers; Qwen3.6-27B.
@@ -27,8 +27,8 @@ class Options:
     backend: str  # For stage 3.
 
 
-class Plan:
-    def __init__(self, scratch: Scratch, card: Card, options: Options) -> None:
+class CheckPlan:
+    def __init__(self, scratch: KitFolder, card: KitCard, options: Options) -> None:
         self._scratch, self._card, self._options = scratch, card, options
         self._on_gpu = scratch.device == "cuda"
         self.checks: list[Check] = []
@@ -50,7 +50,7 @@ class Plan:
         self,
         name: str,
         stage: int,
-        run: Callable[[Attempt], str],
+        run: Callable[[RunningCheck], str],
         needs: Sequence[Check] = (),
         after: Sequence[Check] = (),
         limit: float = math.inf,
@@ -62,23 +62,23 @@ class Plan:
         if not self._options.compile:
             return []
 
-        def build(attempt: Attempt) -> str:
+        def build(attempt: RunningCheck) -> str:
             if "CUDA_HOME" not in self._scratch.environ:
                 raise Failed("nvcc is neither on PATH nor in /usr/local/cuda/bin")
             return self._script(attempt, "build_modules", self._card.capability, *arguments)
 
         return [self._add(f"compile-{name}", 0, build, [need or self._install])]
 
-    def _script(self, attempt: Attempt, name: str, *arguments: str) -> str:
+    def _script(self, attempt: RunningCheck, name: str, *arguments: str) -> str:
         """A script's last line says what it saw."""
         return self._scratch.run(attempt, self._scratch.script(name, *arguments)).splitlines()[-1]
 
-    def _kernels(self, attempt: Attempt) -> str:
+    def _kernels(self, attempt: RunningCheck) -> str:
         options = [self._scratch.device, *["--long"] * self._options.long]
         printed = self._scratch.run(attempt, self._scratch.script("check_kernels", *options))
         return f"{printed.splitlines()[-1]}\n{printed}"
 
-    def _cuda_path(self, attempt: Attempt) -> str:
+    def _cuda_path(self, attempt: RunningCheck) -> str:
         """Always with the GPU's own flags and shapes: a rehearsal's servers use neither."""
         scratch, folder = self._scratch, self._scratch.work / "cuda-path"
         sweeps = StepTimes(scratch, step_times.plan("cuda", self._options.long), self._card.gib)
@@ -90,7 +90,7 @@ class Plan:
             attempt, "check_cuda_path", str(scratch.tree), scratch.device, str(file)
         )
 
-    def _make_toy(self, toy: str, attempt: Attempt) -> str:
+    def _make_toy(self, toy: str, attempt: RunningCheck) -> str:
         return self._script(attempt, "make_toy", str(self._scratch.tree), self._scratch.device, toy)
 
     def _add_launches(self, kernels: Check) -> None:
@@ -102,7 +102,7 @@ class Plan:
                 f"toy-{toy}", 0, partial(self._make_toy, toy), [self._tree], [kernels]
             )
 
-        def add(name: str, run: Callable[[Attempt], str], toy: str, backend: str) -> Check:
+        def add(name: str, run: Callable[[RunningCheck], str], toy: str, backend: str) -> Check:
             modules = self._sglang + self._flashinfer * (backend == "flashinfer")
             needs = [toys[toy], *(modules if self._on_gpu else [])]
             return self._add(f"{name}-{backend}", 2, run, needs)
@@ -130,5 +130,7 @@ class Plan:
             run = partial(self._time, sweep, flags, list(self.checks))
             self._add(name, 3, run, needs, self.checks[len(earlier) : -1], limit=240)
 
-    def _time(self, sweep: Sweep, flags: list[str], others: list[Check], attempt: Attempt) -> str:
+    def _time(
+        self, sweep: TimingGrid, flags: list[str], others: list[Check], attempt: RunningCheck
+    ) -> str:
         return self.times.measure(attempt, sweep, flags, others)

@@ -27,7 +27,7 @@ def verdict(checks: Sequence[Check]) -> tuple[int, str]:
     return 0, f"PASSED: {tally}"
 
 
-class Report:
+class ReportFiles:
     def __init__(
         self,
         out: Path,

@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gpu_kit.runner import machine
-from gpu_kit.runner.checks import Attempt, Command
+from gpu_kit.runner.checks import Command, RunningCheck
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 STAND_INS = Path(__file__).parents[1] / "stand_ins"
@@ -36,7 +36,7 @@ _NOT_INHERITED = (
 
 
 @dataclass(frozen=True)
-class Scratch:
+class KitFolder:
     root: Path
     kit: Path
     device: str
@@ -99,7 +99,7 @@ class Scratch:
         for folder in (self.logs, self.workspace, self.root / "home", self.root / "tmp"):
             folder.mkdir(parents=True, exist_ok=True)
 
-    def output(self, attempt: Attempt, command: Command, **env: str) -> tuple[int, str]:
+    def output(self, attempt: RunningCheck, command: Command, **env: str) -> tuple[int, str]:
         """Run a command. Its standard output goes to the log too."""
         with tempfile.NamedTemporaryFile("r", dir=self.root / "tmp", errors="replace") as file:
             try:
@@ -111,7 +111,7 @@ class Scratch:
                     log.write(printed)
         return status, printed.strip()
 
-    def run(self, attempt: Attempt, command: Command, **env: str) -> str:
+    def run(self, attempt: RunningCheck, command: Command, **env: str) -> str:
         """Run a command that must succeed."""
         status, printed = self.output(attempt, command, **env)
         if status:
@@ -124,7 +124,7 @@ class Scratch:
     def patchkit(self, *arguments: str | Path, workspace: Path | None = None) -> Command:
         return [self.python, "-m", "patchkit", "-C", workspace or self.workspace, *arguments]
 
-    def install(self, attempt: Attempt) -> str:
+    def install(self, attempt: RunningCheck) -> str:
         if not self.python.exists():
             self.run(attempt, [sys.executable, "-m", "venv", "--without-pip", self.venv])
         self._install_wheels(attempt)
@@ -135,7 +135,7 @@ class Scratch:
         versions = self.run(attempt, self.script("versions"))
         return f"{versions}, {self.run(attempt, ['git', '--version'])}"
 
-    def _install_wheels(self, attempt: Attempt) -> None:
+    def _install_wheels(self, attempt: RunningCheck) -> None:
         """Only those that a kept folder lacks: new file times would rebuild FlashInfer."""
         record = self.venv / "installed-wheels.txt"
         installed = record.read_text().split() if record.exists() else []

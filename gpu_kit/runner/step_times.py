@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from gpu_kit.runner.checks import Attempt, Check, Failed
-from gpu_kit.runner.scratch import Scratch
+from gpu_kit.runner.checks import Check, Failed, RunningCheck
+from gpu_kit.runner.scratch import KitFolder
 from gpu_kit.runner.shapes import DENSE, HYBRID, Json, Shape
 
 PLAIN, DFLASH = "plain", "dflash"
@@ -26,7 +26,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class TimingGrid:
     """One server, and the batch sizes and context lengths at which it is timed."""
 
     shape: Shape
@@ -60,7 +60,7 @@ class Sweep:
     def tokens(self) -> int:
         return max(batch * self.length(context) for batch, context in self.points)
 
-    def fitted(self, gib: float) -> Sweep:
+    def fitted(self, gib: float) -> TimingGrid:
         """Without the points for which the card has no room, the smallest loads first."""
         kept: tuple[tuple[int, int], ...] = ()
         tree = isinstance(self.method, int)
@@ -98,7 +98,7 @@ class Sweep:
         }
 
 
-def plan(device: str, long: bool) -> list[Sweep]:
+def plan(device: str, long: bool) -> list[TimingGrid]:
     """Most important first: a tree means nothing without DFLASH to compare it with."""
     if device == "cpu":
         steps = Steps(1, 2, 1)
@@ -117,23 +117,29 @@ def plan(device: str, long: bool) -> list[Sweep]:
 
 def _sweeps(
     shape: Shape, budgets: list[int], batches: list[int], contexts: list[int], steps: Steps
-) -> list[Sweep]:
+) -> list[TimingGrid]:
     methods: list[str | int] = [DFLASH, *budgets, PLAIN]
-    return [Sweep(shape, method, tuple(product(batches, contexts)), steps) for method in methods]
+    return [
+        TimingGrid(shape, method, tuple(product(batches, contexts)), steps) for method in methods
+    ]
 
 
 class StepTimes:
     """The checks of stage 3, and the table of what they have measured so far."""
 
-    def __init__(self, scratch: Scratch, sweeps: Sequence[Sweep], gib: float) -> None:
+    def __init__(self, scratch: KitFolder, sweeps: Sequence[TimingGrid], gib: float) -> None:
         self._scratch, self._wanted = scratch, sweeps
         self.sweeps = [fitted for sweep in sweeps if (fitted := sweep.fitted(gib)).points]
 
-    def folder(self, sweep: Sweep) -> Path:
+    def folder(self, sweep: TimingGrid) -> Path:
         return self._scratch.work / f"steps-{sweep.shape.name}-{sweep.label}"
 
     def measure(
-        self, attempt: Attempt, sweep: Sweep, flags: Sequence[str], others: Sequence[Check]
+        self,
+        attempt: RunningCheck,
+        sweep: TimingGrid,
+        flags: Sequence[str],
+        others: Sequence[Check],
     ) -> str:
         """The server does its imports at once, and takes the GPU when `others` have ended."""
         scratch, folder = self._scratch, self.folder(sweep)
@@ -152,7 +158,7 @@ class StepTimes:
             raise Failed("the profiler saw no graph replay: graphs are off, or it cannot see CUDA")
         return " ".join(flags[:2]) + ", " + ", ".join(f"{each['ms']:.2f} ms" for each in results)
 
-    def _results(self, sweep: Sweep) -> dict[tuple[int, int], Json]:
+    def _results(self, sweep: TimingGrid) -> dict[tuple[int, int], Json]:
         files = {point: self.folder(sweep) / "{}x{}.json".format(*point) for point in sweep.points}
         return {at: json.loads(file.read_bytes()) for at, file in files.items() if file.exists()}
 

@@ -33,7 +33,7 @@ def main(arguments: list[str] | None = None) -> int:
             f"{sys.executable} has no {error.name}", "use the Python of SGLang."
         )
     from .replay import capture_cuda_graph
-    from .report import CPU_PLAN, LONG_PLAN, Plan, run
+    from .report import CPU_PLAN, LONG_PLAN, CheckSizes, run
 
     if options.device == "cpu":
         if not triton.knobs.runtime.interpret:
@@ -56,7 +56,7 @@ def main(arguments: list[str] | None = None) -> int:
     print(f"{torch.cuda.get_device_name()} (sm_{major}{minor}), {versions}\n")
     return (
         0
-        if run("cuda", capture_cuda_graph, LONG_PLAN if options.long else Plan())
+        if run("cuda", capture_cuda_graph, LONG_PLAN if options.long else CheckSizes())
         else 1
     )
 

@@ -120,7 +120,7 @@ def check_layout(inputs: Inputs, size: Size) -> None:
     prefix_lens = inputs.integers(150, size.batch + 1)  # One row pads a graph.
     for window in (None, 3):
         expected = layout.layout_reference(trees, prefix_lens, window)
-        actual = layout.Layout(*(torch.zeros_like(part) for part in expected))
+        actual = layout.ReferenceLayout(*(torch.zeros_like(part) for part in expected))
         layout.write_layout(trees, prefix_lens, window=window, **actual._asdict())
         assert_same(actual, expected)
 

@@ -14,7 +14,7 @@ _MODEL_27B = versus.Model(Size(1, 15, 63, 248_320), QWEN_27B, 24, 1 << 29)
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckSizes:
     """The default is short. Each new budget or vocabulary costs compilations."""
 
     checked: Sequence[Size] = (
@@ -28,7 +28,7 @@ class Plan:
     judges_speed: bool = True
 
 
-LONG_PLAN = Plan(
+LONG_PLAN = CheckSizes(
     checked=(
         Size(batch=1, depth=1, budget=1, vocab=17),
         Size(batch=7, depth=7, budget=33, vocab=49_153),
@@ -47,7 +47,7 @@ LONG_PLAN = Plan(
 
 _TOY = Size(batch=2, depth=2, budget=3, vocab=19)
 # Under Triton's interpreter. It shows that the checks run, and nothing about a GPU.
-CPU_PLAN = Plan(
+CPU_PLAN = CheckSizes(
     checked=(_TOY,),
     timed=(_TOY,),
     compared=versus.Model(_TOY, Heads(1, 16, 2, 16), 1, 1 << 20),
@@ -57,7 +57,7 @@ CPU_PLAN = Plan(
 )
 
 
-def _run_checks(device: str, capture: Capture, plan: Plan) -> list[str]:
+def _run_checks(device: str, capture: Capture, plan: CheckSizes) -> list[str]:
     checks = CHECKS | {"graph replay": functools.partial(check_replay, capture=capture)}
     failed = []
     for name, check in checks.items():
@@ -75,7 +75,7 @@ def _run_checks(device: str, capture: Capture, plan: Plan) -> list[str]:
     return failed
 
 
-def run(device: str, capture: Capture, plan: Plan) -> bool:
+def run(device: str, capture: Capture, plan: CheckSizes) -> bool:
     """Whether every kernel is right and every speed target is met."""
     if failed := _run_checks(device, capture, plan):
         print(f"\nfailed: {', '.join(failed)}. Do not serve DDTree on this device.")

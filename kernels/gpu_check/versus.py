@@ -27,7 +27,7 @@ class Model(NamedTuple):
     copied_bytes: int  # The size of the copy that measures bandwidth.
 
 
-class Case(NamedTuple):
+class Operation(NamedTuple):
     name: str
     ours: Step
     theirs: Step | None
@@ -36,8 +36,8 @@ class Case(NamedTuple):
     must_win: bool = False
 
 
-class Row(NamedTuple):
-    case: Case
+class OperationTimes(NamedTuple):
+    case: Operation
     ours: float
     theirs: float | None
     floor: float
@@ -54,7 +54,7 @@ class Row(NamedTuple):
         return f"{self.case.name:<34}{self.ours:10.1f}{theirs:>11}{self.floor:10.1f}"
 
 
-def _recurrent_cases(inputs: Inputs, model: Model) -> Iterator[Case]:
+def _recurrent_cases(inputs: Inputs, model: Model) -> Iterator[Operation]:
     depth, budget = model.size.depth, model.size.budget
     ours, theirs = (
         Layers(inputs, trees, model.heads, torch.bfloat16, layers=model.layers)
@@ -64,13 +64,13 @@ def _recurrent_cases(inputs: Inputs, model: Model) -> Iterator[Case]:
     qkv, every = ours.convolve(0), range(model.layers)
     activations, state = model.layers * qkv.nbytes, ours.states[:, 0].nbytes
     factors = sum(x[:, : len(qkv)].nbytes for x in ours.factors[1:])
-    yield Case(
+    yield Operation(
         f"convolution, {model.layers} layers",
         lambda: [ours.convolve(layer) for layer in every],
         stock.convolution(theirs),
         3 * activations,
     )
-    yield Case(
+    yield Operation(
         f"recurrent verify, {model.layers} layers",
         lambda: [ours.verify(layer, qkv) for layer in every],
         stock.recurrence(theirs),
@@ -79,7 +79,7 @@ def _recurrent_cases(inputs: Inputs, model: Model) -> Iterator[Case]:
     )
     # With a state for each token, a commit is a copy.
     source, target = theirs.states[:, 0], theirs.states[:, 1]
-    yield Case(
+    yield Operation(
         f"commit, {model.layers} layers",
         ours.commit,
         lambda: target.copy_(source),
@@ -87,10 +87,10 @@ def _recurrent_cases(inputs: Inputs, model: Model) -> Iterator[Case]:
     )
 
 
-def _tree_cases(inputs: Inputs, size: Size) -> Iterator[Case]:
+def _tree_cases(inputs: Inputs, size: Size) -> Iterator[Operation]:
     depth, budget, width, prefix = size.depth, size.budget, size.budget + 1, 2048
     drafts = inputs.logits(depth, size.vocab).bfloat16()
-    yield Case(
+    yield Operation(
         "top-k",
         lambda: top_k.top_log_probs(drafts, budget),
         lambda: drafts.argmax(1),
@@ -100,7 +100,7 @@ def _tree_cases(inputs: Inputs, size: Size) -> Iterator[Case]:
         inputs.logits(1, depth, 16, 16),
         inputs.integers(size.vocab, 1, depth, 16),
     )
-    yield Case(
+    yield Operation(
         "tree from pair scores",
         lambda: pair_tree.build_pair_tree(scores, ids, budget, ids[:, 0, 0]),
         None,
@@ -124,7 +124,7 @@ def _tree_cases(inputs: Inputs, size: Size) -> Iterator[Case]:
         mover.move(walk.walk(trees, picks).path, slots)
 
     step()  # The first step has no mask to erase, so it leaves one kernel uncompiled.
-    yield Case(
+    yield Operation(
         "top-k, tree, mask, walk, KV move",
         step,
         None,
@@ -135,7 +135,7 @@ def _tree_cases(inputs: Inputs, size: Size) -> Iterator[Case]:
     # Qwen's recommended settings. DFLASH starts with these two operations, and then draws.
     logits = inputs.logits(width, size.vocab)
     settings = [torch.tensor([x], device=inputs.device) for x in (0.7, 20, 0.95, 0.0)]
-    yield Case(
+    yield Operation(
         "sampling",
         lambda: sample.sample(logits, *settings),
         lambda: (logits[: depth + 1] / 0.7).topk(min(20, size.vocab)).values.softmax(1),
@@ -146,7 +146,7 @@ def _tree_cases(inputs: Inputs, size: Size) -> Iterator[Case]:
 
 def compare(
     inputs: Inputs, model: Model, timed: Callable[[Step], float]
-) -> Iterator[Row]:
+) -> Iterator[OperationTimes]:
     """`timed` gives a step's microseconds on the device."""
     source, target = torch.zeros(
         (2, model.copied_bytes), dtype=torch.uint8, device=inputs.device
@@ -154,4 +154,6 @@ def compare(
     per_byte = timed(lambda: target.copy_(source)) / (2 * model.copied_bytes)
     for case in (*_recurrent_cases(inputs, model), *_tree_cases(inputs, model.size)):
         theirs = None if case.theirs is None else timed(case.theirs)
-        yield Row(case, timed(case.ours), theirs, case.moved_bytes * per_byte)
+        yield OperationTimes(
+            case, timed(case.ours), theirs, case.moved_bytes * per_byte
+        )

@@ -8,7 +8,7 @@ import pytest
 
 from gpu_kit import build
 from gpu_kit.runner.faults import FAULTS, PACKAGE
-from gpu_kit.runner.scratch import Scratch
+from gpu_kit.runner.scratch import KitFolder
 from patchkit.errors import BadInput, CheckFailed
 
 
@@ -36,7 +36,7 @@ def test_the_kit_carries_nothing_that_the_image_has_but_an_older_transformers():
 @pytest.mark.slow
 def test_the_carried_git_commits_with_no_other_git_on_the_path(tmp_path):
     build.pack_git(tmp_path / "git.tar.xz")
-    scratch = Scratch(tmp_path / "a scratch folder", tmp_path, "cpu")
+    scratch = KitFolder(tmp_path / "a scratch folder", tmp_path, "cpu")
     (scratch.venv / "bin").mkdir(parents=True)
     scratch.unpack_git()
 

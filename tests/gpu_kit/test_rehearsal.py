@@ -12,9 +12,9 @@ import pytest
 from gpu_kit import build, rehearse
 from gpu_kit.runner.commands import server_flags
 from gpu_kit.runner.plan import FLASHINFER_FOR_TOYS
-from gpu_kit.runner.scratch import Scratch
+from gpu_kit.runner.scratch import KitFolder
 from gpu_kit.runner.shapes import DENSE, HYBRID
-from gpu_kit.runner.step_times import Steps, Sweep
+from gpu_kit.runner.step_times import Steps, TimingGrid
 
 pytestmark = [pytest.mark.releases, pytest.mark.launch, pytest.mark.xdist_group("gpu-kit")]
 
@@ -35,7 +35,7 @@ BUILT = {
 def scratch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kit")
     assert build.build(folder / "kit") <= 56
-    return Scratch(folder / "s", folder / "kit", "cuda")
+    return KitFolder(folder / "s", folder / "kit", "cuda")
 
 
 def rehearsal(scratch, out, *options):
@@ -75,7 +75,7 @@ def test_the_whole_rehearsal_passes(scratch, tmp_path):
 def test_the_cuda_path_needs_only_what_the_kit_has(scratch, tmp_path, shape, method, backend):
     rehearsal(scratch, tmp_path / "out", "--only", "apply")
     toy = replace(shape.toy(), head_dim=128, draft_heads=(2, 1, 128))
-    sweep = Sweep(toy, method, ((1, 12),), Steps(1, 2, 1))
+    sweep = TimingGrid(toy, method, ((1, 12),), Steps(1, 2, 1))
     order = tmp_path / "order.json"
     order.write_text(json.dumps(sweep.order(tmp_path, server_flags("cuda", backend))))
     script = Path(__file__).with_name("serve_on_pretend_card.py")

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from gpu_kit.runner import commands, main
-from gpu_kit.runner.checks import Check, Failed, Run
+from gpu_kit.runner.checks import Check, CheckRunner, Failed
 from gpu_kit.runner.machine import H100
-from gpu_kit.runner.plan import Options, Plan
-from gpu_kit.runner.report import Report, verdict
-from gpu_kit.runner.scratch import Scratch
+from gpu_kit.runner.plan import CheckPlan, Options
+from gpu_kit.runner.report import ReportFiles, verdict
+from gpu_kit.runner.scratch import KitFolder
 
 HANG = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
 
@@ -34,9 +34,9 @@ def python(code):
 def execute(tmp_path):
     def run_all(checks, jobs=1, seconds=600):
         (tmp_path / "logs").mkdir()
-        report = Report(tmp_path, tmp_path / "logs", checks, "# Heading", lambda: "The end.")
+        report = ReportFiles(tmp_path, tmp_path / "logs", checks, "# Heading", lambda: "The end.")
         with report.kept_current(0.05):
-            Run(checks, tmp_path / "logs", report.announce).execute(jobs, seconds)
+            CheckRunner(checks, tmp_path / "logs", report.announce).execute(jobs, seconds)
         return {check.name: check.status for check in checks}
 
     return run_all
@@ -111,8 +111,8 @@ def test_a_check_can_start_early_and_wait_for_the_gpu(execute):
 
 
 def planned(device="cuda", long=False):
-    scratch = Scratch(Path("scratch"), Path("kit"), device)
-    return Plan(scratch, H100, Options(long, device == "cuda", "flashinfer")).checks
+    scratch = KitFolder(Path("scratch"), Path("kit"), device)
+    return CheckPlan(scratch, H100, Options(long, device == "cuda", "flashinfer")).checks
 
 
 @pytest.mark.parametrize(("device", "long"), [("cuda", False), ("cuda", True), ("cpu", False)])

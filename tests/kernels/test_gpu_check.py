@@ -65,8 +65,8 @@ def test_a_rehearsal_on_the_cpu_claims_no_speed(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("theirs", "misses"), [(10.0, 0), (9.0, 1), (None, 0)])
 def test_a_kernel_that_must_match_dflashs_is_judged_against_it(theirs, misses):
-    case = versus.Case("verify", print, print, 0, must_win=True)
-    assert len(versus.Row(case, 10.0, theirs, 1.0).misses()) == misses
+    case = versus.Operation("verify", print, print, 0, must_win=True)
+    assert len(versus.OperationTimes(case, 10.0, theirs, 1.0).misses()) == misses
 
 
 @pytest.mark.slow

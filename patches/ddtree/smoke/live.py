@@ -30,7 +30,7 @@ ENOUGH_REPLIES, ENOUGH_OFF_CHAIN = 2, 3
 GREEDY = {"temperature": 0, "repetition_penalty": 1.0, "ignore_eos": True}
 
 
-class Server(Protocol):
+class LiveClient(Protocol):
     def get(self, path: str) -> Any: ...
     def post(self, path: str, body: Json) -> Any: ...
 
@@ -55,7 +55,7 @@ FAILURE_FACTOR = 2  # A failure rolls a service back, so it must be well past th
 USELESS_LIMIT = Spread(1.5, 0.25)  # A wrong mask could hide below a wider one.
 
 
-def check(server: Server) -> tuple[str, str]:
+def check(server: LiveClient) -> tuple[str, str]:
     settings = server.get("/server_info")
     if not _states(settings):
         return "failed", "the service has DDTREE in its flags, but does not run DDTree"
@@ -74,7 +74,7 @@ def check(server: Server) -> tuple[str, str]:
     return _conclude(errors, _spread(noise), floor, off_chain)
 
 
-def summary(server: Server) -> str | None:
+def summary(server: LiveClient) -> str | None:
     """What DDTree has earned since the service started."""
     states = _states(server.get("/server_info"))
     if not states:
@@ -112,7 +112,7 @@ def _conclude(errors: list[float], noise: Spread, floor: Spread, off_chain: int)
     return "passed", f"compared {seen}; {off_chain} of the test's steps left the chain"
 
 
-def _generate(server: Server, name: str, text: str, *, tokenizer: bool) -> Json:
+def _generate(server: LiveClient, name: str, text: str, *, tokenizer: bool) -> Json:
     prompt = {"text": text} if tokenizer else {"input_ids": _some_tokens(text)}
     body = {
         "rid": name,
@@ -128,7 +128,7 @@ def _some_tokens(seed: str) -> list[int]:
     return random.Random(seed).choices(range(10, 250), k=12)
 
 
-def _score(server: Server, info: Json) -> tuple[list[float], list[float]]:
+def _score(server: LiveClient, info: Json) -> tuple[list[float], list[float]]:
     """The reply's errors against a prefill, and that prefill's against another of other shape."""
     said = info["output_token_logprobs"]
     ids = [token for _, token, *_ in info["input_token_logprobs"] + said]
@@ -148,7 +148,7 @@ def _score(server: Server, info: Json) -> tuple[list[float], list[float]]:
     return errors, list(map(_apart, scores, again))
 
 
-def _prefill(server: Server, ids: list[int]) -> Json:
+def _prefill(server: LiveClient, ids: list[int]) -> Json:
     body = {
         "input_ids": ids,
         "sampling_params": {**GREEDY, "max_new_tokens": 1},
@@ -159,7 +159,7 @@ def _prefill(server: Server, ids: list[int]) -> Json:
     return dict(server.post("/generate", body)["meta_info"])
 
 
-def _off_chain_steps(server: Server, name: str, tokens: int) -> int:
+def _off_chain_steps(server: LiveClient, name: str, tokens: int) -> int:
     """The request's own steps that left the chain, and whose tokens are all in its reply."""
     traces = [state.get("traces", {}) for state in _states(server.get("/server_info"))]
     count, emitted = 0, 1  # The prefill gave the first token.

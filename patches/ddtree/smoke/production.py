@@ -49,7 +49,7 @@ class Coverage:
 
 
 @dataclass
-class Run:
+class PendingReplies:
     """The replies of the DDTree server, kept until plain decoding can be asked."""
 
     launch: Launch
@@ -62,7 +62,7 @@ class Run:
     coverage: Coverage = field(default_factory=Coverage)
 
 
-def exercise(run: Run) -> None:
+def exercise(run: PendingReplies) -> None:
     settings = run.server.get("/server_info")
     run.coverage.note("SGLang's warm-up", ran=not settings["skip_server_warmup"], excused=True)
     _second_turn(run, settings)
@@ -72,7 +72,7 @@ def exercise(run: Run) -> None:
     note_tiers_and_graphs(run)
 
 
-def _second_turn(run: Run, settings: Json) -> None:
+def _second_turn(run: PendingReplies, settings: Json) -> None:
     """A prompt that holds an earlier reply reads the KV and state that accepted paths left."""
     what = "the radix cache"
     if settings["disable_radix_cache"]:
@@ -88,7 +88,7 @@ def _second_turn(run: Run, settings: Json) -> None:
     run.coverage.note(what, ran=reply["meta_info"]["cached_tokens"] > len(prompt), excused=False)
 
 
-def _sampled_request(run: Run) -> None:
+def _sampled_request(run: PendingReplies) -> None:
     sampling = {"temperature": 1.0, "top_k": _TOP_K, "top_p": 1.0, "ignore_eos": True}
     prompt = run.chosen.prompts[-1]
     (reply,) = send(run.server, [request(prompt, run.tokens, **sampling)])
@@ -101,7 +101,7 @@ def _sampled_request(run: Run) -> None:
     run.coverage.covered.append("sampling")
 
 
-def _chat(run: Run, settings: Json) -> None:
+def _chat(run: PendingReplies, settings: Json) -> None:
     if settings["skip_tokenizer_init"] or not run.chosen.chats:
         run.coverage.ruled_out.append("OpenAI chat")
         return
@@ -117,7 +117,7 @@ def _chat(run: Run, settings: Json) -> None:
     run.coverage.covered.append(f"OpenAI chat{' with an image' * image} (streamed and not)")
 
 
-def _grammar(run: Run, settings: Json) -> None:
+def _grammar(run: PendingReplies, settings: Json) -> None:
     """A CPU launch has no grammar backend unless the user's flags name one."""
     no_backend = settings["skip_tokenizer_init"] or settings["grammar_backend"] == "none"
     if no_backend or run.chosen.sliding:  # `by_prefill` cannot carry a grammar's state.
@@ -127,7 +127,7 @@ def _grammar(run: Run, settings: Json) -> None:
     run.coverage.covered.append("a grammar")
 
 
-def note_tiers_and_graphs(run: Run) -> None:
+def note_tiers_and_graphs(run: PendingReplies) -> None:
     budgets = set(tree_counters(run.server).get("steps_by_budget", ()))
     other_tiers = user_set(run.launch, *_TIER_FLAGS)
     run.coverage.note("a tree tier", ran=bool(budgets - {"0"}), excused=False)
@@ -137,7 +137,7 @@ def note_tiers_and_graphs(run: Run) -> None:
     run.coverage.note("CUDA graphs in every step", ran=replays == {"True"}, excused=no_graphs)
 
 
-def compare_drafter(run: Run) -> None:
+def compare_drafter(run: PendingReplies) -> None:
     """Where Z Lab's package is installed, count a toy's chain steps against it."""
     package = importlib.util.find_spec("dflash")
     if not (run.chosen.toy and package and package.origin):

@@ -74,7 +74,7 @@ def smoke(launch: Launch, server: Server, setup: Setup) -> str:
     chosen: models.Models = setup.state
     device, full = launch.runtime.device, _is_full(launch)
     tolerance = tolerance_on(device, toy=chosen.toy)
-    run = production.Run(launch, server, chosen, _size(launch)[1], tolerance)
+    run = production.PendingReplies(launch, server, chosen, _size(launch)[1], tolerance)
     warm_up = tree_counters(server)
     requests = [request(prompt, run.tokens, ignore_eos=True) for prompt in chosen.prompts]
     passes = {"alone": [send(server, [one])[0] for one in requests[:2]]}

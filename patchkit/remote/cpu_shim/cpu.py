@@ -91,6 +91,7 @@ def adapt(package: Path) -> None:
     for module, pattern, new in EDITS:
         edit_where_found(module, pattern, new)
     after_import("torch", _no_streams_or_devices)
+    after_import(SRT + "configs.update_config", _split_heads_as_on_a_gpu)
     after_import("triton.runtime.autotuner", interpreter.take_first_config)
     after_import("triton.runtime.interpreter", interpreter.type_comparisons_as_bool)
     after_import("triton.runtime.interpreter", interpreter.index_with_any_numpy)
@@ -104,6 +105,11 @@ def adapt(package: Path) -> None:
 def _no_streams_or_devices(torch: Any) -> None:
     torch.Tensor.record_stream = lambda self, stream: None
     torch.cpu.device = lambda index: nullcontext()
+
+
+def _split_heads_as_on_a_gpu(module: Any) -> None:
+    """The CPU engine pads heads to a multiple of the ranks, and only its own loader can do so."""
+    module.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_, **__: model_config
 
 
 def _register_platform(platforms: Any) -> None:

@@ -19,7 +19,7 @@ from patchkit.remote.launch_command.command import flag_groups, flag_values
 from patchkit.remote.launch_command.shell import is_uncertain
 from patchkit.remote.service import client, discover, servers, systemd
 from patchkit.remote.service.flag_files import VARIABLE
-from patchkit.remote.service.settings import Startup
+from patchkit.remote.service.settings import ServiceStart
 from patchkit.remote.session import Session
 
 _HEALTH_TIMEOUT = 10
@@ -67,7 +67,7 @@ def check_service(session: Session, planned: DeploymentPlan, each: ServicePlan) 
         session.warn(f"{service.unit} is not running; `push --restart` starts it")
 
 
-def _require_flags_passed_on(session: Session, each: ServicePlan, startup: Startup) -> None:
+def _require_flags_passed_on(session: Session, each: ServicePlan, startup: ServiceStart) -> None:
     if startup.commands and all(command.has(each.new_flags) for command in startup.commands):
         return
     if any(VARIABLE in script or str(each.file.path) in script for script in startup.scripts):

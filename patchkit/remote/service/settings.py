@@ -19,7 +19,7 @@ from patchkit.remote.service.flag_files import VARIABLE, FlagFile, start_lines
 from patchkit.remote.service.servers import ServerProcess
 
 
-class Startup(NamedTuple):
+class ServiceStart(NamedTuple):
     """What the text of a unit or a `restart` command says will run.
 
     `commands` is empty where the text does not show SGLang's command. `scripts` are the shell
@@ -112,10 +112,10 @@ class Service(NamedTuple):
                 commands.append(server.command._replace(flags=tuple(w for g in own for w in g)))
         return [c if c.has(flags) else c._replace(flags=(*c.flags, *flags)) for c in commands]
 
-    def startup(self, flags: Sequence[str]) -> Startup:
+    def startup(self, flags: Sequence[str]) -> ServiceStart:
         """What a restart would run, with `flags` deployed."""
         if not self.unit and not self.restart:
-            return Startup([], [])
+            return ServiceStart([], [])
         if not self.unit and not shutil.which(self.restart[0]):
             raise BadInput(f"it has no program {self.restart[0]}", "correct `restart`.")
         unit = systemd.show(self.unit) if self.unit else None
@@ -130,8 +130,8 @@ class Service(NamedTuple):
                 env, folder, lines = {**os.environ, **variable}, os.getcwd(), [list(self.restart)]
             reader = ScriptReader(env, folder, open_files=True)
             found = [command.with_config() for line in lines for command in reader.commands(line)]
-            return Startup(found, reader.texts)
-        return Startup([], [])
+            return ServiceStart(found, reader.texts)
+        return ServiceStart([], [])
 
 
 def flags_problem(flags: Sequence[str]) -> str | None:

@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 from tests.support.arguments import examine_all, write_real_configs
 from tests.support.launch import runtime
 

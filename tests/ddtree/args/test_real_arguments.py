@@ -1,6 +1,7 @@
 """DDTree's flags and refusals, against each release's real ServerArgs and check_server_args."""
 
 import pytest
+
 from tests.support.arguments import examine_all, write_configs
 from tests.support.launch import RELEASES, runtime
 

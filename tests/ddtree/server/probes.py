@@ -138,13 +138,6 @@ def watch_state_commit(module):
     backend.update_mamba_state_after_mtp_verify = watched
 
 
-def split_heads_as_on_a_gpu(module):
-    """The CPU engine pads heads to a multiple of the ranks, and only its own loader can do so."""
-    module.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_, **__: model_config
-
-
-if "SGLANG_CPU_OMP_THREADS_BIND" in os.environ:
-    after_import("sglang.srt.configs.update_config", split_heads_as_on_a_gpu)
 after_import("sglang.srt.speculative.ddtree.worker", watch_worker)
 after_import("sglang.srt.speculative.ddtree.chooser", pin_tiers)
 after_import("sglang.srt.speculative.ddtree.report", watch_walk)

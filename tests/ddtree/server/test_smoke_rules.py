@@ -155,7 +155,7 @@ def test_a_gpu_run_fails_for_a_tier_or_graph_that_no_flag_rules_out(
     log = "\n".join(f"Decode batch, #token: 9, cuda graph: {used}" for used in graphs.split())
     server = SimpleNamespace(get=lambda path: info, log=lambda: log)
     launch = Launch(Runtime(tmp_path, tmp_path, tmp_path, "cuda", user_flags=flags))
-    run = production.Run(launch, server, None, 4, BFLOAT16)
+    run = production.PendingReplies(launch, server, None, 4, BFLOAT16)
     production.note_tiers_and_graphs(run)
     result = {"prompt 1": Verdict(errors=[0.0])}, {"steps": 1, "off_chain_steps": 1}, run.coverage
     if missed:

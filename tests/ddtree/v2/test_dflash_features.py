@@ -2,9 +2,9 @@
 
 import json
 
+import pytest
 import torch
 
-import pytest
 from patches.ddtree.smoke.models import toy_pair
 from patchkit.launch.smoke import Launch
 from tests.ddtree.server.rig import greedy, running
