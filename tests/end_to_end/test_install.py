@@ -86,6 +86,6 @@ def test_an_installed_patchkit_does_the_four_commands(
     run(patchkit, "apply", "ddtree", cwd=empty)
     assert "smoke" in run(patchkit, "verify", "--launch", cwd=empty)
     run(patchkit, "push", host.root, cwd=empty)
-    assert small.read(host.package / "srt/speculative/ddtree/kernels") == small.read(
-        ROOT / "kernels"
-    )
+    kernels = small.read(ROOT / "kernels")
+    del kernels[".ruff.toml"]  # A series ships no hidden files.
+    assert small.read(host.package / "srt/speculative/ddtree/kernels") == kernels

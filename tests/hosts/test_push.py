@@ -261,6 +261,7 @@ def test_the_hosts_own_python_compiles_the_files(toy, tmp_path, tiny_wheel):
 
 def test_a_series_with_a_smoke_test_needs_its_receipt(toy, local):
     (toy.root / "patches/toy/smoke").mkdir()
+    (toy.root / "patches/toy/smoke/smoke.py").touch()
     with pytest.raises(Refused, match="smoke test"):
         pushed(toy, local)
     assert mood(local) == "stock"
