@@ -53,11 +53,15 @@ def with_processor(name, seed, **params):
 
 
 class Grammars:
+    prompts, tokens = 3, 16
+
     def test_a_constrained_reply_is_plain_decodings_in_fewer_steps_than_the_chain(self, rig):
-        bound = [greedy(seed, 16, regex=ALTERNATING) for seed in range(3)]
+        bound = [greedy(seed, self.tokens, regex=ALTERNATING) for seed in range(self.prompts)]
         with rig.leaving_the_chain():
             by_tree = [rig.agree(one)[0] for one in bound]
-        by_chain = rig.agree(*bound)
+        by_chain = [
+            reply for at in range(0, len(bound), 3) for reply in rig.agree(*bound[at : at + 3])
+        ]
         tree, chain = (
             sum(reply["meta_info"]["spec_verify_ct"] for reply in replies)
             for replies in (by_tree, by_chain)
@@ -133,6 +137,7 @@ class TestDense(WrongMask, EveryKind, Grammars):
 @pytest.mark.releases
 class TestHybrid(WrongMask, Grammars):
     kind = "hybrid"
+    prompts, tokens = 6, 20  # Its chain is good: three short replies differ only by chance.
 
 
 @pytest.mark.releases
