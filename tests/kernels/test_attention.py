@@ -4,6 +4,8 @@ import torch
 from kernels.gpu_check.attention import Heads, TreeAttention
 from kernels.gpu_check.inputs import Inputs
 
+pytestmark = pytest.mark.slow
+
 
 def case(lengths, budget, heads, **options):
     inputs = Inputs("cpu")

@@ -6,6 +6,8 @@ from kernels.gdn.factors import Factors
 from kernels.gpu_check.inputs import Inputs
 from kernels.gpu_check.recurrent import QWEN_27B, Heads, Layers
 
+pytestmark = pytest.mark.slow
+
 SMALL = Heads(key_heads=1, key_size=16, value_heads=2, value_size=16)
 
 

@@ -7,6 +7,8 @@ import torch
 from kernels.gpu_check.agreement import assert_same
 from kernels.pair_tree import build_pair_tree, build_pair_tree_reference
 
+pytestmark = pytest.mark.slow
+
 
 def lattice(batch, depth, k, seed=0):
     generator = torch.Generator().manual_seed(seed)

@@ -14,6 +14,8 @@ from patchkit.workflows.upgrade import workflow as upgrade
 from tests.support import small
 from tests.support.team import ARGS, git, save_edit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def mine(pulled):

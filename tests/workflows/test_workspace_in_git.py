@@ -22,6 +22,8 @@ from tests.support import fake_sglang, small
 from tests.support.ssh import make_venv
 from tests.support.team import ARGS, clone, commit, git, save_edit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def first(pulled):

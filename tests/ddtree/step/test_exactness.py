@@ -95,6 +95,7 @@ def test_newer_releases_keep_the_slot_apart_and_ban_the_models_end_tokens(ledger
     assert ledger.rows(torch.tensor([3])).stops[0].nonzero().flatten().tolist() == [0, 2, EOS]
 
 
+@pytest.mark.slow
 def test_sampled_text_has_the_distribution_of_plain_decoding_beside_greedy_requests(ledger):
     count, temperature = 3000, 1.5
     requests = [Request(0, output_ids=[0]) for _ in range(count + 1)]

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     import torch
 
     from sglang.srt.distributed.parallel_state import GroupCoordinator
-    from sglang.srt.speculative.dflash_worker_v2 import _DflashDraftSampler
 
+    from .compat.draft_head import DraftHead
     from .drafter_config import LogitScale
     from .kernels.tree import Tree
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class GraphLogits:
     """Create this before the drafter's graphs are captured."""
 
-    def __init__(self, head: _DflashDraftSampler, requests: int) -> None:
+    def __init__(self, head: DraftHead, requests: int) -> None:
         # A batch is padded to the next size that has a graph.
         sizes = decode_graph_config().bs or [1]
         padded = min((size for size in sizes if size >= requests), default=max(sizes))

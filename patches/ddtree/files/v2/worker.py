@@ -19,6 +19,7 @@ from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 
 from .chooser import TierChooser
 from .compat.acceptor import Acceptor, grammar_barrier
+from .compat.draft_head import DraftHead
 from .compat.drafter_classes import selector_of
 from .compat.runtime import logging_args, served_model_name, spec_args, speculating
 from .compat.verify_plan import plan_kv
@@ -292,13 +293,10 @@ class DDTreeWorker(DFlashWorkerV2):
 
     def _maybe_build_draft_sampler(self) -> Any:
         """DFlash's LM head inside the drafter's graph, told to keep its logits."""
-        # Not at the top: releases without this class never call this method.
-        from sglang.srt.speculative.dflash_worker_v2 import _DflashDraftSampler
-
         if self._selector is not None:
             return None  # A tree needs the pair scores, which DFlash2's head discards.
         sampler = super()._maybe_build_draft_sampler()
-        if not isinstance(sampler, _DflashDraftSampler):
+        if not isinstance(sampler, DraftHead):
             return None  # The head stays outside the graph.
         self._graph_logits = GraphLogits(sampler, request_pool(self.model_runner).size)
         return sampler
