@@ -140,11 +140,12 @@ def check_path(path: str) -> None:
 
 def check_folders(changes: Changes, tree: Files) -> None:
     """Refuse changes that would make one name both a file and a folder."""
-    if all(file is None or tree.get(path) is not None for path, file in changes.items()):
+    new = [path for path, file in changes.items() if file is not None and tree.get(path) is None]
+    if not new:
         return
-    paths = {path for path in tree.paths() if path not in changes}
-    paths |= {path for path, file in changes.items() if file is not None}
-    for path in paths:
+    paths = {path for path in tree.paths() if changes.get(path, True) is not None}.union(new)
+    as_folders = tuple(f"{path}/" for path in new)
+    for path in (*new, *(path for path in paths if path.startswith(as_folders))):
         folder = path
         while folder := folder.rpartition("/")[0]:
             if folder in paths:

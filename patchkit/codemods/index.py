@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
+import fnmatch
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,7 +33,11 @@ class _Sources:
             self.data = {path: file.data for path in paths if (file := base.get(path))}
         self._holding: dict[bytes, list[str]] = {}
 
-    def holding(self, needle: bytes) -> list[str]:
+    def candidates(self, wanted: Search) -> list[str]:
+        """The paths that may fit. Matching a glob costs far less than reading every file."""
+        if wanted.file:
+            return fnmatch.filter(self.data, wanted.file)
+        needle = wanted.text.encode()
         if needle not in self._holding:
             self._holding[needle] = [path for path, data in self.data.items() if needle in data]
         return self._holding[needle]
@@ -59,7 +64,7 @@ def search(
     if base not in _SOURCES:
         _SOURCES[base] = _Sources(base)
     sources = _SOURCES[base]
-    stock = (path for path in sources.holding(text.encode()) if path not in changed)
+    stock = (path for path in sources.candidates(wanted) if path not in changed)
     found = {path: sources.data[path] for path in stock if wanted.fits(path, sources.data[path])}
     found |= {path: new.data for path, new in changed.items() if new and wanted.finds(path, new)}
     return dict(sorted(found.items()))

@@ -25,6 +25,7 @@ from patchkit.errors import CheckFailed
 from patchkit.remote.session import Session
 from patchkit.remote.worker import Worker, worker
 
+NO_VALUE = "(no value)"  # Asks `unknown_flags` whether the flag may stand alone.
 _TREE = "PATCHKIT_PROBE_TREE"
 # What SGLang raises on purpose. Anything else is a crash, even with the right words in it.
 _REFUSALS = (SystemExit, ValueError, AssertionError, RuntimeError)
@@ -96,6 +97,9 @@ def unknown_flags(session: Session, flags: list[tuple[str, str]]) -> list[str] |
         meant = _meant_by(flag, actions)
         if not meant:
             unknown.append(flag)
+        elif value == NO_VALUE:
+            if not any(action.nargs in (0, "?", "*") for action in meant):
+                unknown.append(f"{flag} {value}")
         elif value and not {"$", "%"} & set(value) and not any(_allows(a, value) for a in meant):
             unknown.append(f"{flag} {value}")
     return unknown

@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 
 from patchkit.files import File, write_changes
+from patchkit.snapshot import Snapshot
+from patchkit.workflows.verify.failures import FailedLaunch, FailureLog
+from patchkit.workspace import Workspace
 from tests.support.patches import (
     BASE,
     DIALECTS,
@@ -107,6 +110,14 @@ def test_the_wheel_has_a_true_record_and_a_version_that_follows_its_content(inst
     installed("import", case_path("new-file"), "--series", "my_fixes")
     installed("apply")
     assert export_wheel(installed).name != path.name
+
+
+def test_a_wheel_of_a_tree_whose_launch_failed_comes_with_a_warning(installed):
+    assert "failed" not in installed("export", "--wheel").stderr
+    workspace = Workspace(installed.root)
+    log = FailureLog(workspace, Snapshot.open(workspace).tree_hash)
+    log.write([FailedLaunch("2026-01-01T00:00:00+00:00", "smoke", "cuda")])
+    assert "a launch on a GPU failed at the smoke rung" in installed("export", "--wheel").stderr
 
 
 @pytest.mark.slow

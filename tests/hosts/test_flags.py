@@ -71,6 +71,12 @@ def test_a_value_that_the_incoming_tree_cannot_parse_is_refused(tree, box):
     assert "--tree-budget 16k" in tree("push", "ct", "--dry-run", status=3).stderr
 
 
+def test_a_flag_without_the_value_that_it_needs_is_refused(tree, box):
+    box.start()
+    box.configure(tree, flags=["--tree-budget"])
+    assert "no value for --tree-budget" in tree("push", "ct", "--dry-run", status=3).stderr
+
+
 @pytest.mark.parametrize("shell", [False, True])
 def test_variables_stay_unexpanded_and_a_value_stays_text(tree, box, shell):
     machine, value = box.machine, '{"a": "$HOME ${B} 100%i \\ ;\'"}'

@@ -28,7 +28,7 @@ def launch_ddtree(patchkit, version, *arguments, **options):
 @pytest.mark.parametrize(
     "version", [NEWEST, *(pytest.param(v, marks=pytest.mark.releases) for v in RELEASES)]
 )
-def test_ddtree_climbs_the_whole_ladder(patchkit, version):
+def test_ddtree_passes_every_rung(patchkit, version):
     assert launch_ddtree(patchkit, version)["version"] == version
 
 

@@ -79,7 +79,7 @@ def test_a_damaged_or_foreign_receipt_counts_as_none(tmp_path, change):
     assert receipts.find(Workspace(tmp_path), "abc") is None
 
 
-def test_the_gate_climbs_the_static_rungs_itself(toy):
+def test_the_gate_runs_the_static_rungs_itself(toy):
     toy_series(toy, {"srt/extra.py": "EXTRA = typo\n"})
     with pytest.raises(CheckFailed, match="undefined name 'typo'"):
         gate(toy, skip_launch=True)
@@ -184,7 +184,16 @@ FAILED = FailedLaunch("2026-01-01T00:00:00+00:00", "smoke", "cuda", "ct200")
             replace(GPU, model="toy:dense"),
             replace(GPU, model="/m/b"),
         ),
-        (replace(FAILED, with_flags=True), GPU, replace(GPU, flags=("--page-size", "8"))),
+        (
+            replace(FAILED, flags=("--page-size", "8")),
+            replace(GPU, flags=("--page-size", "1")),
+            replace(GPU, flags=("--log-level", "info", "--page-size=8")),
+        ),
+        (
+            replace(FAILED, rung="start", flags=("--page-sise", "8")),
+            GPU,
+            replace(GPU, flags=("--page-size", "8")),
+        ),
     ],
 )
 def test_only_a_launch_as_strong_outweighs_a_failure(tmp_path, failure, weaker, as_strong):

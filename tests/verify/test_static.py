@@ -39,7 +39,7 @@ def rungs_of(changes, series=()):
         ("x = 1\n".encode("utf-16"), "srt/new.py:1: "),
     ],
 )
-def test_a_file_that_does_not_compile_stops_the_climb(source, problem):
+def test_a_file_that_does_not_compile_stops_the_later_rungs(source, problem):
     rungs = rungs_of({"srt/new.py": source})
     assert problem in rungs["compile"].problems[0]
     assert [rung.status for rung in rungs.values()] == ["failed", "skipped", "skipped"]

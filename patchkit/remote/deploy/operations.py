@@ -312,5 +312,5 @@ def _go_back(session: Session, state: PackageState, request: DeployRequest) -> s
     try:
         _deploy(session, state, _one_back(state), request._replace(restart=None), is_rollback=True)
     except PatchkitError as failure:
-        return f"Not rolled back: {failure.message}"
+        return f"Rolling back failed too: {failure.message}"
     return "Rolled back."

@@ -17,6 +17,7 @@ from patchkit.remote.deploy.transaction import DeploymentPlan
 from patchkit.remote.errors import indent
 from patchkit.remote.launch_command.command import flag_groups, flag_values
 from patchkit.remote.launch_command.shell import is_uncertain
+from patchkit.remote.probe import NO_VALUE
 from patchkit.remote.service import client, discover, servers, systemd
 from patchkit.remote.service.flag_files import VARIABLE
 from patchkit.remote.service.settings import ServiceStart
@@ -150,7 +151,9 @@ def _try_tree(
         if each.changes_flags:  # These decide what the service has during the switch.
             words += [tuple(each.old_flags), _own_flags(session, each)]
     pairs = (pair for flags in words for pair in flag_values(flags))
-    flags = tuple(dict.fromkeys((name, "" if is_uncertain(v) else v) for name, v in pairs))
+    named = (flag_groups(each.new_flags) for each in planned.services if each.is_named)
+    bare = [(group[0], NO_VALUE) for groups in named for group in groups if len(group) == 1]
+    flags = (*dict.fromkeys((name, "" if is_uncertain(v) else v) for name, v in pairs), *bare)
     env = {**(commands[-1].env if commands else {}), **dict(request.env)}
     # A fleet's hosts were tried already, when all of them were checked.
     key = (tuple(planned.changes), flags)
@@ -162,6 +165,12 @@ def _try_tree(
     if rejected is None:
         session.warn("SGLang's parser does not load, so the service's flags were not checked")
         rejected = _flags_of_series_that_go(planned)
+    if lacking := [name for name, value in bare if f"{name} {value}" in rejected]:
+        raise Refused(
+            f"the host's `flags` give no value for {', '.join(lacking)}",
+            "nothing was changed, since the service would not start. Put the value in the next "
+            "item of the list.",
+        )
     lowered = {entry.lower() for entry in rejected}
     return lambda group: bool({group[0].lower(), " ".join(group[:2]).lower()} & lowered)
 

@@ -135,6 +135,7 @@ def _restart_as_before(
 ) -> str:
     """Restart on the previous files and flags, and say how that went."""
     problems, healthy = [], True
+    undone = "The rollback was undone" if plan.is_rollback else "Rolled back"
     for each in touched:
         try:
             healthy &= restart(session, each.service, inspect=False)
@@ -142,11 +143,11 @@ def _restart_as_before(
             problems.append(as_error(error).message)
     if problems:
         plan.state.store.mark_unchecked()
-        return "Rolled back, but THE SERVICE MAY BE DOWN: " + "\n".join(problems)
+        return f"{undone}, but THE SERVICE MAY BE DOWN: " + "\n".join(problems)
     plan.state.store.clear_unchecked()
     what = "files and flags" if any(each.changes_flags for each in plan.services) else "files"
     state = "is up again" if healthy else "was restarted; no health check is set"
-    return f"Rolled back: the previous {what} are in place, and the service {state}."
+    return f"{undone}: the previous {what} are in place, and the service {state}."
 
 
 def _go_back(session: Session, journal: SwitchJournal, cause: Exception) -> None:

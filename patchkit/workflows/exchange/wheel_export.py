@@ -20,6 +20,7 @@ from patchkit.files import PACKAGE, Changes, File, write_atomically
 from patchkit.remote.package.record import row_for
 from patchkit.snapshot import Lock
 from patchkit.workflows.exchange.exporting import plan_export
+from patchkit.workflows.verify.failures import FailureLog
 from patchkit.workspace import Workspace
 
 # What an installer adds to dist-info, and what describes the unpatched files.
@@ -36,6 +37,8 @@ def export_wheel(workspace: Workspace, names: Sequence[str], folder: Path) -> Pa
             f"{snapshot.lock.origin} has no dist-info, so the wheel's dependencies are unknown",
             "pull from pypi:VERSION, a wheel or an installed environment.",
         )
+    for failure in FailureLog(workspace, snapshot.base().hash_with(computed.tree.changes)).read():
+        progress.warn(f"on this tree, {failure}")
     series = list(dict.fromkeys(result.series.name for result in computed.results))
     version = _local_version(snapshot.lock, series, computed.tree.changes)
     metadata["METADATA"] = re.sub(

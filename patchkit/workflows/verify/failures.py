@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import shlex
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from patchkit.files import write_atomically
+from patchkit.remote.launch_command.command import Command
 from patchkit.workflows.verify.receipts import Receipt
 from patchkit.workspace import Workspace
 
@@ -20,14 +23,14 @@ class FailedLaunch:
     host: str | None = None
     ranks: int = 1
     model: str | None = None
-    with_flags: bool = False
+    flags: tuple[str, ...] = ()  # With secrets masked.
 
     def __str__(self) -> str:
         device = {"cuda": " on a GPU", "cpu": " on a CPU"}.get(self.device or "", "")
         host = f" {'of' if device else 'on'} {self.host}" if self.host else ""
         ranks = f" with {self.ranks} ranks" if self.ranks > 1 else ""
         model = f" with the model {self.model}" if self.model else ""
-        flags = " with extra server flags" if self.with_flags else ""
+        flags = f" with the flags {shlex.join(self.flags)}" if self.flags else ""
         launch = f"a launch{device}{host}{ranks}{model}{flags}"
         return f"{launch} failed at the {self.rung} rung ({self.when})"
 
@@ -40,8 +43,14 @@ class FailedLaunch:
             and (passed.device == "cuda" or self.device == "cpu" or same_place)
             and passed.ranks >= self.ranks
             and _is_real(passed.model) >= _is_real(self.model)
-            and bool(passed.flags) >= self.with_flags
+            and self._flags_are_matched_by(passed.flags)
         )
+
+    def _flags_are_matched_by(self, flags: Sequence[str]) -> bool:
+        """Wrong answers need the same flags again. A failed start may be due to a flag itself."""
+        if self.rung == "smoke":
+            return Command(tuple(flags)).has(self.flags)
+        return bool(flags) >= bool(self.flags)
 
 
 class FailureLog:
@@ -57,7 +66,8 @@ class FailureLog:
     def read(self) -> list[FailedLaunch]:
         try:
             stored = json.loads(self._path.read_bytes())
-            return [FailedLaunch(**fields) for fields in stored["launches"]]
+            launches = (one | {"flags": tuple(one["flags"])} for one in stored["launches"])
+            return [FailedLaunch(**fields) for fields in launches]
         except FileNotFoundError:
             return []
         except (ValueError, TypeError, KeyError):  # The file is there, so some launch did fail.

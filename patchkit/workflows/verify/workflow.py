@@ -158,7 +158,7 @@ def _failure(report: Report, rung: Rung, options: LaunchOptions) -> FailedLaunch
         options.on,
         report.ranks,
         options.model,
-        bool(report.flags),
+        report.flags,
     )
 
 
