@@ -120,6 +120,8 @@ def install():
         edit_where_found(runners, old, new)
     drafter = "sglang.srt.speculative.dflash_worker_v2"
     edit_where_found(drafter, r"and not current_platform\.capabilities\.graph_capture", "and False")
+    # DFlash2 walks its chain with a plain Triton kernel on a GPU, and on a CPU waits for `one_hot`.
+    edit_where_found("sglang.srt.models.dflash", r"if scores\.is_cuda:", "if True:")
 
     def name_the_runner(module):
         def runner_class(_platform):

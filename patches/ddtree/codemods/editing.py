@@ -51,6 +51,15 @@ def add_sorted_import(
         file.add_import(line)
 
 
+def add_name_to_import(file: Module, module: str, name: str) -> None:
+    """Add `name` to the file's `from module import ...`."""
+    old = next((n for n in _leading_imports(file.node.body) if n.module == module), None)
+    if old is None:
+        raise DoesNotFit(f"{file.path} imports nothing from {module}")
+    names = {name, *(ast.unparse(alias) for alias in old.names)}
+    file.replace_statement(ast.unparse(old), _import_line(module, names, indent=0))
+
+
 def _nearest_first(names: Collection[str], module: str) -> list[str]:
     earlier = [name for name in names if name <= module]
     return [*reversed(earlier), *(name for name in names if name > module)]

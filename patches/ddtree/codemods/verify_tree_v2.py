@@ -7,7 +7,9 @@ from .editing import add_field, batch_parameter
 FLAG = "verifies_trees = False  # True in DDTreeWorker."
 BRANCH = """
 if self.verifies_trees:
-    verify_input = self._build_ddtree_verify_input({batch}, verify_input)
+    verify_input = self._build_ddtree_verify_input(
+        {batch}, verify_input, draft_logits_output
+    )
 """
 FIELDS = """
 # [bs * width]: where the target writes each node's KV.

@@ -1,4 +1,4 @@
-"""A plugin for the server's processes: a switch that makes DFlash2's scores independent."""
+"""A plugin for the server's processes: it counts LM heads, and can make scores independent."""
 
 import os
 from pathlib import Path
@@ -18,4 +18,15 @@ def watch(module):
     module.CandidateSelector.build_lattice = watched
 
 
+def count_heads(module):
+    project = module.project
+
+    def counted(*args):
+        print("LM head outside the graph", flush=True)
+        return project(*args)
+
+    module.project = counted
+
+
 after_import("sglang.srt.models.dflash", watch)
+after_import("sglang.srt.speculative.ddtree.lm_head", count_heads)

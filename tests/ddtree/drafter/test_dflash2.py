@@ -43,6 +43,12 @@ class TestPairTrees:
         rig.agree(*(request(models.toy_prompt(seed), 9) for seed in range(4)))
         assert rig.counters()["steps_by_budget"]["0"]
 
+    def test_chain_and_trees_take_their_logits_from_the_drafters_graph(self, rig):
+        with rig.leaving_the_chain():
+            rig.agree(greedy(1), greedy(2, 9))
+        assert "selector decode folded into the draft cuda graph" in rig.server.log()
+        assert "LM head outside the graph" not in rig.server.log()
+
     def test_pair_scores_take_fewer_steps_than_the_chain_or_independent_scores(self, rig, tmp_path):
         requests = [request(prompt, TOKENS, ignore_eos=True) for prompt in PROMPTS]
         replies = rig.agree(*requests)

@@ -78,6 +78,13 @@ def test_every_rank_builds_the_tree_of_the_whole_vocabulary():
         assert_same(vars(tree), vars(expected_tree(9, 9)))
 
 
+def test_a_head_that_every_rank_holds_whole_is_not_gathered():
+    """Gemma 4's is a plain embedding. Gathered, each token would be drafted twice."""
+    whole, ranks = torch.nn.Embedding.from_pretrained(WEIGHT), Ranks()
+    for tree in ranks.run(lambda _rank: step.draft_tree(HIDDEN, whole, ROOTS, 9, None, ranks)):
+        assert_same(vars(tree), vars(expected_tree(9, 9)))
+
+
 def test_ranks_whose_generators_differ_accept_the_same_path():
     tree, ranks, one = expected_tree(4, 4), Ranks(), torch.ones(2)
     sampling = common("sampling").Sampling(one, torch.tensor([99, 99]), one, one * 0)

@@ -39,7 +39,9 @@ def test_the_tree_replaces_the_verify_input_whatever_the_batch_is_called():
                  idle = DFlashVerifyInput()
                  verify_input = DFlashVerifyInput(tokens)
         +        if self.verifies_trees:
-        +            verify_input = self._build_ddtree_verify_input(work, verify_input)
+        +            verify_input = self._build_ddtree_verify_input(
+        +                work, verify_input, draft_logits_output
+        +            )
         """,
         inputs="class DDTreeVerifyInput:\n    parents = None\n",
     )
@@ -235,3 +237,25 @@ def test_the_drafters_head_writes_its_logits_where_a_tree_can_read_them():
         """,
         path="srt/dflash_worker_v2.py",
     )
+
+
+def test_dflash2s_head_writes_its_logits_where_a_tree_can_read_them():
+    tree = sample_tree(
+        {
+            "srt/models/dflash.py": """
+                def _project_candidate_logits(hidden, lm_head, num_org):
+                    return torch.matmul(hidden.to(weight.dtype), weight[:num_org].T)
+                """,
+            "srt/layers/embedding.py": """
+                from typing import TYPE_CHECKING, Optional
+
+                class VocabParallelEmbedding:
+                    def forward(self): ...
+                """,
+        }
+    )
+    codemod("pair_logits")(tree)
+    assert "weight[:num_org].T, out=kept)" in tree.read("srt/models/dflash.py")
+    head = tree.read("srt/layers/embedding.py")
+    assert "from typing import TYPE_CHECKING, Callable, Optional" in head
+    assert "draft_logits_buffer:" in head

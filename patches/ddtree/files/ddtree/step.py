@@ -18,21 +18,19 @@ from .kernels.penalties import Penalties, penalize, record_path
 from .kernels.top_k import Shortlist, normalize, shortlist
 from .kernels.tree import Tree
 from .kernels.walk import Accepted, walk
+from .lm_head import LMHead, project, shard_of
 from .pair_drafter import Selector, pair_tree
 from .sampling import Sampling
 
 if TYPE_CHECKING:
     from sglang.srt.distributed.parallel_state import GroupCoordinator
-    from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     from .drafter_config import LogitScale
-
-_UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def draft_tree(
     draft_hidden: torch.Tensor,
-    lm_head: VocabParallelEmbedding,
+    lm_head: LMHead,
     root_tokens: torch.Tensor,
     budget: int,
     topk_cap: int | None = None,
@@ -41,23 +39,19 @@ def draft_tree(
     *,
     scale: LogitScale | None = None,
     selector: Selector | None = None,
+    logits: torch.Tensor | None = None,
 ) -> Tree:
     """The trees for the drafter's hidden states [B, D, H], by the target's LM head.
 
     Tokens that an adapter added to the vocabulary are never drafted. The target can
     still pick them. `first_masks` are the grammar masks of the first drafted position.
+    `logits` are the head's, if the drafter's graph has computed them.
     """
-    shard = lm_head.shard_indices
-    # A quantized head may have no `weight`.
-    hidden, weight = draft_hidden.flatten(0, 1), getattr(lm_head, "weight", None)
-    if weight is not None and weight.dtype in _UNQUANTIZED:
-        logits = torch.matmul(hidden.to(weight.dtype), weight.T)
-    else:
-        logits = lm_head.quant_method.apply(lm_head, hidden, None)
-    # With its padding, so that every rank's shard has one shape.
-    logits = logits[:, : shard.num_org_elements_padded]
-    logits = logits.unflatten(0, draft_hidden.shape[:2])
-    first_token, valid = shard.org_vocab_start_index, shard.num_org_elements
+    if logits is None:
+        logits = project(draft_hidden, lm_head)
+    first_token, valid, _, replicated = shard_of(lm_head)
+    if replicated:
+        tp_group = None
     if first_masks is not None:
         demote_forbidden(logits[:, 0], first_masks, first_token)
     if selector is None:

@@ -21,6 +21,7 @@ from .kernels.pack_mask import pack_mask
 from .kernels.pair_tree import build_pair_tree
 from .kernels.penalties import Penalties
 from .layout import chain_layout
+from .lm_head import Shard, shard_of
 from .recurrent import TreeRecurrence
 from .sampling import Sampling
 from .step import accept_tree, tree_from_logits
@@ -52,23 +53,21 @@ def compile_kernels(
         return
     config = runner.model_config
     vocab_size, depth = config.vocab_size, args.speculative_dflash_block_size - 1
-    # A tied LM head is the embedding itself. Models keep either under many names.
-    heads = [m for m in runner.model.modules() if isinstance(m, VocabParallelEmbedding)]
-    shard = max(heads, key=lambda head: isinstance(head, ParallelLMHead)).shard_indices
-    shape = 1, depth, shard.num_org_elements_padded
+    shard = _head_shard(runner)
+    group = None if shard.replicated else tp_group
+    shape = 1, depth, shard.columns
     drafts = torch.zeros(shape, dtype=config.dtype, device=runner.device)
     roots = drafts.new_zeros(1, dtype=torch.int64)
-    vocabulary = shard.org_vocab_start_index, shard.num_org_elements
+    vocabulary = shard.first_token, shard.tokens
 
     def draft(budget: int, cap: int | None) -> Tree:
         if selector is None:
             return tree_from_logits(
-                drafts, roots, budget, cap, tp_group, *vocabulary, scale
+                drafts, roots, budget, cap, group, *vocabulary, scale
             )
         k = selector.top_k
-        tree_from_logits(
-            drafts, roots, k, None, tp_group, *vocabulary, scale
-        )  # For its top-k.
+        # For its top-k.
+        tree_from_logits(drafts, roots, k, None, group, *vocabulary, scale)
         scores = drafts.new_zeros((1, depth, k, k), dtype=torch.float32)
         ids = roots.new_zeros((1, depth, k))
         return build_pair_tree(scores, ids, budget, roots, scores.new_zeros((1, depth)))
@@ -95,6 +94,14 @@ def compile_kernels(
             no_slot = new(1) - 1
             stage.node_states.commit(no_slot, no_slot, None, None)
             stage.node_states.commit(no_slot, no_slot, no_slot, no_slot)
+
+
+def _head_shard(runner: ModelRunner) -> Shard:
+    # A tied LM head is the embedding itself. Models keep either under many names.
+    heads = [m for m in runner.model.modules() if isinstance(m, VocabParallelEmbedding)]
+    if not heads:
+        return Shard.whole(runner.model_config.vocab_size)
+    return shard_of(max(heads, key=lambda head: isinstance(head, ParallelLMHead)))
 
 
 def _lay_out(stage: Stage, tree: Tree) -> None:

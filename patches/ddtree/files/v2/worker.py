@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sglang.srt.distributed.parallel_state import get_tp_group
+from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.speculative.dflash_info import DDTreeDraftInput, DDTreeVerifyInput
 from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
 from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
@@ -25,7 +26,7 @@ from .compat.runtime import logging_args, served_model_name, spec_args, speculat
 from .compat.verify_plan import plan_kv
 from .drafter_config import logit_scale
 from .grammar import next_token_masks
-from .graph_logits import GraphLogits
+from .graph_logits import GraphLogits, PairLogits
 from .layout import Layout, chain_layout
 from .pools import path_mover
 from .report import Reporter
@@ -39,12 +40,12 @@ from .warm_up import compile_kernels
 if TYPE_CHECKING:
     from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-    from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
     from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.managers.utils import GenerationBatchResult
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 
+    from .lm_head import LMHead
     from .state import PathMover
 
 
@@ -66,6 +67,7 @@ class DDTreeWorker(DFlashWorkerV2):
         self._tree_group = get_tp_group()
         self._mover: PathMover | None = None
         self._graph_logits: GraphLogits | None = None
+        self._pair_logits: PairLogits | None = None
         self._chooser = TierChooser(
             schedule_of(spec_args()), self.device, self._tree_group
         )
@@ -153,7 +155,7 @@ class DDTreeWorker(DFlashWorkerV2):
         self,
         *,
         hidden_states: torch.Tensor,
-        lm_head: VocabParallelEmbedding,
+        lm_head: LMHead,
         chunk_size: int = 256,
     ) -> torch.Tensor:
         """Draft the trees. The chain that the caller gets is only a placeholder."""
@@ -162,29 +164,60 @@ class DDTreeWorker(DFlashWorkerV2):
                 hidden_states=hidden_states, lm_head=lm_head, chunk_size=chunk_size
             )
         hidden = hidden_states.view(-1, self.block_size - 1, hidden_states.shape[-1])
+        self._draft_trees(hidden, lm_head)
+        return self._block(len(hidden))[:, 1:]
+
+    def _block(self, requests: int) -> torch.Tensor:
+        """The drafter's input: each request's root, then mask tokens."""
         assert self._draft_block_ids_buf is not None
-        block, tier = self._draft_block_ids_buf[: len(hidden)], self._stage.tier
-        topk_cap = tier.topk_cap(self._topk_cap)
+        return self._draft_block_ids_buf[:requests]
+
+    def _draft_trees(
+        self, hidden: torch.Tensor, lm_head: LMHead, logits: torch.Tensor | None = None
+    ) -> None:
+        tier = self._stage.tier
         self._tree = draft_tree(
             hidden,
             lm_head,
-            block[:, 0],
+            self._block(len(hidden))[:, 0],
             tier.budget,
-            topk_cap,
+            tier.topk_cap(self._topk_cap),
             self._tree_group,
             self._first_masks,
             scale=self._logit_scale,
             selector=self._selector,
+            logits=logits,
         )
         self._drafted = True
-        return block[:, 1:]
+
+    def _draft_trees_after_graph(
+        self, requests: int, drafted: LogitsProcessorOutput
+    ) -> None:
+        """The LM head ran inside the drafter's graph."""
+        if self._graph_logits is not None:
+            tier = self._stage.tier
+            self._tree = self._graph_logits.tree(
+                self._block(requests)[:, 0],
+                tier.budget,
+                tier.topk_cap(self._topk_cap),
+                self._tree_group,
+                self._first_masks,
+                self._logit_scale,
+            )
+            return
+        assert self.draft_model is not None and drafted.hidden_states is not None
+        hidden = drafted.hidden_states.view(requests, self.block_size, -1)[:, 1:]
+        logits = self._pair_logits.of_batch(requests) if self._pair_logits else None
+        self._draft_trees(hidden.contiguous(), self.draft_model.lm_head, logits)
+        # The graph drew a chain as well. The stock code must not accept by its odds.
+        self._selector_sample = None
 
     def _propose_selector_block(
         self,
         *,
         draft_logits_output: LogitsProcessorOutput,
         bs: int,
-        lm_head: VocabParallelEmbedding,
+        lm_head: LMHead,
         **options: Any,
     ) -> torch.Tensor:
         """DFlash calls this in place of the method above for a DFlash2 drafter."""
@@ -202,26 +235,14 @@ class DDTreeWorker(DFlashWorkerV2):
         )
 
     def _build_ddtree_verify_input(
-        self, batch: ScheduleBatch, chain: DFlashVerifyInput
+        self,
+        batch: ScheduleBatch,
+        chain: DFlashVerifyInput,
+        drafted: LogitsProcessorOutput,
     ) -> DDTreeVerifyInput:
         """The target's input for this step's trees, in place of the block's `chain`."""
         if not self._drafted:
-            # The LM head ran inside the drafter's graph.
-            assert (
-                self._graph_logits is not None and self._draft_block_ids_buf is not None
-            )
-            tier, roots = (
-                self._stage.tier,
-                self._draft_block_ids_buf[: batch.batch_size(), 0],
-            )
-            self._tree = self._graph_logits.tree(
-                roots,
-                tier.budget,
-                tier.topk_cap(self._topk_cap),
-                self._tree_group,
-                self._first_masks,
-                self._logit_scale,
-            )
+            self._draft_trees_after_graph(batch.batch_size(), drafted)
         tree, layout = self._tree, self._lay_out(batch)
         self.acceptor.before_verify(batch, tree, self._barrier)
         verify_input = DDTreeVerifyInput.from_draft(
@@ -293,12 +314,17 @@ class DDTreeWorker(DFlashWorkerV2):
 
     def _maybe_build_draft_sampler(self) -> Any:
         """DFlash's LM head inside the drafter's graph, told to keep its logits."""
-        if self._selector is not None:
-            return None  # A tree needs the pair scores, which DFlash2's head discards.
         sampler = super()._maybe_build_draft_sampler()
-        if not isinstance(sampler, DraftHead):
+        requests = request_pool(self.model_runner).size
+        if isinstance(sampler, DraftHead):
+            self._graph_logits = GraphLogits(sampler, requests)
+            return sampler
+        if sampler is None or self._selector is None:
             return None  # The head stays outside the graph.
-        self._graph_logits = GraphLogits(sampler, request_pool(self.model_runner).size)
+        assert self.draft_model is not None
+        head = self.draft_model.lm_head
+        if isinstance(head, VocabParallelEmbedding):
+            self._pair_logits = PairLogits(head, self.block_size - 1, requests)
         return sampler
 
     def _can_skip_verify_logits(self, *args: Any, **kwargs: Any) -> bool:
