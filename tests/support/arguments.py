@@ -23,6 +23,8 @@ _DENSE = {
     "max_position_embeddings": 512,
 }
 _DRAFT = _DENSE | {"architectures": ["DFlashDraftModel"], "block_size": 8, "num_target_layers": 4}
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+_INDEXER = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 4}
 
 
 def _target(architecture, model_type, **fields):
@@ -36,9 +38,9 @@ CONFIGS = {
     "mamba2": _target("FalconH1ForCausalLM", "falcon_h1", mamba_d_ssm=128, mamba_n_heads=4),
     "sliding": _DENSE | {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2},
     "chunked": _DENSE | {"attention_chunk_size": 16},
-    "latent": _target(
-        "MiniCPM3ForCausalLM", "llama", kv_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=8
-    ),
+    "latent": _target("DeepseekV3ForCausalLM", "deepseek_v3", **_LATENT),
+    "sparse": _target("DeepseekV3ForCausalLM", "deepseek_v3", **_LATENT, **_INDEXER),
+    "other-latent": _target("MiniCPM3ForCausalLM", "llama", **_LATENT),
     "draft": _DRAFT,
     "domino": _DRAFT | {"dflash_config": {"projector_type": "domino"}},
 }

@@ -129,7 +129,7 @@ def flash_attention(
     window: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    out, lse = torch.zeros_like(q), q.new_zeros(q.shape[:2])
+    out, lse = q.new_zeros(*q.shape[:2], v.shape[-1]), q.new_zeros(q.shape[:2])
     for request, length in enumerate(key_lens.tolist()):
         rows = slice(*query_starts[request : request + 2].tolist())
         pages = page_table[request, : -(-length // k.shape[1])].long()
@@ -141,10 +141,24 @@ def flash_attention(
 
 def flash_attn_with_kvcache(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, **more):
     tables = (page_table, cache_seqlens, cu_seqlens_q, more.get("sinks"))
-    left, right = more["window_size"]
+    left, right = more.get("window_size", (-1, -1))
+    if more.get("qv") is not None:  # Latent attention: this part of a query meets the values.
+        q, k_cache = torch.cat([more["qv"], q], -1), torch.cat([v_cache, k_cache], -1)
     shape = (more["causal"] or right == 0, left, more["softmax_scale"])
     out, lse = flash_attention(q, k_cache, v_cache, *tables, *shape)
     return (out, lse) if more.get("return_softmax_lse") else out
+
+
+def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, softmax_scale, **_more):
+    """Only latent attention's prefill calls it, and never in a graph."""
+    queries = q.split(cu_seqlens_q.diff().tolist())
+    keys, values = (x.split(cu_seqlens_k.diff().tolist()) for x in (k, v))
+    return torch.cat(
+        [
+            _attend(q, k, v, _by_index(len(q), len(k), causal, -1), softmax_scale)[0]
+            for q, k, v in zip(queries, keys, values, strict=True)
+        ]
+    )
 
 
 def merge_states(out_a, lse_a, out_b, lse_b):
@@ -161,11 +175,12 @@ def _use_plain_flashinfer(module):
 
 def _use_plain_flash_attention(module):
     module.flash_attn_with_kvcache = flash_attn_with_kvcache
+    module.flash_attn_varlen_func = flash_attn_varlen_func
     module.merge_state_v2_wrapper = merge_states
 
     def use_plain_kernels(backend, _capability):
         backend._get_scheduler_metadata = backend._get_fa_runtime_policy = None
-        backend._fa_kernels = {3: (None, flash_attn_with_kvcache)}
+        backend._fa_kernels = {3: (flash_attn_varlen_func, flash_attn_with_kvcache)}
 
     # Later releases load their kernels here, after asking the device.
     module.FlashAttentionBackend._init_flash_attention_functions = use_plain_kernels
@@ -177,8 +192,13 @@ def _as_ampere(module):
     module.get_device_capability = lambda *_device: (8, 6)
 
 
+def _as_hopper(module):
+    """FlashAttention 3 is refused for latent attention on any other card."""
+    module.get_device_capability = lambda *_device: (9, 0)
+
+
 os.environ.update(SGLANG_FLASHINFER_USE_PAGED="1", SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1")
 edit_where_found(ATTENTION + "flashinfer_backend", r'device="cuda"', 'device="cpu"')
 after_import(ATTENTION + "flashinfer_backend", _use_plain_flashinfer)
 after_import(ATTENTION + "flashattention_backend", _use_plain_flash_attention)
-after_import(ATTENTION + "attention_registry", _as_ampere)
+after_import(ATTENTION + "attention_registry", _as_hopper)

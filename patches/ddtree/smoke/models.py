@@ -15,7 +15,7 @@ from .digests import digest, folder_digest
 
 RECIPE = Path(__file__).parent / "toys"
 TOY = "toy:"
-KINDS = ("dense", "hybrid", "sliding", "hybrid-moe", "sliding-drafter", "dflash2")
+KINDS = ("dense", "hybrid", "sliding", "hybrid-moe", "sliding-drafter", "dflash2", "latent")
 TEXTS = (
     "Write a Python function that returns the n-th Fibonacci number.",
     "Why is the sky blue?",

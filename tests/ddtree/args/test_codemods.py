@@ -1,5 +1,7 @@
 """Each codemod of the arguments, before and after."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from patchkit import series
@@ -217,3 +219,24 @@ def test_seeds_are_still_ignored_under_every_other_algorithm():
                   return False
         """,
     )
+
+
+def test_latent_attention_lays_out_a_trees_queries_for_triton():
+    tree = sample_tree(
+        {
+            "srt/models/deepseek_v2.py": """
+                class DeepseekV2AttentionMLA:
+                    def dispatch_attn_forward_method(self, forward_batch):
+                        attention_backend = "fa3"
+                        self.current_attention_backend = attention_backend
+                """
+        }
+    )
+    codemod("latent_attention")(tree)
+    scope = {}
+    exec(tree.read("srt/models/deepseek_v2.py"), scope)
+    layer = scope["DeepseekV2AttentionMLA"]()
+    for needs_tree_mask, backend in ((True, "triton"), (False, "fa3")):
+        attention = SimpleNamespace(needs_tree_mask=needs_tree_mask)
+        layer.dispatch_attn_forward_method(SimpleNamespace(attn_backend=attention))
+        assert layer.current_attention_backend == backend

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.arguments import examine_all, write_real_configs
+from tests.support.arguments import examine_all, write_configs, write_real_configs
 from tests.support.launch import runtime
 
 pytestmark = [pytest.mark.slow, pytest.mark.releases]
@@ -74,3 +74,14 @@ def test_the_command_runs_trees_and_keeps_dflashs_backends(outcomes, command):
         assert resolved["linear_attn_decode_backend"] == "triton"
         return
     assert [resolved.get(f) for f in BACKENDS] == [dflash["resolved"].get(f) for f in BACKENDS]
+
+
+@pytest.mark.parametrize("release", ["0.5.11", "1.0.1"])
+def test_latent_attention_keeps_its_backend_and_the_sparse_kind_is_refused(release, tmp_path):
+    models = write_configs(tmp_path)
+    tree = ["--speculative-algorithm", "DDTREE", "--speculative-draft-model-path", models / "draft"]
+    cases = {name: (["--model-path", models / name, *tree], {}) for name in ("latent", "sparse")}
+    found = examine_all(runtime(release), cases, card="h100")
+    assert found["latent"]["resolved"]["attention_backend"] == "fa3"
+    assert found["latent"]["resolved"]["speculative_ddtree_attention_backend"] == "triton"
+    assert "does not serve sparse attention" in found["sparse"]["failure"]["message"]

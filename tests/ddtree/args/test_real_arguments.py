@@ -26,6 +26,8 @@ ACCEPTED = {
     "dense --attention-backend torch_native": (64, 8, DENSE),
     "sliding --attention-backend flashinfer": (64, 8, DENSE),
     "sliding": (64, 8, DENSE),
+    "dense --enable-hierarchical-cache": (64, 8, DENSE),
+    "latent": (64, 8, DENSE),
     f"hybrid {NO_CACHE}": (64, 8, "auto:4:63,8:31,32:15"),
     f"hybrid {NO_CACHE} --speculative-ddtree-state-per-node": (17, 8, "4:16"),
     f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed": (65, 8, "*:64"),
@@ -51,10 +53,10 @@ REFUSED = {
     "dense --disaggregation-mode prefill": ("disaggregation", "--disaggregation-mode null"),
     "dense --speculative-accept-threshold-acc 0.5": ("lossy", "threshold-acc 1.0"),
     "dense --enable-lora --speculative-ddtree-schedule 2:16": ("With LoRA", "Drop the flag"),
-    "dense --enable-hierarchical-cache": ("--enable-hierarchical-cache", "Drop the flag"),
+    "dense --enable-lmcache": ("--enable-lmcache", "Drop the flag"),
     "dense SGLANG_SIMULATE_ACC_LEN=3": ("SGLANG_SIMULATE_ACC_LEN", "Unset"),
     "dense SGLANG_USE_HND_KVCACHE=1": ("SGLANG_USE_HND_KVCACHE", "Unset"),
-    "latent": ("latent attention", "DFLASH"),
+    "other-latent": ("latent attention other than", "DFLASH"),
     "chunked": ("chunked local attention", "DFLASH"),
     "sliding --speculative-ddtree-attention-backend flashinfer": (
         "sliding-window",
@@ -66,7 +68,7 @@ REFUSED = {
 OTHERS = {
     "no drafter": "--speculative-algorithm DDTREE",
     "chain": "--speculative-algorithm DFLASH --speculative-draft-model-path {}/draft",
-    "plain": "--speculative-ddtree-budget 0 --enable-hierarchical-cache",
+    "plain": "--speculative-ddtree-budget 0 --enable-lmcache",
 }
 
 

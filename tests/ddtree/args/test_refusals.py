@@ -12,9 +12,8 @@ refusals, requests, command_line = map(common, ("refusals", "requests", "command
 FLAGS = {each.field: command_line.flag_of(each.field) for each in common("features").FEATURES}
 
 
-def startup(recurrence="NONE", window=False, latent=False, **fields):
-    arch = SimpleNamespace(name="MLA" if latent else "MHA")
-    target = SimpleNamespace(attention_arch=arch, attention_chunk_size=None)
+def startup(recurrence="NONE", window=False, latent="NONE", **fields):
+    target = SimpleNamespace(attention_chunk_size=None)
     defaults = {
         "model_path": "model",
         "enable_deterministic_inference": False,
@@ -34,6 +33,7 @@ def startup(recurrence="NONE", window=False, latent=False, **fields):
         value_of=(defaults | fields).get,
         target_config=lambda: target,
         target_has_window=lambda: window,
+        latent_attention=lambda: common("settings").LatentAttention[latent],
         recurrence=lambda: common("settings").Recurrence[recurrence],
     )
 
@@ -57,6 +57,10 @@ def test_each_feature_is_refused_by_its_flag(field):
             {"--speculative-ddtree-attention-backend": None},
         ),
         (
+            {"latent": "DEEPSEEK", "speculative_ddtree_attention_backend": "flashinfer"},
+            {"--speculative-ddtree-attention-backend": None},
+        ),
+        (
             {"window": True, "enable_deterministic_inference": True},
             {"--enable-deterministic-inference": None},
         ),
@@ -75,6 +79,7 @@ def test_a_setting_that_cannot_follow_the_tree_is_refused_with_a_fix(fields, cha
     [
         ({"attention_backend": "fa3"}, "fa3"),
         ({"attention_backend": "fa3", "window": True}, "triton"),
+        ({"attention_backend": "flashinfer", "latent": "DEEPSEEK"}, "triton"),
         ({"attention_backend": "flashinfer", "decode_attention_backend": "fa4"}, "flashinfer"),
         ({"speculative_attention_mode": "decode", "decode_attention_backend": "fa3"}, "fa3"),
         ({"attention_backend": "torch_native"}, "triton"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .flags import TREE_BACKENDS
+from .settings import LatentAttention
 
 if TYPE_CHECKING:
     from .config import Startup
@@ -18,13 +19,23 @@ def choose_tree_backend(startup: Startup) -> str:
     args = startup.args
     if args.speculative_ddtree_attention_backend is not None:
         return args.speculative_ddtree_attention_backend
-    # Only the Triton backend can count a sliding window by a node's depth.
-    if startup.target_has_window():
+    if triton_only_model(startup):
         return "triton"
     own = chain_backend(args)
     if own is not None and own in TREE_BACKENDS:
         return own
     return _fastest_on_this_gpu() if args.device == "cuda" else "triton"
+
+
+def triton_only_model(startup: Startup) -> str | None:
+    """Describes the target, if no other backend can verify its trees."""
+    # Only Triton can count a window by a node's depth.
+    if startup.target_has_window():
+        return "a sliding-window model"
+    # FlashInfer's latent kernels take no mask, and FlashAttention's are untested.
+    if startup.latent_attention() is not LatentAttention.NONE:
+        return "multi-head latent attention"
+    return None
 
 
 def chain_backend(args: StartupArgs) -> str | None:

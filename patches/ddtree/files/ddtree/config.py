@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .compat import arguments
 from .compat.hf_config import get_config
 from .compat.recurrence import is_recurrent
-from .settings import Recurrence
+from .settings import LatentAttention, Recurrence
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -21,6 +21,15 @@ if TYPE_CHECKING:
 # Their convolution and recurrent kernels take a tree's child and sibling links.
 GATED_DELTA_NET_TYPES = frozenset(
     {"qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
+)
+# Their latent attention is DeepseekV2AttentionMLA, which can follow a tree's backend.
+LATENT_ARCHITECTURES = frozenset(
+    {
+        "DeepseekV2ForCausalLM",
+        "DeepseekV3ForCausalLM",
+        "Glm4MoeLiteForCausalLM",
+        "KimiK25ForConditionalGeneration",
+    }
 )
 
 
@@ -81,6 +90,18 @@ class Startup:
         if layer_types := getattr(target.hf_text_config, "layer_types", None):
             return "sliding_attention" in layer_types
         return bool(getattr(target.hf_text_config, "sliding_window", None))
+
+    def latent_attention(self) -> LatentAttention:
+        """What kind of multi-head latent attention the target has."""
+        target = self.target_config()
+        if target.attention_arch.name != "MLA":
+            return LatentAttention.NONE
+        # Only the configs of sparse models have this key.
+        if getattr(target.hf_text_config, "index_topk", None) is not None:
+            return LatentAttention.SPARSE
+        if target.hf_config.architectures[0] in LATENT_ARCHITECTURES:
+            return LatentAttention.DEEPSEEK
+        return LatentAttention.OTHER
 
     def recurrence(self) -> Recurrence:
         """What kind of recurrent layers the target has."""

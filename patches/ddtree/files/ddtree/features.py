@@ -37,7 +37,6 @@ FEATURES = (
     Feature("enable_strict_thinking", "strict thinking, which is a grammar"),
     Feature("enable_return_aux_hidden_states", "returning hidden states"),
     Feature("enable_prefill_weight_versions", "weight versions in the cache"),
-    Feature("enable_hierarchical_cache", "the hierarchical cache"),
     Feature("enable_lmcache", "LMCache"),
     Feature("enable_hisparse", "hierarchical sparse attention"),
     Feature("enable_unified_memory", "the unified memory pool"),

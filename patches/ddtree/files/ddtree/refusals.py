@@ -9,12 +9,13 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from .backend_choice import triton_only_model
 from .command_line import USE_DFLASH, Refusal, flag_of
 from .drafters import drafter_refusals
 from .features import FEATURES, SWITCHES
 from .flags import TREE_BACKENDS
 from .schedule import AUTO, CHAIN, FIXED, MAX_BUDGET, parse_schedule
-from .settings import Recurrence
+from .settings import LatentAttention, Recurrence
 
 if TYPE_CHECKING:
     from .config import Startup
@@ -112,19 +113,21 @@ def environment_refusals() -> Iterator[Refusal]:
 def target_refusals(startup: Startup) -> Iterator[Refusal]:
     """The target model's attention and recurrent layers."""
     args, target = startup.args, startup.target_config()
-    if target.attention_arch.name == "MLA":
-        yield _unserved_model("multi-head latent attention", args)
+    latent = startup.latent_attention()
+    if latent is LatentAttention.SPARSE:
+        yield _unserved_model("sparse attention, whose indexer takes no tree", args)
+    if latent is LatentAttention.OTHER:
+        yield _unserved_model("latent attention other than DeepSeek's", args)
     if target.attention_chunk_size is not None:
         yield _unserved_model("chunked local attention", args)
 
-    if startup.target_has_window():
-        model = "a sliding-window model with"
-        backend = args.speculative_ddtree_attention_backend
-        if backend in TREE_BACKENDS and backend != "triton":
-            yield _unserved(f"{model} {_BACKEND_FLAG} {backend}", _BACKEND_FLAG)
-        if args.enable_deterministic_inference:
-            flag = "--enable-deterministic-inference"
-            yield _unserved(f"{model} {flag}", flag)
+    model = triton_only_model(startup)
+    backend = args.speculative_ddtree_attention_backend
+    if model and backend in TREE_BACKENDS and backend != "triton":
+        yield _unserved(f"{model} with {_BACKEND_FLAG} {backend}", _BACKEND_FLAG)
+    if startup.target_has_window() and args.enable_deterministic_inference:
+        flag = "--enable-deterministic-inference"
+        yield _unserved(f"a sliding-window model with {flag}", flag)
 
     recurrence = startup.recurrence()
     if recurrence is Recurrence.GATED_DELTA_NET:

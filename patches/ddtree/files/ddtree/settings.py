@@ -68,3 +68,12 @@ class Recurrence(Enum):
     NONE = auto()
     GATED_DELTA_NET = auto()
     OTHER = auto()
+
+
+class LatentAttention(Enum):
+    """The kind of multi-head latent attention that a target model has."""
+
+    NONE = auto()
+    DEEPSEEK = auto()
+    SPARSE = auto()
+    OTHER = auto()

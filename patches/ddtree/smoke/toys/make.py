@@ -21,6 +21,7 @@ TOYS = {
     "dense": (targets.dense, Drafter, [FULL]),
     "hybrid": (targets.hybrid, Drafter, [SLIDING, FULL]),
     "hybrid-moe": (targets.hybrid_moe, Drafter, [FULL]),
+    "latent": (targets.latent, Drafter, [FULL]),
     "sliding": (targets.sliding, Drafter, [FULL]),
     "sliding-drafter": (targets.dense, Drafter, [SLIDING, FULL]),
     "dflash2": (targets.dense, PairDrafter, [FULL]),

@@ -18,6 +18,9 @@ from vocabulary import CHAT_TEMPLATE, END, END_ID, MERGES, PIECES, SPECIAL, VISI
 
 # No value is a default of SGLang or transformers, which would hide code that fails to read it.
 ROPE = {"rope_type": "default", "rope_theta": 5e4}
+# As DeepSeek-V3 has it. On a CPU, SGLang builds that model with no other RoPE.
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 NORM_EPSILON = 2e-3
 PATCH = 16  # Pixels. An image token stands for two by two patches.
 WINDOW = 6  # Shorter than a draft block, so that deep nodes lose sight of their own ancestors.
@@ -141,6 +144,25 @@ def sliding(device: str) -> hf.PreTrainedModel:
         swiglu_limit=7.0,
     )
     return _randomize(hf.GptOssForCausalLM(config), q_proj=2.0, o_proj=0.2, experts=0.7)
+
+
+def latent(device: str) -> hf.PreTrainedModel:
+    """DeepSeek-V3: multi-head latent attention, as in Kimi K2 and GLM-4.7-Flash."""
+    text = _text_config(device)
+    head = text.pop("head_dim")
+    config = hf.DeepseekV3Config(
+        **text | {"num_key_value_heads": text["num_attention_heads"]},
+        num_hidden_layers=3,
+        first_k_dense_replace=3,  # No experts.
+        moe_layer_freq=1,
+        q_lora_rank=head,
+        kv_lora_rank=512,  # The kernels have branches for these two sizes.
+        qk_rope_head_dim=64,
+        qk_nope_head_dim=head,
+        v_head_dim=head,
+        rope_parameters=ROPE | YARN,
+    )
+    return _randomize(hf.DeepseekV3ForCausalLM(config), q_b_proj=3.0, o_proj=0.3)
 
 
 def save(model: hf.PreTrainedModel, folder: Path) -> None:
