@@ -10,6 +10,7 @@ import ast
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from patchkit.codemods.source import BLOCKS
 from patchkit.errors import BadInput
 
 _IGNORED = {"ctx", "type_comment", "kind"}
@@ -58,10 +59,11 @@ def words(pattern: ast.AST) -> list[str]:
 
 def _outside_expressions(root: ast.AST) -> Iterator[ast.AST]:
     """Most nodes lie inside an expression, and no statement does."""
-    nodes = [root]
+    nodes = [] if isinstance(root, ast.expr) else [root]
     for node in nodes:
         yield node
-        nodes += (child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr))
+        for field in BLOCKS:
+            nodes += getattr(node, field, ())
 
 
 def _is_wildcard(node: object) -> bool:

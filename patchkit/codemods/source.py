@@ -17,6 +17,8 @@ from patchkit.errors import DoesNotFit
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 DefinitionNode = FunctionNode | ast.ClassDef
 Place = tuple[int, int]  # A line, from 1, and a column in bytes, from 0.
+# The fields through which a statement holds other statements.
+BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 
 
 @contextmanager
@@ -133,7 +135,7 @@ def assigned_names(node: ast.AST) -> list[str]:
 
 
 def _symbols(parent: ast.AST, prefix: str, assignments: bool) -> Iterator[tuple[str, ast.stmt]]:
-    for field in ("body", "handlers", "cases", "orelse", "finalbody"):
+    for field in BLOCKS:
         for node in getattr(parent, field, ()):
             if isinstance(node, DefinitionNode):
                 yield prefix + node.name, node
