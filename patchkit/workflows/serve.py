@@ -42,7 +42,7 @@ def serve(
     enabled_by = shlex.split(chosen.enabled_by or "") if chosen else []
     folders = {"smoke": chosen.folder / "smoke"} if chosen and _has_smoke(chosen) else {}
     with ExitStack() as stack:
-        listener = stack.enter_context(_bound_socket(port))
+        listener = _bound_socket(port, stack)
         port, place = listener.getsockname()[1], options.place(snapshot)
         connection = stack.enter_context(connect(place.host)) if isinstance(place, OnHost) else None
         if not connection:
@@ -102,16 +102,19 @@ def _has_smoke(series: Series) -> bool:
     return (series.folder / "smoke" / "smoke.py").is_file()
 
 
-def _bound_socket(port: int | None) -> socket.socket:
+def _bound_socket(port: int | None, stack: ExitStack) -> socket.socket:
     """A socket bound to `port` or, without one, to SGLang's default port or any free one."""
-    bound = socket.socket()
+    wanted = port or int(DEFAULT_PORT)
+    bound = stack.enter_context(socket.socket())
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        bound.bind((LOOPBACK, port or int(DEFAULT_PORT)))
+        bound.bind((LOOPBACK, wanted))
+        # Nothing listens while a server starts. This name keeps another `serve` off the port.
+        stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0patchkit-serve-{wanted}")
     except OSError as error:
         bound.close()
         if port is None and error.errno == errno.EADDRINUSE:
-            return _bound_socket(free_port())
+            return _bound_socket(free_port(), stack)
         raise BadInput(
             f"cannot use port {port}: {error.strerror}", "give another --port."
         ) from error

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -72,6 +73,13 @@ def test_the_printed_curl_line_reaches_the_edited_tree_until_ctrl_c(toy, place, 
     assert served.process.returncode == 128 + signal.SIGINT
     inner = reply["argv"][reply["argv"].index("--port") + 1]
     wait_until(lambda: not is_listening(port) and not is_listening(inner))
+
+
+def test_two_that_start_together_get_a_port_each(toy, here):
+    with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        both = [serving(toy, *here, seconds=120) for _ in range(2)]
+        started = pool.map(stack.enter_context, both)
+        assert len({served.url for served in started}) == 2
 
 
 @pytest.mark.ssh
