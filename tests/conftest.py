@@ -10,6 +10,7 @@ from patchkit.workflows.pull import pull
 from tests.support import small
 from tests.support.cli import Patchkit
 
+pytest.register_assert_rewrite("tests.ddtree.server.rig", "tests.ddtree.server.scenarios")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -32,7 +32,8 @@ def make_push(workspace, host):
     """The real Makefile, over this environment."""
     shutil.copy(ROOT / "Makefile", workspace)
     command = ["make", "--old-file=.venv/base", f"BIN={Path(sys.executable).parent}", "push"]
-    return subprocess.run([*command, f"HOST={host}"], cwd=workspace, capture_output=True, text=True)
+    command += [f"HOST={host}", "ARGS="]  # Not the ARGS of an outer `make test`.
+    return subprocess.run(command, cwd=workspace, capture_output=True, text=True)
 
 
 @pytest.mark.ssh

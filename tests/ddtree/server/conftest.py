@@ -1,7 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.ddtree.server.rig", "tests.ddtree.server.scenarios")
-
 
 @pytest.fixture(scope="class", params=["0.5.11", pytest.param("1.0.1", marks=pytest.mark.releases)])
 def release(request):
