@@ -151,6 +151,16 @@ class TestHybridAtBudget63OnTwoRanksWithPages(Greedy, StockStep, MeasuredBudget,
 
 
 @pytest.mark.releases
+class TestOnABackendThatVerifiesNothing(Schedule, StockStep):
+    kind = "dense"
+    flags = (
+        *FALLING,
+        *("--attention-backend", "torch_native"),
+        *("--speculative-draft-attention-backend", "triton"),
+    )
+
+
+@pytest.mark.releases
 class TestLargestBudget:
     kind = "dense"
     flags = ("--speculative-ddtree-budget", "1024", *FIXED[2:], "--max-total-tokens", "4096")

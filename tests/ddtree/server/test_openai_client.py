@@ -17,7 +17,7 @@ FLAGS = [
     "--grammar-backend",
     "xgrammar",
     "--tool-call-parser",
-    "qwen25",
+    "qwen",
     "--attention-backend",
     "torch_native",
     "--constrained-json-disable-any-whitespace",
@@ -28,8 +28,8 @@ FLAGS = [
 TREES = [
     "--speculative-algorithm",
     "DDTREE",
-    "--speculative-ddtree-budget",
-    "15",
+    "--speculative-ddtree-schedule",
+    "*:15",
     "--speculative-ddtree-attention-backend",
     "flashinfer",
     "--speculative-draft-attention-backend",
@@ -41,7 +41,10 @@ PROMPT = [1, 4093, 198]  # What the drafter is fitted to: the start of a user's 
 
 def replies_of(server, rt):
     script = Path(__file__).with_name("openai_client.py")
-    return json.loads(run_inside(rt, script, server.url, timeout=3600).splitlines()[-1])
+    try:
+        return json.loads(run_inside(rt, script, server.url, timeout=3600).splitlines()[-1])
+    finally:
+        print(server.log()[-6000:])  # pytest shows it after a failure.
 
 
 @pytest.mark.parametrize("release", ["0.5.11", "1.0.1"])

@@ -116,13 +116,14 @@ def check_ddtree_args(server_args: ServerArgs) -> None:
             "--speculative-ddtree-allow-hybrid-unsafe is set. %s",
             unsafe_hybrid(startup),
         )
+    trees, chain = args.speculative_ddtree_attention_backend, chain_backend(args)
     logger.info(
         "DDTREE: draft block %d, --speculative-ddtree-schedule %s. Trees are verified "
         "on %s (--speculative-ddtree-attention-backend), and the chain on %s.",
         block_size,
         args.speculative_ddtree_schedule,
-        args.speculative_ddtree_attention_backend,
-        chain_backend(args),
+        trees,
+        trees if chain == "torch_native" else chain,
     )
     schedule = _schedule(startup, block_size)
     if reason := chain_only_reason(schedule, args.speculative_ddtree_topk_cap):

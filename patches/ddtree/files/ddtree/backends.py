@@ -9,6 +9,7 @@ from sglang.srt.layers.attention.attention_registry import (
     ATTENTION_BACKENDS,
     attn_backend_wrapper,
 )
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 
 from .compat.graph_mask import graph_mask
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 @runtime_checkable
 class _SizedByContext(Protocol):
-    """Most attention backends are; torch_native, for one, is not."""
+    """Most attention backends are, but the base class does not promise it."""
 
     max_context_len: int
 
@@ -57,9 +58,12 @@ def stage_without_graphs(
     layout = None
     if tree_backend is None:
         backend = runner._get_attention_backend()
+        if isinstance(_verifier(runner, backend), TorchNativeAttnBackend):
+            # It cannot verify even a chain.
+            for_trees = _named(args.speculative_ddtree_attention_backend, runner)
+            backend = attn_backend_wrapper(runner, for_trees)
     else:
-        runner.init_new_workspace = False
-        full_attention = ATTENTION_BACKENDS[tree_backend](runner)
+        full_attention = _named(tree_backend, runner)
         layout = _layout_for(
             full_attention, tree_backend, tier.width, max_batch, runner
         )
@@ -73,6 +77,11 @@ def stage_without_graphs(
     if layout is not None and isinstance(states, TreeRecurrence):
         layout.recurrence = states
     return Stage(tier, backend, None, layout, states)
+
+
+def _named(name: str, runner: ModelRunner) -> AttentionBackend:
+    runner.init_new_workspace = False
+    return ATTENTION_BACKENDS[name](runner)
 
 
 def _verifier(runner: ModelRunner, backend: AttentionBackend) -> AttentionBackend:
