@@ -106,14 +106,14 @@ class KVMover:
             )
         batch, columns = path.shape
         count = len(self._buffers)
-        block = (
-            512  # For any cache, so that a stand-in for it compiles the same kernel.
-        )
+        # One block and one type of slot, so that a stand-in for any cache compiles the
+        # same kernel. Early releases number window slots in 32 bits.
+        block = 512
         step = tiling.rows_per_program(count, block)
         slots = slots.contiguous()
+        window = slots if window_slots is None else window_slots.to(slots.dtype)
         move_kv_kernel[batch, triton.cdiv(count, step), triton.cdiv(self._longest, block)](
-            self._table, path.contiguous(), slots,
-            slots if window_slots is None else window_slots.contiguous(),
+            self._table, path.contiguous(), slots, window.contiguous(),
             count, slots.numel() // max(batch, 1), columns,
             WORD=self._word, BUFFERS=step, BLOCK=block,
         )  # fmt: skip
