@@ -42,3 +42,4 @@ class TestLastBeforeThePipeline(Greedy, Logprobs, Endings, Penalties):
     """A budget below the block also cuts the chain short, and the drafter keeps its block."""
 
     release, kind, flags = "0.5.23", "dense", "--speculative-ddtree-budget 6"
+    branching_prompt = 1

@@ -8,9 +8,11 @@ from tests.ddtree.server.rig import CONTEXT, greedy
 
 
 class Greedy:
+    branching_prompt = 0  # The seed of one whose reply needs a branch of this server's trees.
+
     def test_a_request_alone_gets_plain_decodings_answer(self, rig):
         with rig.leaving_the_chain():
-            (reply,) = rig.agree(greedy(0, 24))
+            (reply,) = rig.agree(greedy(self.branching_prompt, 24))
         assert reply["meta_info"]["spec_verify_ct"] < 20
 
     def test_requests_together_get_plain_decodings_answers(self, rig):
