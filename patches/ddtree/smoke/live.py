@@ -65,7 +65,7 @@ def check(server: LiveClient) -> tuple[str, str]:
     for count, text in enumerate(TEXTS, 1):
         name = TRACED + uuid.uuid4().hex
         info = _generate(server, name, text, tokenizer=not settings.get("skip_tokenizer_init"))
-        new_errors, new_noise = _score(server, info)
+        new_errors, new_noise = _score(server, info, settings["max_req_input_len"] - 1)
         errors, noise = errors + new_errors, noise + new_noise
         off_chain += _off_chain_steps(server, name, len(info["output_token_logprobs"]))
         if count >= ENOUGH_REPLIES and off_chain >= ENOUGH_OFF_CHAIN:
@@ -128,14 +128,14 @@ def _some_tokens(seed: str) -> list[int]:
     return random.Random(seed).choices(range(10, 250), k=12)
 
 
-def _score(server: LiveClient, info: Json) -> tuple[list[float], list[float]]:
+def _score(server: LiveClient, info: Json, longest: int) -> tuple[list[float], list[float]]:
     """The reply's errors against a prefill, and that prefill's against another of other shape."""
     said = info["output_token_logprobs"]
     ids = [token for _, token, *_ in info["input_token_logprobs"] + said]
     span = slice(len(ids) - len(said), len(ids))
     first = _prefill(server, ids)
     # Later tokens cannot change a score, but they change the kernels' shapes and their rounding.
-    second = _prefill(server, ids * 3)
+    second = _prefill(server, (ids * 3)[:longest])
     scores = [entry[0] for entry in first["input_token_logprobs"][span]]
     errors = [
         # A greedy token must also be the prefill's best, within the errors of two scores.

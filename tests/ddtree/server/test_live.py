@@ -26,10 +26,12 @@ class Service:
         self.state, self.random = TOTALS | {"traces": {}}, random.Random(0)
 
     def get(self, _path):
-        return {"dtype": self.dtype, "internal_states": [{"ddtree": self.state}]}
+        states = [{"ddtree": self.state}]
+        return {"dtype": self.dtype, "max_req_input_len": 64, "internal_states": states}
 
     def post(self, _path, body):
         ids, tokens = body.get("input_ids", [5, 6]), body["sampling_params"]["max_new_tokens"]
+        assert len(ids) < 64, "SGLang rejects a prompt that long"
         if "rid" in body:
             self.state["traces"][body["rid"]] = self.trace
         scores = [[self.random.uniform(-self.noise, self.noise) - 1, id, None] for id in ids]
