@@ -17,7 +17,7 @@ from typing import Protocol
 from patchkit.errors import BadInput, DoesNotFit
 from patchkit.remote.limits import MAX_FILE_BYTES as MAX_FILE_BYTES
 from patchkit.remote.limits import check_size as check_size
-from patchkit.remote.package.walk import files_in, is_source
+from patchkit.remote.site.walk import files_in, is_source
 
 PACKAGE = "sglang"
 # The name of a file while it is being written. If the process is killed, the tilde makes what is

@@ -19,8 +19,8 @@ from patchkit import progress
 from patchkit.errors import BadInput, PatchkitError, Unreachable
 from patchkit.files import PACKAGE, File, Files, belongs_in_package, check_path, check_size
 from patchkit.remote.environ import cache_dir
-from patchkit.remote.package import record
-from patchkit.remote.package.manifest import sha256
+from patchkit.remote.site import record
+from patchkit.remote.site.manifest import sha256
 
 MAX_UNPACKED_BYTES = 4 << 30
 _FALLBACK_PYTHON = "3.12"  # Every release has a wheel for it.

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 
-from patchkit.remote.cpu_shim.interpreter import index_with_any_numpy
+from patchkit.remote.sglang.cpu_shim.interpreter import index_with_any_numpy
 
 if __name__ == "__main__":
     if sys.argv[1] == "cpu":

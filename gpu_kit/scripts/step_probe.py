@@ -88,6 +88,6 @@ def watch(module: Any) -> None:
 
 
 if "GPU_KIT_STEPS" in os.environ:
-    from patchkit.remote.cpu_shim.hooks import after_import
+    from patchkit.remote.sglang.cpu_shim.hooks import after_import
 
     after_import("sglang.srt.managers.scheduler", watch)

@@ -19,7 +19,7 @@ from patchkit.cli.common import (
     json_option,
     pass_workspace,
 )
-from patchkit.remote.jobs.check_args.card_models import CARD_MODELS
+from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
 
 if TYPE_CHECKING:
     from patchkit.workspace import Workspace

@@ -21,8 +21,8 @@ from patchkit.environments import installer
 from patchkit.environments.installer import InstallFailed
 from patchkit.errors import BadInput
 from patchkit.launch.caching import cached
-from patchkit.remote.cpu_shim.releases import asks_platform_about_triton
 from patchkit.remote.environ import cache_dir
+from patchkit.remote.sglang.cpu_shim.releases import asks_platform_about_triton
 
 TORCH = "torch==2.13.0"
 TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from patchkit.files import Files, write_atomically
-from patchkit.remote.package.manifest import sha256
+from patchkit.remote.site.manifest import sha256
 from patchkit.workspace import Workspace
 
 FORMAT = 1

@@ -16,7 +16,7 @@ from patchkit import progress
 from patchkit.errors import BadInput, Refused
 from patchkit.files import File, check_path
 from patchkit.hosts.connection import Connection
-from patchkit.remote.package.description import Description, describe
+from patchkit.remote.site.description import Description, describe
 
 if TYPE_CHECKING:
     from patchkit.remote.deploy.listing import Listing

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from patchkit.errors import BadInput
-from patchkit.remote.launch_command.command import Command, flag_values
+from patchkit.remote.sglang.launch_command.command import Command, flag_values
 
 ALGORITHM = "--speculative-algorithm"
 _TENSOR = ("--tp", "--tp-size", "--tensor-parallel-size")

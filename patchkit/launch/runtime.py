@@ -17,12 +17,12 @@ from typing import Any
 from patchkit.launch.flags import ALGORITHM, ranks, without_speculation
 from patchkit.launch.server import LOOPBACK, LaunchFailed, Server, free_port
 from patchkit.remote import processes
-from patchkit.remote.cpu_shim.releases import flags_against_prefill_graphs
 from patchkit.remote.environ import path_for, search_path
-from patchkit.remote.launch_command.command import Command
+from patchkit.remote.sglang.cpu_shim.releases import flags_against_prefill_graphs
+from patchkit.remote.sglang.launch_command.command import Command
 from patchkit.remote.values import parse, plain
 
-SITE = Path(__file__).parents[1] / "remote" / "cpu_shim" / "site"
+SITE = Path(__file__).parents[1] / "remote" / "sglang" / "cpu_shim" / "site"
 Word = str | Path
 
 _ENVIRON = {
@@ -182,7 +182,7 @@ class Runtime:
                 environ = _cores_for_ranks(words) | environ
             # The default rendezvous is a TCP store, which listens on every interface.
             environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
-            command = [str(self.python), "-m", "patchkit.remote.cpu_shim.serve", *words]
+            command = [str(self.python), "-m", "patchkit.remote.sglang.cpu_shim.serve", *words]
             log_file = Path(scratch, "server.log")
             with (
                 log_file.open("w") as log,

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from patchkit.errors import CheckFailed
-from patchkit.remote.launch_command.command import Command
 from patchkit.remote.logs import ProcessFailed
 from patchkit.remote.processes import Supervised
+from patchkit.remote.sglang.launch_command.command import Command
 
 LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 29000)  # Below SGLang's default and the ports of outgoing connections.

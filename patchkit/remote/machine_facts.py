@@ -20,9 +20,9 @@ from patchkit.errors import PatchkitError
 from patchkit.remote import nvidia_smi, processes
 from patchkit.remote.environ import environ_with
 from patchkit.remote.jobs.like_service import environment
-from patchkit.remote.package.install import PACKAGE
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.site.install import PACKAGE
 
 # Compiled against one CUDA release, without always saying so in their version.
 _COMPILED = ("sglang-kernel", "sgl-kernel", "flashinfer-jit-cache")

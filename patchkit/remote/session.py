@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from patchkit.errors import CheckFailed
-from patchkit.remote.package.install import Install, locate
+from patchkit.remote.site.install import Install, locate
 
 
 class Session:

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from patchkit.errors import BadInput
 from patchkit.files import PACKAGE, Changes, File, FolderFiles
-from patchkit.remote.package.manifest import is_compiled
+from patchkit.remote.site.manifest import is_compiled
 from patchkit.snapshot.sealed import SealedGit
 
 

@@ -19,7 +19,7 @@ from typing import Any
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
 from patchkit.files import PARTIAL, File, FolderFiles, write_atomically, write_changes
-from patchkit.remote.package.bytecode import caches_of
+from patchkit.remote.site.bytecode import caches_of
 from patchkit.snapshot.head import check_out_applied
 from patchkit.snapshot.lock import Lock
 from patchkit.snapshot.sealed import OWN, SealedGit

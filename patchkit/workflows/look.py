@@ -15,7 +15,7 @@ from patchkit.errors import BadInput
 from patchkit.files import File, Files, FolderFiles, MemoryFiles, check_path, package_path
 from patchkit.hosts.config import find_host
 from patchkit.hosts.connection import Connection, connect
-from patchkit.remote.package import search
+from patchkit.remote.site import search
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.tree_state import warn_if_partial
 from patchkit.workspace import Workspace

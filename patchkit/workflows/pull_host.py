@@ -16,8 +16,8 @@ from patchkit.hosts.connection import connect
 from patchkit.hosts.memo import Entries
 from patchkit.hosts.reading import Download, HashedFiles, read_description, read_listing
 from patchkit.remote.errors import indent
-from patchkit.remote.package import description, manifest
 from patchkit.remote.redact import printable
+from patchkit.remote.site import description, manifest
 from patchkit.snapshot import Lock
 from patchkit.workspace import Workspace
 

@@ -15,8 +15,13 @@ from patchkit.hosts.connection import connect
 from patchkit.hosts.forwarding import Forwarder
 from patchkit.launch.server import LOOPBACK, free_port
 from patchkit.remote.jobs.serve import ServeRequest, Serving, is_generated, run_server
-from patchkit.remote.launch_command.command import DEFAULT_PORT, MODEL_FLAGS, Command, flag_values
 from patchkit.remote.redact import printable, redact, secrets_in
+from patchkit.remote.sglang.launch_command.command import (
+    DEFAULT_PORT,
+    MODEL_FLAGS,
+    Command,
+    flag_values,
+)
 from patchkit.series import Series
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.jobs import OnHost, run_job

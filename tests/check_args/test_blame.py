@@ -2,8 +2,8 @@ import runpy
 
 import pytest
 
-from patchkit.remote.jobs.check_args import hardware
-from patchkit.remote.jobs.check_args.blame import blame
+from patchkit.remote.sglang.check_args import hardware
+from patchkit.remote.sglang.check_args.blame import blame
 
 SOURCE = """\
 import json

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from patchkit.remote.jobs.check_args.card_models import CARD_MODELS
+from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
 from tests.support.arguments import examine_all, write_real_configs
 from tests.support.launch import RELEASES, runtime
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from patchkit.remote.jobs.check_args.fixes import apply_fix, fix_for
-from patchkit.remote.launch_command.command import Command
+from patchkit.remote.sglang.check_args.fixes import apply_fix, fix_for
+from patchkit.remote.sglang.launch_command.command import Command
 from patchkit.workflows.check_args.workflow import known_fixes
 from tests.support.arguments import examine_all, write_configs
 from tests.support.launch import RELEASES, runtime

@@ -28,7 +28,7 @@ sys.path[:] = [x for x in sys.path if not x.endswith('/adapt')]
 runpy.run_path({site!r}, run_name="sitecustomize")
 if "sglang.launch_server" in sys.orig_argv:  # One import for each start, in place of three.
     import sglang.srt.entrypoints.http_server
-    from patchkit.remote.cpu_shim.spares import keep_spares
+    from patchkit.remote.sglang.cpu_shim.spares import keep_spares
     keep_spares(2)
 """
 ASK = f"""\

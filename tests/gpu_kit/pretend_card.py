@@ -19,9 +19,9 @@ import torchvision  # noqa: F401  It imports parts of torch that must see the tr
 import triton.runtime.interpreter
 from torch.overrides import TorchFunctionMode
 
-from patchkit.remote.cpu_shim import interpreter
-from patchkit.remote.cpu_shim.hooks import after_import, edit_where_found
-from patchkit.remote.cpu_shim.shortcuts import take_shortcuts
+from patchkit.remote.sglang.cpu_shim import interpreter
+from patchkit.remote.sglang.cpu_shim.hooks import after_import, edit_where_found
+from patchkit.remote.sglang.cpu_shim.shortcuts import take_shortcuts
 
 MEMORY = 80 * 2**30
 CARD = SimpleNamespace(

@@ -18,14 +18,14 @@ from pathlib import Path
 from patchkit.errors import PatchkitError
 from patchkit.remote import agent
 from patchkit.remote.deploy import exchange, import_check, operations
-from patchkit.remote.deploy.compatibility import Release
+from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.messages import DeployRequest
-from patchkit.remote.launch_command.command import flag_values
-from patchkit.remote.launch_command.unit import read_unit, unit_text
-from patchkit.remote.package import manifest, record
 from patchkit.remote.service import servers, systemd
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.launch_command.command import flag_values
+from patchkit.remote.sglang.launch_command.unit import read_unit, unit_text
+from patchkit.remote.site import manifest, record
 from patchkit.remote.values import parse
 
 ORDER = json.loads(Path(sys.argv[1]).read_text())

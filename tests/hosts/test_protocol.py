@@ -10,7 +10,7 @@ import pytest
 from patchkit.hosts.connection import connect
 from patchkit.hosts.host import Host
 from patchkit.remote import framing, shipping
-from patchkit.remote.package import description
+from patchkit.remote.site import description
 from patchkit.remote.values import Mismatch, parse
 
 
@@ -61,7 +61,7 @@ def test_a_value_of_another_type_is_refused(kind, value):
 
 def test_a_request_ships_what_it_imports_and_no_more():
     files = shipping.files_for(description.__name__)
-    assert {"patchkit/errors.py", "patchkit/remote/package/manifest.py"} <= files.keys()
+    assert {"patchkit/errors.py", "patchkit/remote/site/manifest.py"} <= files.keys()
     assert not [path for path in files if "/deploy/" in path or "/jobs/" in path]
 
 

@@ -54,7 +54,7 @@ def test_the_tree_wins_over_an_installed_sglang(runtime, tmp_path):
 )
 def test_a_plugin_either_takes_effect_or_stops_the_process(runtime, tmp_path, call, outcome):
     (plugin := tmp_path / "plugin.py").write_text(
-        f"from patchkit.remote.cpu_shim.hooks import *\n{call}"
+        f"from patchkit.remote.sglang.cpu_shim.hooks import *\n{call}"
     )
     assert runtime.run(["-c", FIRST], plugins=[plugin]).stdout == outcome
 
@@ -79,7 +79,7 @@ def test_a_spare_process_gets_what_a_spawned_one_would_and_no_more(runtime, tmp_
     (script := tmp_path / "parent.py").write_text(
         "import multiprocessing, os, sys\n"
         "from sglang.srt import server_args\n"
-        "from patchkit.remote.cpu_shim.spares import keep_spares\n"
+        "from patchkit.remote.sglang.cpu_shim.spares import keep_spares\n"
         "def child(pipe):\n"
         "    warm = hasattr(sys, 'imported_once')\n"
         "    pipe.send((warm, server_args.END, os.environ['LATE'], os.getppid()))\n"

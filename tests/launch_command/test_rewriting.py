@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.remote.launch_command.unit import UnitSettings, read_unit
+from patchkit.remote.sglang.launch_command.unit import UnitSettings, read_unit
 
 SERVER = "/v/bin/python -m sglang.launch_server"
 PATH = Path("sglang@1.service")

@@ -1,7 +1,7 @@
 import pytest
 
-from patchkit.remote.launch_command.command import command_in
-from patchkit.remote.launch_command.shell import ScriptReader
+from patchkit.remote.sglang.launch_command.command import command_in
+from patchkit.remote.sglang.launch_command.shell import ScriptReader
 
 SERVER = "python3 -m sglang.launch_server"
 

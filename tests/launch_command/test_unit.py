@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from patchkit.errors import BadInput
-from patchkit.remote.launch_command.unit import read_unit
+from patchkit.remote.sglang.launch_command.unit import read_unit
 
 SERVER = "/opt/venv/bin/python -m sglang.launch_server"
 

@@ -81,7 +81,7 @@ def examine_all(runtime, cases, fields=(), card=None):
 
 
 def _main():
-    from patchkit.remote.jobs.check_args import argument_handling as handling
+    from patchkit.remote.sglang.check_args import argument_handling as handling
 
     question, environ, found = json.load(sys.stdin), dict(os.environ), {}
     card = question["card"] and handling.simulate(handling.CARD_MODELS[question["card"]])

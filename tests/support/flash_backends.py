@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchkit.remote.cpu_shim.hooks import after_import, edit_where_found
+from patchkit.remote.sglang.cpu_shim.hooks import after_import, edit_where_found
 
 ATTENTION = "sglang.srt.layers.attention."
 

@@ -96,7 +96,7 @@ def capture(cuda_graph, *_args, **_options):
 
 def install():
     """Send a server on the CPU through SGLang's own CudaGraphRunner."""
-    from patchkit.remote.cpu_shim.hooks import after_import, edit_where_found
+    from patchkit.remote.sglang.cpu_shim.hooks import after_import, edit_where_found
 
     torch.cuda.CUDAGraph = StandInGraph
     torch.cuda.graph = torch.cpu.graph = capture

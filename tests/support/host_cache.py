@@ -4,7 +4,7 @@ It serves `--hicache-io-backend direct --hicache-mem-layout page_first_direct`. 
 its controller and its host pools are SGLang's own.
 """
 
-from patchkit.remote.cpu_shim.hooks import after_import, edit_where_found
+from patchkit.remote.sglang.cpu_shim.hooks import after_import, edit_where_found
 
 HOST_POOLS = ("sglang.srt.mem_cache.memory_pool_host", "sglang.srt.mem_cache.pool_host.*")
 

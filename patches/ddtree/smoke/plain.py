@@ -110,7 +110,7 @@ def _store(launch: Launch, model: str, flags: list[str], tokenizer: bool) -> Pat
         FORMAT,
         folder_digest(runtime.tree / "sglang", without=DDTREE_FILES),
         folder_digest(Path(model)),
-        folder_digest(Path(patchkit.launch.__file__).parents[1] / "remote" / "cpu_shim"),
+        folder_digest(Path(patchkit.launch.__file__).parents[1] / "remote" / "sglang" / "cpu_shim"),
         sorted(map(str, installed)),
         runtime.flags(model, flags, tokenizer=tokenizer),
         {name: environ[name] for name in environ if name.startswith(("SGL", "TRITON", "TORCH"))},

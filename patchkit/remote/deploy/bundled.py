@@ -10,7 +10,7 @@ from typing import Any
 
 from patchkit.errors import BadInput
 from patchkit.remote.deploy import operations, recovery
-from patchkit.remote.deploy.compatibility import Release
+from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.messages import DeployRequest, for_host
 from patchkit.remote.errors import as_error
 from patchkit.remote.redact import printable

@@ -13,13 +13,13 @@ from patchkit.remote.deploy import lock, recovery
 from patchkit.remote.deploy.messages import OldServer
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.store import Deployment, read_history
-from patchkit.remote.package.install import STATE, Install
 from patchkit.remote.redact import redact_flags
 from patchkit.remote.service import live, servers
 from patchkit.remote.service.flag_files import FlagFile
 from patchkit.remote.service.live import LiveResult, LiveTest
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.site.install import STATE, Install
 
 
 class StepSummary(TypedDict):

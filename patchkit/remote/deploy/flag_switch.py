@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from patchkit.remote.deploy import disk
-from patchkit.remote.launch_command.command import flag_groups
-from patchkit.remote.package import manifest
 from patchkit.remote.service import systemd
+from patchkit.remote.sglang.launch_command.command import flag_groups
+from patchkit.remote.site import manifest
 
 
 class FlagChange(NamedTuple):

@@ -11,16 +11,17 @@ from types import MappingProxyType
 from typing import TypeVar
 
 from patchkit.errors import CheckFailed
-from patchkit.remote import probe, shipping
+from patchkit.remote import shipping
 from patchkit.remote.deploy.plan import FileChange
 from patchkit.remote.environ import environ_with, transferable
 from patchkit.remote.errors import indent
 from patchkit.remote.logs import telling_lines
-from patchkit.remote.package import bytecode, manifest
-from patchkit.remote.package.install import PACKAGE
-from patchkit.remote.probe import Raised
 from patchkit.remote.scratch import Scratch
 from patchkit.remote.session import Session
+from patchkit.remote.sglang import probe
+from patchkit.remote.sglang.probe import Raised
+from patchkit.remote.site import bytecode, manifest
+from patchkit.remote.site.install import PACKAGE
 from patchkit.remote.worker import Worker, WorkerEnded
 
 TIMEOUT = 600

@@ -18,8 +18,8 @@ from patchkit.errors import CheckFailed, Refused
 from patchkit.remote.deploy import disk, exchange, flag_switch
 from patchkit.remote.deploy.flag_switch import FlagChange
 from patchkit.remote.deploy.store import FORMAT, FORMAT_WITH_FLAGS, read_document
-from patchkit.remote.package import bytecode, manifest
-from patchkit.remote.package.install import Install
+from patchkit.remote.site import bytecode, manifest
+from patchkit.remote.site.install import Install
 
 Side = Literal["old", "new"]
 

@@ -9,8 +9,8 @@ from patchkit.errors import CheckFailed
 from patchkit.remote.deploy import recovery
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.limits import MAX_FILE_BYTES
-from patchkit.remote.package import manifest
 from patchkit.remote.session import Session
+from patchkit.remote.site import manifest
 
 _PIECE = 4 << 20
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from patchkit.errors import Refused
 from patchkit.remote.deploy import disk
 from patchkit.remote.deploy.store import FORMAT, now
-from patchkit.remote.package.install import Install
+from patchkit.remote.site.install import Install
 
 _ATTEMPTS = 5  # `holder` takes the lock for an instant.
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from patchkit.errors import CheckFailed, PatchkitError, Refused
 from patchkit.remote.deploy import (
-    compatibility,
+    base_check,
     deployment_status,
     lock,
     plan,
@@ -22,7 +22,7 @@ from patchkit.remote.deploy import (
     steps,
     transaction,
 )
-from patchkit.remote.deploy.compatibility import Release
+from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.disk import Rights
 from patchkit.remote.deploy.messages import DeployRequest, DeployResult, Needs, ServiceResult
 from patchkit.remote.deploy.package_state import PackageState
@@ -31,11 +31,11 @@ from patchkit.remote.deploy.service_plan import ServicePlan
 from patchkit.remote.deploy.store import HISTORY, DeployedFile, Deployment, History, now
 from patchkit.remote.deploy.transaction import DeploymentPlan
 from patchkit.remote.errors import indent
-from patchkit.remote.package.manifest import Manifest
 from patchkit.remote.redact import redact_flags
 from patchkit.remote.service import systemd
 from patchkit.remote.service.live import LiveTest
 from patchkit.remote.session import Session
+from patchkit.remote.site.manifest import Manifest
 
 
 def place(session: Session) -> str:
@@ -54,7 +54,7 @@ def prepare(session: Session) -> None:
 
 
 def needs(session: Session, release: Release) -> Needs:
-    compatibility.require_version(session, release["version"])
+    base_check.require_version(session, release["version"])
     recovery.require_settled(session)
     state = PackageState(session.install)
     have = Contents(state, {})
@@ -64,7 +64,7 @@ def needs(session: Session, release: Release) -> Needs:
         for content in (file["new"], file["original"])
         if content and have.find(path, content["sha256"]) is None
     }
-    return Needs(sorted(missing), not compatibility.is_same_base(state, release))
+    return Needs(sorted(missing), not base_check.is_same_base(state, release))
 
 
 def push(
@@ -75,8 +75,8 @@ def push(
     request: DeployRequest,
 ) -> DeployResult:
     with _locked_state(session, request) as state:
-        compatibility.check_base(session, state, release, manifest, request.force)
-        compatibility.check_receipt(session, release, request.require_gpu_receipt)
+        base_check.check_base(session, state, release, manifest, request.force)
+        base_check.check_receipt(session, release, request.require_gpu_receipt)
         if unrecorded := state.unrecorded():
             if not request.force and (staying := sorted({*unrecorded} - {*release["files"]})):
                 raise Refused(

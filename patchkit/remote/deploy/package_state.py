@@ -14,9 +14,9 @@ from patchkit.remote.deploy.store import (
     hash_of,
     read_history,
 )
-from patchkit.remote.package import manifest, record
-from patchkit.remote.package.install import Install
-from patchkit.remote.package.manifest import Manifest
+from patchkit.remote.site import manifest, record
+from patchkit.remote.site.install import Install
+from patchkit.remote.site.manifest import Manifest
 
 
 class PackageState:

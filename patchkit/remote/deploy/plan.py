@@ -12,9 +12,9 @@ from patchkit.remote.deploy.disk import Rights
 from patchkit.remote.deploy.package_state import PackageState, lost_content
 from patchkit.remote.deploy.store import DeployedFile, Store, hash_of
 from patchkit.remote.errors import indent
-from patchkit.remote.package import bytecode, manifest
-from patchkit.remote.package.install import PACKAGE, Install
 from patchkit.remote.session import Session
+from patchkit.remote.site import bytecode, manifest
+from patchkit.remote.site.install import PACKAGE, Install
 
 _DIFF_LINES = 60
 

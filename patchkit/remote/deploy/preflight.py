@@ -15,13 +15,13 @@ from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.deploy.service_plan import ServicePlan
 from patchkit.remote.deploy.transaction import DeploymentPlan
 from patchkit.remote.errors import indent
-from patchkit.remote.launch_command.command import flag_groups, flag_values
-from patchkit.remote.launch_command.shell import is_uncertain
-from patchkit.remote.probe import NO_VALUE
 from patchkit.remote.service import client, discover, servers, systemd
 from patchkit.remote.service.flag_files import VARIABLE
 from patchkit.remote.service.settings import ServiceStart
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.launch_command.command import flag_groups, flag_values
+from patchkit.remote.sglang.launch_command.shell import is_uncertain
+from patchkit.remote.sglang.probe import NO_VALUE
 
 _HEALTH_TIMEOUT = 10
 Rejection = Callable[[Sequence[str]], bool]

@@ -9,11 +9,11 @@ from patchkit.errors import BadInput
 from patchkit.remote.deploy import deployment_status
 from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.deploy.package_state import PackageState
-from patchkit.remote.launch_command.command import Command
 from patchkit.remote.service import client, systemd
 from patchkit.remote.service.flag_files import FlagFile
 from patchkit.remote.service.servers import ServerProcess
 from patchkit.remote.service.settings import Service
+from patchkit.remote.sglang.launch_command.command import Command
 
 
 class ServicePlan(NamedTuple):

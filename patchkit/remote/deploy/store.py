@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypedDict
 
 from patchkit.errors import CheckFailed, Refused
 from patchkit.remote.deploy import disk
-from patchkit.remote.package import manifest
-from patchkit.remote.package.install import Install
+from patchkit.remote.site import manifest
+from patchkit.remote.site.install import Install
 
 FORMAT = 1
 # For files that hold flags or a scratch deployment. A patchkit that knows only format 1 refuses

@@ -16,12 +16,12 @@ from patchkit.remote.deploy.plan import Contents, FileChange
 from patchkit.remote.deploy.service_plan import ServicePlan
 from patchkit.remote.deploy.store import History, hash_of
 from patchkit.remote.errors import as_error
-from patchkit.remote.package import manifest, record
 from patchkit.remote.service import live
 from patchkit.remote.service.live import LiveResult, LiveTest
 from patchkit.remote.service.restart import restart
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.site import manifest, record
 
 
 class DeploymentPlan(NamedTuple):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from patchkit.errors import BadInput
 from patchkit.remote.environ import transferable
-from patchkit.remote.launch_command.command import MODEL_FLAGS, flag_groups
 from patchkit.remote.redact import is_secret
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.launch_command.command import MODEL_FLAGS, flag_groups
 
 _DRAFT_FLAGS = ("--speculative-draft-model-path", "--speculative-draft-model")
 # Prefixes of the flags for the running service's own addresses, cards and logs.

@@ -13,8 +13,8 @@ from patchkit.launch.smoke import Launch, Setup
 from patchkit.remote.jobs import stock_model
 from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.jobs.runner import Job
-from patchkit.remote.launch_command.command import Command
 from patchkit.remote.loading import load_by_location
+from patchkit.remote.sglang.launch_command.command import Command
 
 
 class ServeRequest(NamedTuple):

@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from patchkit.errors import BadInput
-from patchkit.remote.deploy.compatibility import require_version
+from patchkit.remote.deploy.base_check import require_version
 from patchkit.remote.environ import cache_dir, environ_with
 from patchkit.remote.jobs import like_service, runner
 from patchkit.remote.jobs.devices import DeviceNeeds
-from patchkit.remote.package import manifest
-from patchkit.remote.package.install import PACKAGE
 from patchkit.remote.scratch import Scratch
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.site import manifest
+from patchkit.remote.site.install import PACKAGE
 from patchkit.remote.worker import worker
 
 TREE = f"tree/{PACKAGE}"

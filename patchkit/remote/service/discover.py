@@ -12,11 +12,11 @@ from pathlib import Path
 
 from patchkit.errors import BadInput, PatchkitError
 from patchkit.remote.errors import indent
-from patchkit.remote.launch_command.command import Command
-from patchkit.remote.package.install import PACKAGE, Install
 from patchkit.remote.service import servers, systemd
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.launch_command.command import Command
+from patchkit.remote.site.install import PACKAGE, Install
 
 _ROOTS = ("~", "/opt", "/srv", "/app", "/workspace", "/sgl-workspace")
 _BELOW_A_ROOT = (

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import BadInput
-from patchkit.remote.launch_command.shell import ScriptReader
-from patchkit.remote.launch_command.unit import UnitSettings, quote, read_text
-from patchkit.remote.package import manifest
-from patchkit.remote.package.install import Install
 from patchkit.remote.service import systemd
+from patchkit.remote.sglang.launch_command.shell import ScriptReader
+from patchkit.remote.sglang.launch_command.unit import UnitSettings, quote, read_text
+from patchkit.remote.site import manifest
+from patchkit.remote.site.install import Install
 from patchkit.remote.text import decode
 
 VARIABLE = "PATCHKIT_FLAGS"

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from patchkit.errors import CheckFailed
-from patchkit.remote.launch_command.command import Command
-from patchkit.remote.package.install import Install
 from patchkit.remote.redact import redact
 from patchkit.remote.service import client, servers
 from patchkit.remote.service.settings import Service
+from patchkit.remote.sglang.launch_command.command import Command
+from patchkit.remote.site.install import Install
 
 STATUSES = ("passed", "failed", "undecided")
 _SUMMARY_TIMEOUT = 10

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from patchkit.errors import BadInput, CheckFailed, PatchkitError
-from patchkit.remote.package.install import Install
 from patchkit.remote.redact import redact
 from patchkit.remote.service import systemd
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.site.install import Install
 
 _AFTER_A_FAILURE = 30  # Lines of each source.
 _CHUNK = 1 << 16

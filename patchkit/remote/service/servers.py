@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from patchkit.remote.launch_command.command import Command, command_in
-from patchkit.remote.package.install import Install
 from patchkit.remote.service.flag_files import VARIABLE
+from patchkit.remote.sglang.launch_command.command import Command, command_in
+from patchkit.remote.site.install import Install
 
 ANY_ADDRESS = ("0.0.0.0", "::")
 _LISTEN = "0A"  # The state of a socket in /proc/net/tcp.

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from patchkit.errors import BadInput
-from patchkit.remote.launch_command.command import Command, flag_groups
-from patchkit.remote.launch_command.shell import ScriptReader, is_uncertain
-from patchkit.remote.package.install import Install
 from patchkit.remote.service import servers, systemd
 from patchkit.remote.service.flag_files import VARIABLE, FlagFile, start_lines
 from patchkit.remote.service.servers import ServerProcess
+from patchkit.remote.sglang.launch_command.command import Command, flag_groups
+from patchkit.remote.sglang.launch_command.shell import ScriptReader, is_uncertain
+from patchkit.remote.site.install import Install
 
 
 class ServiceStart(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import BadInput, CheckFailed
-from patchkit.remote.launch_command.unit import UnitSettings, read_text
+from patchkit.remote.sglang.launch_command.unit import UnitSettings, read_text
 
 UNITS = Path("/etc/systemd/system")
 DROP_IN = "zz-patchkit.conf"  # Drop-ins apply in the order of their names, and the last one wins.

@@ -13,7 +13,7 @@ from patchkit.hosts.config import find_host
 from patchkit.hosts.connection import connect
 from patchkit.hosts.memo import hash_base
 from patchkit.hosts.reading import Download, read_description, read_listing
-from patchkit.remote.package import manifest
+from patchkit.remote.site import manifest
 from patchkit.snapshot import Snapshot, is_backup
 from patchkit.workflows.save import save_changes
 from patchkit.workflows.tree_state import require_current

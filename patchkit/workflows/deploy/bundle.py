@@ -12,7 +12,7 @@ from patchkit.errors import Refused
 from patchkit.files import File, FolderFiles, write_changes
 from patchkit.remote import shipping
 from patchkit.remote.deploy import bundled
-from patchkit.remote.deploy.compatibility import Release
+from patchkit.remote.deploy.base_check import Release
 from patchkit.workflows.deploy.offer import Offer, make_offer
 from patchkit.workspace import Workspace
 

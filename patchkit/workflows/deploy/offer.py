@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from patchkit.files import Changes, File
 from patchkit.hosts import memo
-from patchkit.remote.deploy.compatibility import Release
+from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.store import Content, DeployedFile, OfferedStep
-from patchkit.remote.package import manifest
+from patchkit.remote.site import manifest
 from patchkit.snapshot import Snapshot
 from patchkit.snapshot.step_digests import step_digests
 from patchkit.workflows.deploy.live import tests_of

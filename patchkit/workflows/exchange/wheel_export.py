@@ -17,7 +17,7 @@ from packaging.version import InvalidVersion, Version
 from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.files import PACKAGE, Changes, File, write_atomically
-from patchkit.remote.package.record import row_for
+from patchkit.remote.site.record import row_for
 from patchkit.snapshot import Lock
 from patchkit.workflows.exchange.exporting import plan_export
 from patchkit.workflows.verify.failures import FailureLog

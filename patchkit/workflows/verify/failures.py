@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from patchkit.files import write_atomically
-from patchkit.remote.launch_command.command import Command
+from patchkit.remote.sglang.launch_command.command import Command
 from patchkit.workflows.verify.receipts import Receipt
 from patchkit.workspace import Workspace
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from patchkit.remote.cpu_shim.hooks import after_import
+from patchkit.remote.sglang.cpu_shim.hooks import after_import
 
 
 def watch(module):

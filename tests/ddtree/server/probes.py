@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
-from patchkit.remote.cpu_shim.hooks import after_import
+from patchkit.remote.sglang.cpu_shim.hooks import after_import
 
 SWITCHES = Path(os.environ["DDTREE_PROBE_SWITCHES"])
 latest = SimpleNamespace(tree=None, worker=None)

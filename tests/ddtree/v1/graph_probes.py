@@ -14,7 +14,7 @@ from patchkit_plugin_probes.probes import SWITCHES, is_on  # The rig's own plugi
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from patchkit.remote.cpu_shim.hooks import after_import
+from patchkit.remote.sglang.cpu_shim.hooks import after_import
 
 READS = {"item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__index__", "__float__"}
 DATA_SIZED = {"nonzero", "masked_select", "_local_scalar_dense", "_unique2", "bincount"}

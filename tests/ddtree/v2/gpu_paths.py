@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
-from patchkit.remote.cpu_shim.hooks import after_import, rewrite
+from patchkit.remote.sglang.cpu_shim.hooks import after_import, rewrite
 
 WORKER = "sglang.srt.speculative.dflash_worker_v2"
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from patchkit.launch.runtime import Runtime
 from patchkit.launch.smoke import Case, Setup
-from patchkit.remote import probe
 from patchkit.remote.jobs.rungs import Rung
 from patchkit.remote.redact import redact
+from patchkit.remote.sglang import probe
 from patchkit.remote.worker import Worker
 
 

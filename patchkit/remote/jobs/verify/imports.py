@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchkit.launch.runtime import Runtime
-from patchkit.remote import probe
 from patchkit.remote.jobs.rungs import Rung, count
-from patchkit.remote.probe import Raised
+from patchkit.remote.sglang import probe
+from patchkit.remote.sglang.probe import Raised
 
 
 def judge(

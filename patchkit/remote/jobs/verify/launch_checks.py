@@ -12,7 +12,6 @@ from typing import NamedTuple
 from patchkit.errors import BadInput, CheckFailed, PatchkitError
 from patchkit.launch.server import LaunchFailed
 from patchkit.launch.smoke import Launch, Setup
-from patchkit.remote import probe
 from patchkit.remote.jobs import stock_model
 from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.jobs.rungs import Rung, timed_rung
@@ -20,6 +19,7 @@ from patchkit.remote.jobs.runner import Job
 from patchkit.remote.jobs.verify import arguments, imports
 from patchkit.remote.loading import load_by_location
 from patchkit.remote.logs import telling_lines
+from patchkit.remote.sglang import probe
 from patchkit.remote.worker import Worker
 
 

@@ -14,12 +14,12 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any, NoReturn
 
-from patchkit.remote.jobs.check_args import hardware
-from patchkit.remote.jobs.check_args.blame import blame
-from patchkit.remote.jobs.check_args.card_models import CARD_MODELS
-from patchkit.remote.jobs.check_args.simulated_card import SimulatedCard, simulate
-from patchkit.remote.probe import require_tree, server_args
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.check_args import hardware
+from patchkit.remote.sglang.check_args.blame import blame
+from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
+from patchkit.remote.sglang.check_args.simulated_card import SimulatedCard, simulate
+from patchkit.remote.sglang.probe import require_tree, server_args
 
 
 class UsageError(Exception):
@@ -54,7 +54,7 @@ def examine_on(card: SimulatedCard, flags: list[str]) -> dict[str, Any]:
     environ = dict(os.environ)
     outcome = examine(flags)
     if not outcome["failure"]:
-        from patchkit.remote.jobs.check_args import memory
+        from patchkit.remote.sglang.check_args import memory
 
         os.environ.clear()  # SGLang keeps some of what it resolves there, and will resolve again.
         os.environ.update(environ)

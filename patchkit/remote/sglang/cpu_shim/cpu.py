@@ -11,11 +11,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from patchkit.remote.cpu_shim import interpreter
-from patchkit.remote.cpu_shim.hooks import after_import, edit_where_found
-from patchkit.remote.cpu_shim.releases import asks_platform_about_triton
-from patchkit.remote.cpu_shim.shortcuts import take_shortcuts
-from patchkit.remote.cpu_shim.standins import StandInFinder
+from patchkit.remote.sglang.cpu_shim import interpreter
+from patchkit.remote.sglang.cpu_shim.hooks import after_import, edit_where_found
+from patchkit.remote.sglang.cpu_shim.releases import asks_platform_about_triton
+from patchkit.remote.sglang.cpu_shim.shortcuts import take_shortcuts
+from patchkit.remote.sglang.cpu_shim.standins import StandInFinder
 
 STAND_INS = (
     "sgl_kernel",  # Compiled CUDA kernels.
@@ -32,7 +32,7 @@ SRT, FLA = "sglang.srt.", "sglang.*.attention.fla."
 LAZY_MODELS = (
     SRT + "models.registry",
     r'ModelRegistry\.register\("sglang\.srt\.models"\)',
-    "from patchkit.remote.cpu_shim.models import LazyModels; "
+    "from patchkit.remote.sglang.cpu_shim.models import LazyModels; "
     "ModelRegistry.models = LazyModels(__file__, import_model_classes)",
 )
 # Module, regular expression, replacement. Line numbers stay as they are.
@@ -114,7 +114,7 @@ def _split_heads_as_on_a_gpu(module: Any) -> None:
 
 def _register_platform(platforms: Any) -> None:
     def resolve() -> object:
-        from patchkit.remote.cpu_shim.plugin import InterpretedTritonPlatform
+        from patchkit.remote.sglang.cpu_shim.plugin import InterpretedTritonPlatform
 
         return InterpretedTritonPlatform()
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import BadInput
-from patchkit.remote.launch_command import shell
-from patchkit.remote.launch_command.command import (
+from patchkit.remote.sglang.launch_command import shell
+from patchkit.remote.sglang.launch_command.command import (
     Command,
     WrittenWord,
     assignments_in,

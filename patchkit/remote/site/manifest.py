@@ -13,7 +13,7 @@ from pathlib import Path
 
 from patchkit.errors import BadInput
 from patchkit.remote.limits import check_size
-from patchkit.remote.package.walk import files_in
+from patchkit.remote.site.walk import files_in
 
 Manifest = typing.Dict[str, str]  # noqa: UP006 - discovery imports this on Python 3.8.
 """SHA-256 in hex, by path inside the package."""

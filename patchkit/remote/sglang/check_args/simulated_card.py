@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from patchkit.remote.cpu_shim import cpu, hooks
-from patchkit.remote.cpu_shim.standins import InertStandIn, StandInFinder
-from patchkit.remote.jobs.check_args.card_models import CardModel
+from patchkit.remote.sglang.check_args.card_models import CardModel
+from patchkit.remote.sglang.cpu_shim import cpu, hooks
+from patchkit.remote.sglang.cpu_shim.standins import InertStandIn, StandInFinder
 
 MIB, GIB = 1 << 20, 1 << 30
 # What the driver and the CUDA context are taken to hold before SGLang loads anything.

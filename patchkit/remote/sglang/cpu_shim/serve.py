@@ -8,8 +8,8 @@ import os
 import runpy
 from pathlib import Path
 
-from patchkit.remote.cpu_shim.spares import keep_spares
-from patchkit.remote.probe import require_tree
+from patchkit.remote.sglang.cpu_shim.spares import keep_spares
+from patchkit.remote.sglang.probe import require_tree
 
 SPARES = 3  # The detokenizer and two ranks. Any further process is spawned in the usual way.
 

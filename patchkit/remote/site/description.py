@@ -7,8 +7,8 @@ import sys
 import time
 from typing import NamedTuple
 
-from patchkit.remote.package import manifest
 from patchkit.remote.session import Session
+from patchkit.remote.site import manifest
 
 METADATA = ("METADATA", "WHEEL", "entry_points.txt", "top_level.txt")
 _CLOCK_GRAIN_NS = 10**9

@@ -9,9 +9,9 @@ import io
 from collections.abc import Mapping
 from pathlib import Path
 
-from patchkit.remote.package import bytecode
-from patchkit.remote.package.install import PACKAGE
-from patchkit.remote.package.manifest import Manifest, sha256
+from patchkit.remote.site import bytecode
+from patchkit.remote.site.install import PACKAGE
+from patchkit.remote.site.manifest import Manifest, sha256
 
 _PREFIX = f"{PACKAGE}/"
 

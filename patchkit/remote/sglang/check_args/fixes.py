@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from patchkit.remote.launch_command.command import Command
+from patchkit.remote.sglang.launch_command.command import Command
 
 Fix = Mapping[str, Any]
 

@@ -10,10 +10,10 @@ from patchkit.errors import Refused
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.store import DeployedFile, OfferedStep
 from patchkit.remote.errors import indent
-from patchkit.remote.package import manifest
-from patchkit.remote.package.manifest import Manifest
 from patchkit.remote.service.live import LiveTest
 from patchkit.remote.session import Session
+from patchkit.remote.site import manifest
+from patchkit.remote.site.manifest import Manifest
 
 
 class Release(TypedDict):

@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 
 def expose_patchkit() -> None:
     """Import patchkit by its path, since its parent may be another Python's site-packages."""
-    spec = importlib.util.spec_from_file_location("patchkit", HERE.parents[2] / "__init__.py")
+    spec = importlib.util.spec_from_file_location("patchkit", HERE.parents[3] / "__init__.py")
     assert spec and spec.loader
     sys.modules["patchkit"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -28,7 +28,7 @@ def run_hidden_sitecustomize() -> None:
 try:
     expose_patchkit()
     if "PATCHKIT_SHIM_TREE" in os.environ:
-        from patchkit.remote.cpu_shim.start import start
+        from patchkit.remote.sglang.cpu_shim.start import start
 
         start()
 except Exception:  # Python would print one line and carry on, testing the wrong thing.

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from patchkit.remote.limits import check_size
-from patchkit.remote.package import manifest
-from patchkit.remote.package.walk import files_in
 from patchkit.remote.session import Session
+from patchkit.remote.site import manifest
+from patchkit.remote.site.walk import files_in
 
 MAX_MATCHES = 10_000
 MAX_LINE = 1000

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from patchkit.errors import BadInput
-from patchkit.remote.launch_command.command import (
+from patchkit.remote.sglang.launch_command.command import (
     Command,
     WrittenWord,
     assignments_in,

@@ -17,8 +17,8 @@ from unittest import mock
 
 import torch
 
-from patchkit.remote.jobs.check_args.simulated_card import GIB, SimulatedCard
-from patchkit.remote.probe import server_args
+from patchkit.remote.sglang.check_args.simulated_card import GIB, SimulatedCard
+from patchkit.remote.sglang.probe import server_args
 
 _PRECISION = GIB // 16
 _MOST_LACKING = 1024 * GIB

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from patchkit.remote.jobs.check_args.pool_sizing import PoolSizes, Weights, size_pools
-from patchkit.remote.jobs.check_args.simulated_card import GIB, SimulatedCard
+from patchkit.remote.sglang.check_args.pool_sizing import PoolSizes, Weights, size_pools
+from patchkit.remote.sglang.check_args.simulated_card import GIB, SimulatedCard
 
 _INDEX, _WEIGHTS = "model.safetensors.index.json", "model.safetensors"
 _MOST_RANKS = 8

@@ -7,8 +7,8 @@ import os
 import sys
 from pathlib import Path
 
-from patchkit.remote.cpu_shim import hooks
 from patchkit.remote.loading import load_by_location
+from patchkit.remote.sglang.cpu_shim import hooks
 
 
 def start() -> None:
@@ -17,7 +17,7 @@ def start() -> None:
     gc.set_threshold(200_000, 20, 100)
     sys.meta_path.insert(0, hooks.Finder(tree, Path(os.environ["PATCHKIT_SHIM_BYTECODE"])))
     if os.environ["PATCHKIT_SHIM_DEVICE"] == "cpu":
-        from patchkit.remote.cpu_shim import cpu
+        from patchkit.remote.sglang.cpu_shim import cpu
 
         cpu.adapt(tree / "sglang")
     for plugin in filter(None, os.environ["PATCHKIT_SHIM_PLUGINS"].split(os.pathsep)):
