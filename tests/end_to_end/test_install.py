@@ -14,7 +14,7 @@ from tests.support.deploying import find_python
 from tests.support.ssh import make_venv
 
 ROOT = Path(__file__).parents[2]
-UV = [sys.executable, "-m", "uv", "--quiet", "--native-tls"]
+UV = [sys.executable, "-m", "uv", "--quiet", "--system-certs"]
 
 
 def run(*command, **options):
