@@ -70,7 +70,7 @@ def complete_series(ctx: click.Context, param: click.Parameter, typed: str) -> l
 
 
 def complete_hosts(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    from patchkit.hosts.config import host_names
+    from patchkit.targets.config import host_names
 
     return _complete(ctx, typed, host_names)
 

@@ -13,10 +13,6 @@ from typing import Any, TypeVar
 from patchkit import progress
 from patchkit.environments.selection import runtime_for
 from patchkit.files import File, Files, FolderFiles, Overlay
-from patchkit.hosts.config import find_host
-from patchkit.hosts.connection import Connection, connect
-from patchkit.hosts.host import Host
-from patchkit.hosts.memo import hash_files
 from patchkit.launch.runtime import Runtime
 from patchkit.remote import shipping
 from patchkit.remote.jobs import runner, staging
@@ -27,6 +23,10 @@ from patchkit.remote.session import Session
 from patchkit.remote.values import parse
 from patchkit.remote.worker import worker
 from patchkit.snapshot import Snapshot
+from patchkit.targets.config import find_host
+from patchkit.targets.connection import Connection, connect
+from patchkit.targets.host import Host
+from patchkit.targets.memo import hash_files
 
 STEP_TIMEOUT = 900  # Seconds for an import, a start or a request.
 _BATCH = 16 << 20

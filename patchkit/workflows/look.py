@@ -13,10 +13,10 @@ from patchkit.codemods.index import find_symbols, nearest_symbols
 from patchkit.codemods.source import first_line, last_line
 from patchkit.errors import BadInput
 from patchkit.files import File, Files, FolderFiles, MemoryFiles, check_path, package_path
-from patchkit.hosts.config import find_host
-from patchkit.hosts.connection import Connection, connect
 from patchkit.remote.site import search
 from patchkit.snapshot import Snapshot
+from patchkit.targets.config import find_host
+from patchkit.targets.connection import Connection, connect
 from patchkit.workflows.tree_state import warn_if_partial
 from patchkit.workspace import Workspace
 

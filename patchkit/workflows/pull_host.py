@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from patchkit import progress
 from patchkit.errors import PatchkitError, Refused
 from patchkit.files import Files, SourcePackage
-from patchkit.hosts import memo
-from patchkit.hosts.config import find_host
-from patchkit.hosts.connection import connect
-from patchkit.hosts.memo import Entries
-from patchkit.hosts.reading import Download, HashedFiles, read_description, read_listing
 from patchkit.remote.errors import indent
 from patchkit.remote.redact import printable
 from patchkit.remote.site import description, manifest
 from patchkit.snapshot import Lock
+from patchkit.targets import memo
+from patchkit.targets.config import find_host
+from patchkit.targets.connection import connect
+from patchkit.targets.memo import Entries
+from patchkit.targets.reading import Download, HashedFiles, read_description, read_listing
 from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:

@@ -11,8 +11,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from patchkit.errors import BadInput
-from patchkit.hosts.connection import connect
-from patchkit.hosts.forwarding import Forwarder
 from patchkit.launch.server import LOOPBACK, free_port
 from patchkit.remote.jobs.serve import ServeRequest, Serving, is_generated, run_server
 from patchkit.remote.redact import printable, redact, secrets_in
@@ -24,6 +22,8 @@ from patchkit.remote.sglang.launch_command.command import (
 )
 from patchkit.series import Series
 from patchkit.snapshot import Snapshot
+from patchkit.targets.connection import connect
+from patchkit.targets.forwarding import Forwarder
 from patchkit.workflows.jobs import OnHost, run_job
 from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify.options import LaunchOptions

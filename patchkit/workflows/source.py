@@ -64,8 +64,8 @@ def logging_in_early(workspace: Workspace, spec: str | None) -> AbstractContextM
     """If `spec` is a host, start logging in now, so that it overlaps other slow work."""
     if spec is None or not _is_host(spec):
         return nullcontext()
-    from patchkit.hosts.config import find_host
-    from patchkit.hosts.connection import dial_ahead
+    from patchkit.targets.config import find_host
+    from patchkit.targets.connection import dial_ahead
 
     return dial_ahead(find_host(workspace, spec))
 

@@ -1,8 +1,8 @@
 import pytest
 
 from patchkit.errors import BadInput
-from patchkit.hosts.config import find_host, find_hosts, host_names
-from patchkit.hosts.inventory import Inventory
+from patchkit.targets.config import find_host, find_hosts, host_names
+from patchkit.targets.inventory import Inventory
 from patchkit.workspace import Workspace
 
 CONFIG = """\

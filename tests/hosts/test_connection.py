@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patchkit.errors import BadInput, Refused, Unreachable
-from patchkit.hosts import bootstrap, reading
-from patchkit.hosts.connection import connect, dial_ahead
-from patchkit.hosts.host import Host
 from patchkit.remote import framing, shipping
 from patchkit.remote.redact import printable
+from patchkit.targets import bootstrap, reading
+from patchkit.targets.connection import connect, dial_ahead
+from patchkit.targets.host import Host
 from patchkit.workflows.pull import pull
 from tests.support.deploying import Service, configure, contents, find_python, mood
 from tests.support.ssh import make_venv, wait_until

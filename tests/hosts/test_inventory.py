@@ -11,9 +11,9 @@ from typing import get_type_hints
 import pytest
 
 from patchkit.errors import BadInput
-from patchkit.hosts.config import find_hosts
-from patchkit.hosts.host import KEYS, Host
-from patchkit.hosts.inventory import ROLE_KEYS, Inventory
+from patchkit.targets.config import find_hosts
+from patchkit.targets.host import KEYS, Host
+from patchkit.targets.inventory import ROLE_KEYS, Inventory
 from patchkit.workspace import Workspace
 
 GUARDS = [key for key in KEYS if get_type_hints(Host).get(key) is bool]

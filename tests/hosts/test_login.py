@@ -12,17 +12,17 @@ import time
 import pytest
 
 from patchkit.errors import Unreachable
-from patchkit.hosts.connection import connect
-from patchkit.hosts.host import Host
+from patchkit.targets.connection import connect
+from patchkit.targets.host import Host
 from tests.support.ssh import free_port, make_venv
 
 pytestmark = [pytest.mark.ssh, pytest.mark.slow]
 PASSPHRASE = "open-sesame"
 CONNECT_ALL = """\
 import sys
-from patchkit.hosts.connection import connect
-from patchkit.hosts.host import Host
-from patchkit.hosts.parallel import each
+from patchkit.targets.connection import connect
+from patchkit.targets.host import Host
+from patchkit.targets.parallel import each
 
 def work(name):
     with connect(Host(name, name, python=sys.executable, timeout=int(sys.argv[1]))):

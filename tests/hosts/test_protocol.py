@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple, TypedDict
 
 import pytest
 
-from patchkit.hosts.connection import connect
-from patchkit.hosts.host import Host
 from patchkit.remote import framing, shipping
 from patchkit.remote.site import description
 from patchkit.remote.values import Mismatch, parse
+from patchkit.targets.connection import connect
+from patchkit.targets.host import Host
 
 
 class Entry(TypedDict):

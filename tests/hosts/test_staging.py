@@ -5,10 +5,10 @@ import os
 import pytest
 
 from patchkit.errors import CheckFailed, Refused, Unreachable
-from patchkit.hosts.config import find_host
 from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.jobs.serve import ServeRequest, run_server
 from patchkit.snapshot import Snapshot
+from patchkit.targets.config import find_host
 from patchkit.workflows.jobs import OnHost, run_job
 from tests.support import small
 from tests.support.deploying import configure, contents

@@ -10,12 +10,12 @@ from typing import Any
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
-from patchkit.hosts.config import find_host
 from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.sglang.check_args import job
 from patchkit.remote.sglang.launch_command.command import Command, assignments_in, command_in
 from patchkit.remote.sglang.launch_command.unit import MAX_BYTES, as_text, read_unit, unit_text
 from patchkit.snapshot import Snapshot
+from patchkit.targets.config import find_host
 from patchkit.workflows.jobs import OnHost, place_of, run_job
 from patchkit.workflows.tree_state import require_current
 from patchkit.workspace import Workspace

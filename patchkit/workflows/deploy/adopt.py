@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from patchkit.diffs import AlreadyApplied, apply_diff, make_diff
 from patchkit.errors import BadInput, DoesNotFit, Refused
 from patchkit.files import Changes, File, MemoryFiles, Overlay
-from patchkit.hosts.config import find_host
-from patchkit.hosts.connection import connect
-from patchkit.hosts.memo import hash_base
-from patchkit.hosts.reading import Download, read_description, read_listing
 from patchkit.remote.site import manifest
 from patchkit.snapshot import Snapshot, is_backup
+from patchkit.targets.config import find_host
+from patchkit.targets.connection import connect
+from patchkit.targets.memo import hash_base
+from patchkit.targets.reading import Download, read_description, read_listing
 from patchkit.workflows.save import save_changes
 from patchkit.workflows.tree_state import require_current
 from patchkit.workspace import Workspace

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from patchkit.errors import BadInput, PatchkitError
-from patchkit.hosts.connection import Connection, connect
-from patchkit.hosts.host import Host
-from patchkit.hosts.parallel import each
 from patchkit.remote.deploy import operations
 from patchkit.remote.deploy.messages import DeployRequest, DeployResult, OldServer, for_host
 from patchkit.remote.deploy.steps import TakenOff
 from patchkit.remote.service.settings import Service
+from patchkit.targets.connection import Connection, connect
+from patchkit.targets.host import Host
+from patchkit.targets.parallel import each
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from patchkit.errors import PatchkitError
-from patchkit.hosts.config import find_hosts
-from patchkit.hosts.connection import connect
-from patchkit.hosts.host import Host
-from patchkit.hosts.parallel import each
 from patchkit.remote.deploy import deployment_status
 from patchkit.remote.deploy.deployment_status import DeploymentSummary, FlagStatus, StatusReply
 from patchkit.remote.deploy.messages import OldServer
 from patchkit.remote.service.settings import Service
+from patchkit.targets.config import find_hosts
+from patchkit.targets.connection import connect
+from patchkit.targets.host import Host
+from patchkit.targets.parallel import each
 from patchkit.workspace import Workspace
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.files import read_file
-from patchkit.hosts.config import find_host
-from patchkit.hosts.connection import connect
 from patchkit.remote.deploy import deployment_status
 from patchkit.remote.service.live import LiveTest
 from patchkit.remote.service.settings import Service
 from patchkit.remote.text import decode
 from patchkit.series import Series, available, find
+from patchkit.targets.config import find_host
+from patchkit.targets.connection import connect
 from patchkit.workspace import Workspace
 
 LIVE_TEST = "smoke/live.py"

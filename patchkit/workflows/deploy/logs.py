@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from patchkit.errors import BadInput
-from patchkit.hosts.config import find_host
-from patchkit.hosts.connection import connect
-from patchkit.hosts.host import Host
 from patchkit.remote.service import log
 from patchkit.remote.service.settings import Service
+from patchkit.targets.config import find_host
+from patchkit.targets.connection import connect
+from patchkit.targets.host import Host
 from patchkit.workspace import Workspace
 
 

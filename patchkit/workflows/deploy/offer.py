@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from patchkit.files import Changes, File
-from patchkit.hosts import memo
 from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.store import Content, DeployedFile, OfferedStep
 from patchkit.remote.site import manifest
 from patchkit.snapshot import Snapshot
 from patchkit.snapshot.step_digests import step_digests
+from patchkit.targets import memo
 from patchkit.workflows.deploy.live import tests_of
 from patchkit.workflows.tree_state import TreeState, require_current
 from patchkit.workflows.verify.gate import require_static_pass, require_verified

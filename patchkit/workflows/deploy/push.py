@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from patchkit.errors import Refused
-from patchkit.hosts.config import find_host, find_hosts
-from patchkit.hosts.connection import Connection
-from patchkit.hosts.host import Host
 from patchkit.remote.deploy import operations
 from patchkit.remote.deploy.messages import DeployRequest, DeployResult
+from patchkit.targets.config import find_host, find_hosts
+from patchkit.targets.connection import Connection
+from patchkit.targets.host import Host
 from patchkit.workflows.deploy.fleet import HostResult, RolloutOptions, roll_out
 from patchkit.workspace import Workspace
 

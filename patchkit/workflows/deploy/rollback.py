@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from patchkit.hosts.config import find_host, find_hosts
-from patchkit.hosts.connection import Connection
 from patchkit.remote.deploy import operations
 from patchkit.remote.deploy.messages import DeployRequest, DeployResult
+from patchkit.targets.config import find_host, find_hosts
+from patchkit.targets.connection import Connection
 from patchkit.workflows.deploy.fleet import HostResult, RolloutOptions, roll_out
 from patchkit.workspace import Workspace
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from patchkit.errors import PatchkitError
-from patchkit.hosts.config import find_hosts
-from patchkit.hosts.connection import connect
-from patchkit.hosts.host import Host
-from patchkit.hosts.parallel import each
 from patchkit.remote import machine_facts
 from patchkit.remote.redact import printable
+from patchkit.targets.config import find_hosts
+from patchkit.targets.connection import connect
+from patchkit.targets.host import Host
+from patchkit.targets.parallel import each
 from patchkit.workflows.doctor.findings import Finding, findings
 from patchkit.workspace import Workspace
 

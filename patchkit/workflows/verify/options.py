@@ -64,9 +64,9 @@ class LaunchOptions:
         """
         if not (self.like_service and self.on):
             return self
-        from patchkit.hosts.config import find_host
-        from patchkit.hosts.connection import connect
         from patchkit.remote.jobs.like_service import service_launch
+        from patchkit.targets.config import find_host
+        from patchkit.targets.connection import connect
 
         host = find_host(workspace, self.on)
         with connect(host) as connection:

@@ -9,7 +9,7 @@ import subprocess
 import threading
 from contextlib import suppress
 
-from patchkit.hosts.host import Host
+from patchkit.targets.host import Host
 
 # How long a passphrase or a second factor may take. sshd's LoginGraceTime is usually shorter.
 PATIENCE = 600

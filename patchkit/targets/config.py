@@ -10,8 +10,8 @@ from pathlib import Path
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
-from patchkit.hosts.host import DEFAULT_TIMEOUT, Host, check_destination, read_host_table
-from patchkit.hosts.inventory import Inventory
+from patchkit.targets.host import DEFAULT_TIMEOUT, Host, check_destination, read_host_table
+from patchkit.targets.inventory import Inventory
 from patchkit.workspace import Workspace
 
 FORMAT = 1

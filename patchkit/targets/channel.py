@@ -8,9 +8,9 @@ import time
 from contextlib import suppress
 
 from patchkit.errors import Unreachable
-from patchkit.hosts import login
-from patchkit.hosts.host import Host
 from patchkit.remote.redact import printable
+from patchkit.targets import login
+from patchkit.targets.host import Host
 
 MAX_GREETING = 1 << 20
 _KEPT_ERRORS = 4000

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from patchkit.errors import BadInput
-from patchkit.hosts.host import KEYS, Host, read_host_table
+from patchkit.targets.host import KEYS, Host, read_host_table
 from patchkit.tomlfile import Table
 
 # The role's own variables. With KEYS, these are all the names that may follow `patchkit_`.

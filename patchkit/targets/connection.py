@@ -10,12 +10,12 @@ from typing import Any
 
 from patchkit import errors, progress
 from patchkit.errors import PatchkitError
-from patchkit.hosts import bootstrap
-from patchkit.hosts.channel import Channel
-from patchkit.hosts.host import Host
 from patchkit.remote import agent, framing, shipping
 from patchkit.remote.protocol import Call, Caller
 from patchkit.remote.redact import printable
+from patchkit.targets import bootstrap
+from patchkit.targets.channel import Channel
+from patchkit.targets.host import Host
 
 OLDEST_PYTHON = (3, 10)
 _NONCE = os.urandom(8).hex()  # Tells the handshake from what a login script prints.

@@ -9,8 +9,8 @@ import threading
 from contextlib import suppress
 
 from patchkit.errors import PatchkitError
-from patchkit.hosts.connection import Connection
 from patchkit.remote import tunnel
+from patchkit.targets.connection import Connection
 
 _TURN = 0.02  # Seconds that the host may wait for output before we look for input again.
 

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
 from patchkit.files import File, check_path
-from patchkit.hosts.connection import Connection
 from patchkit.remote.site.description import Description, describe
+from patchkit.targets.connection import Connection
 
 if TYPE_CHECKING:
     from patchkit.remote.deploy.listing import Listing
