@@ -17,7 +17,7 @@ import patchkit
 
 ROOT = os.path.dirname(os.path.dirname(patchkit.__file__))
 _IMPORT = re.compile(
-    rb"from (patchkit\.(?:remote|launch|errors)[\w.]*) import (?:\(([^)]*)\)|([\w, ]+))"
+    rb"from (patchkit\.(?:remote|launch|errors|packages)[\w.]*) import (?:\(([^)]*)\)|([\w, ]+))"
 )
 _LOADER: Any = patchkit.__loader__
 
@@ -51,7 +51,7 @@ def all_files() -> dict[str, bytes]:
     """Every source that a job's smoke test or servers may import. Not for use in the agent."""
     found = (Path(ROOT, "patchkit", folder).rglob("*.py") for folder in ("remote", "launch"))
     files = {str(file.relative_to(ROOT)): file.read_bytes() for each in found for file in each}
-    return {**files_for("patchkit.errors"), **files}
+    return {**files_for("patchkit.errors", "patchkit.packages"), **files}
 
 
 def receive(files: Mapping[str, bytes]) -> None:
