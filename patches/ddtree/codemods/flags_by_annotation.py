@@ -5,7 +5,7 @@ from patchkit.codemods import Tree
 from .editing import PACKAGE, add_sorted_import
 
 FLAGS = (
-    ("budget", "int", "BUDGET_HELP", "64"),
+    ("budget", "int", "BUDGET_HELP", "63"),
     ("topk_cap", "Optional[int]", "TOPK_CAP_HELP", "None"),
     ("schedule", "str", "SCHEDULE_HELP", '"auto"'),
     ("attention_backend", "Optional[str]", "BACKEND_HELP", "None"),

@@ -5,7 +5,7 @@ from patchkit.codemods import Tree
 from .editing import PACKAGE, add_sorted_import
 
 FIELDS = """
-speculative_ddtree_budget: int = 64
+speculative_ddtree_budget: int = 63
 speculative_ddtree_topk_cap: Optional[int] = None
 speculative_ddtree_schedule: str = "auto"
 speculative_ddtree_attention_backend: Optional[str] = None

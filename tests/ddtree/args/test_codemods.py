@@ -73,7 +73,7 @@ def test_plain_fields_get_a_parser_entry_each():
     codemod("flags_by_parser")(tree)
     server_args = tree.find_class("ServerArgs")
     for field, flag in {
-        "budget: int = 64": "budget",
+        "budget: int = 63": "budget",
         "topk_cap: Optional[int] = None": "topk-cap",
         'schedule: str = "auto"': "schedule",
         "state_per_node: bool = False": "state-per-node",
@@ -89,7 +89,7 @@ def test_annotated_fields_go_to_whichever_class_holds_the_block_size(name, more)
     tree = sample_tree({"srt/arg_groups/spec.py": holder})
     codemod(f"flags_by_{name}")(tree)
     spec = tree.find_class("Spec")
-    assert spec.count(f"speculative_ddtree_budget: A[int, ddtree_flags.BUDGET_HELP{more}] = 64")
+    assert spec.count(f"speculative_ddtree_budget: A[int, ddtree_flags.BUDGET_HELP{more}] = 63")
     assert len(spec.node.body) == 7
 
 

@@ -10,14 +10,18 @@ pytestmark = pytest.mark.launch
 FIELDS = ("num_draft_tokens", "dflash_block_size", "ddtree_schedule", "eagle_topk", "algorithm")
 DENSE = "auto:8:63,16:31,32:15"
 NO_CACHE = "--disable-radix-cache"
+DETERMINISTIC = "--enable-deterministic-inference --attention-backend triton"
+WIDE_HYBRID = (
+    f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed --speculative-ddtree-budget 64"
+)
 
 # Model and flags -> the slots reserved a step, the drafter's block and the schedule.
 ACCEPTED = {
     "dense": (64, 8, DENSE),
     "dense --speculative-ddtree-budget 1024": (1024, 8, f"auto:2:1023,4:127,{DENSE[5:]}"),
     "dense --speculative-ddtree-budget 3 --speculative-ddtree-topk-cap 1": (8, 8, "auto:32:3"),
-    "dense --speculative-ddtree-schedule fixed": (65, 8, "*:64"),
-    "dense --speculative-ddtree-schedule 2:100,4:8": (65, 8, "2:64,4:8"),
+    "dense --speculative-ddtree-schedule fixed": (64, 8, "*:63"),
+    "dense --speculative-ddtree-schedule 2:100,4:8": (64, 8, "2:63,4:8"),
     "dense --speculative-dflash-block-size 4": (64, 4, DENSE),
     "dense --speculative-num-draft-tokens 4": (64, 4, DENSE),
     "dense --speculative-num-draft-tokens 64 --speculative-dflash-block-size 8": (64, 8, DENSE),
@@ -30,7 +34,10 @@ ACCEPTED = {
     "latent": (64, 8, DENSE),
     f"hybrid {NO_CACHE}": (64, 8, "auto:4:63,8:31,32:15"),
     f"hybrid {NO_CACHE} --speculative-ddtree-state-per-node": (17, 8, "4:16"),
-    f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed": (65, 8, "*:64"),
+    f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed": (64, 8, "*:63"),
+    f"hybrid {NO_CACHE} --speculative-ddtree-schedule 4:64": (64, 8, "4:63"),
+    WIDE_HYBRID: (65, 8, "*:64"),
+    f"dense {DETERMINISTIC}": (8, 8, "*:7"),
     f"mamba2 {NO_CACHE} --speculative-ddtree-allow-hybrid-unsafe": (17, 8, "4:16"),
 }
 
@@ -39,7 +46,7 @@ REFUSED = {
     "dense --speculative-ddtree-budget 0": ("--speculative-ddtree-budget", "from 1 to 1024"),
     "dense --speculative-ddtree-budget 1025": ("--speculative-ddtree-budget", "from 1 to 1024"),
     "dense --speculative-ddtree-topk-cap -1": ("--speculative-ddtree-topk-cap", "from 1 to 1024"),
-    "dense --speculative-ddtree-schedule 4:8,2:4": ("--speculative-ddtree-schedule", "4:64,16:16"),
+    "dense --speculative-ddtree-schedule 4:8,2:4": ("--speculative-ddtree-schedule", "4:63,16:15"),
     "dense --speculative-num-draft-tokens 65": ("-num-draft-tokens", "--speculative-ddtree-budget"),
     "dense --speculative-dflash-block-size 1": ("--speculative-dflash-block-size", "2 or more"),
     "dense --speculative-draft-model-path {}/dense": ("Qwen3ForCausalLM", "Pass the DFlash"),
@@ -53,6 +60,7 @@ REFUSED = {
     "dense --disaggregation-mode prefill": ("disaggregation", "--disaggregation-mode null"),
     "dense --speculative-accept-threshold-acc 0.5": ("lossy", "threshold-acc 1.0"),
     "dense --enable-lora --speculative-ddtree-schedule 2:16": ("With LoRA", "Drop the flag"),
+    f"dense {DETERMINISTIC} --speculative-ddtree-schedule 2:16": ("With determ", "Drop the flag"),
     "dense --enable-lmcache": ("--enable-lmcache", "Drop the flag"),
     "dense SGLANG_SIMULATE_ACC_LEN=3": ("SGLANG_SIMULATE_ACC_LEN", "Unset"),
     "dense SGLANG_USE_HND_KVCACHE=1": ("SGLANG_USE_HND_KVCACHE", "Unset"),
@@ -126,7 +134,7 @@ def test_only_the_unsafe_flag_warns_of_different_output(outcomes):
 def test_only_a_wide_tree_on_a_hybrid_model_warns_of_a_slow_compile(outcomes):
     for words in ("to compile", "--speculative-ddtree-budget 63 avoids"):
         warned = [name for name, found in outcomes.items() if words in str(found["warnings"])]
-        assert warned == [f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed"]
+        assert warned == [WIDE_HYBRID]
 
 
 def test_other_servers_are_resolved_as_in_stock_sglang(outcomes):

@@ -50,14 +50,6 @@ def test_a_measured_list_keeps_its_budgets_and_can_always_fall_back_to_the_chain
     assert [schedule.batches_of(tier, 9)[-1] for tier in schedule.tiers] == [2, 9, 9]
 
 
-@given(schedules())
-def test_a_pinned_schedule_keeps_every_batch_in_its_first_tier(drawn):
-    schedule, limits = drawn
-    pinned = parse_schedule(str(schedule.pinned()), **limits)
-    assert not pinned.measured
-    assert first_budgets(pinned, range(1, 50)) == first_budgets(schedule, range(1, 50))
-
-
 @given(schedules(), st.integers(1, 50))
 def test_every_batch_has_graphs_in_the_tiers_that_it_can_run_in(drawn, requests):
     schedule, _ = drawn
@@ -119,7 +111,7 @@ def test_the_workers_read_back_the_schedule_that_the_arguments_resolved(drawn):
     ],
 )
 def test_a_bad_schedule_is_refused_with_its_cause_and_an_example(text, problem):
-    with pytest.raises(ValueError, match=f"--speculative-ddtree-schedule .*{problem}.*4:64,16:16"):
+    with pytest.raises(ValueError, match=f"--speculative-ddtree-schedule .*{problem}.*4:63,16:15"):
         parse_schedule(text, ceiling=64, block_size=16)
 
 

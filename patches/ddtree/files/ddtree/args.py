@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from .backend_choice import chain_backend, choose_tree_backend
 from .command_line import Refusal, raise_refusals
-from .refusals import all_refusals, unsafe_hybrid
+from .refusals import all_refusals, needs_one_width, unsafe_hybrid
 from .schedule import (
     AUTO,
     DENSE_TIERS,
@@ -77,8 +77,9 @@ def resolve_ddtree_args(server_args: ServerArgs) -> None:
         )
         sizes = ("--speculative-dflash-block-size", "--speculative-num-draft-tokens")
         raise_refusals([Refusal(message, dict.fromkeys(sizes))])
-    if startup.uses_lora() and startup.args.speculative_ddtree_schedule.lower() == AUTO:
-        # LoRA allows one width. At the chain's, a step costs what DFLASH's does.
+    auto = startup.args.speculative_ddtree_schedule.strip().lower() == AUTO
+    if auto and needs_one_width(startup):
+        # At the chain's width, a step costs what DFLASH's does at any load.
         startup.declare(speculative_ddtree_schedule=f"*:{block_size - 1}")
     schedule = _schedule(startup, block_size)
     startup.declare(
@@ -149,14 +150,12 @@ def _schedule(startup: Startup, block_size: int) -> BudgetSchedule:
         auto = STATE_PER_NODE_DEFAULT
     else:
         auto = f"{AUTO}:{HYBRID_TIERS}"
-    schedule = parse_schedule(
+    return parse_schedule(
         args.speculative_ddtree_schedule,
         ceiling=args.speculative_ddtree_budget,
         block_size=block_size,
         auto=auto,
     )
-    # A tier's width changes the rounding, so timings must not choose it here.
-    return schedule.pinned() if args.enable_deterministic_inference else schedule
 
 
 def _needs_state_per_node(startup: Startup) -> bool:

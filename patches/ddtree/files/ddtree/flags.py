@@ -19,8 +19,8 @@ TOPK_CAP_HELP = (
 )
 SCHEDULE_HELP = (
     "DDTREE only. The budget by batch size: auto (whichever the server measures to be "
-    "fastest), fixed (always the full budget), chain, or a list such as 4:64,16:16 (64 "
-    "for up to 4 requests, 16 for up to 16, then the plain chain)."
+    "fastest), fixed (always the full budget), chain, or a list such as 4:63,16:15 (63 "
+    "for up to 4 requests, 15 for up to 16, then the plain chain)."
 )
 STATE_PER_NODE_HELP = (
     "DDTREE only. Verify a gated-delta-net model's trees with SGLang's own kernels, "

@@ -28,7 +28,7 @@ def all_refusals(startup: Startup) -> list[Refusal]:
     found = [
         *flag_refusals(startup.args),
         *feature_refusals(startup),
-        *lora_refusals(startup),
+        *width_refusals(startup),
         *environment_refusals(),
     ]
     if startup.has_model():
@@ -82,15 +82,25 @@ def feature_refusals(startup: Startup) -> Iterator[Refusal]:
         yield _unserved(f"{feature.name} ({given})", flag, fix)
 
 
-def lora_refusals(startup: Startup) -> Iterator[Refusal]:
-    """SGLang keeps one set of LoRA buffers for CUDA graphs, at one verify width."""
+def needs_one_width(startup: Startup) -> str | None:
+    """The setting, if any, under which every step must verify the same width."""
+    # SGLang keeps one set of LoRA buffers for CUDA graphs.
+    if startup.uses_lora():
+        return "LoRA"
+    # The width changes the rounding, so it must not follow the batch size.
+    if startup.args.enable_deterministic_inference:
+        return "deterministic inference"
+    return None
+
+
+def width_refusals(startup: Startup) -> Iterator[Refusal]:
     text = startup.args.speculative_ddtree_schedule.strip().lower()
     one_width = text in (AUTO, FIXED, CHAIN) or (text[:1] == "*" and "," not in text)
-    if startup.uses_lora() and not one_width:
+    if not one_width and (setting := needs_one_width(startup)):
         flag = "--speculative-ddtree-schedule"
         yield Refusal(
-            f"With LoRA, DDTREE verifies one tree size at any load, and {flag} {text} "
-            "has several. Drop the flag, or pass one budget, as in '*:15'.",
+            f"With {setting}, DDTREE verifies one tree size at any load, and {flag} "
+            f"{text} has several. Drop the flag, or pass one budget, as in '*:15'.",
             {flag: None},
         )
 

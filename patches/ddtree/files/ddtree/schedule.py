@@ -8,7 +8,7 @@ DFlash's plain chain.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .settings import SpecArgs
 
@@ -68,16 +68,6 @@ class BudgetSchedule:
     def first_tier_for(self, batch_size: int) -> Tier:
         """The tier that such a batch runs in before anything has been measured."""
         return self.tier_for(2 * batch_size if self.measured else batch_size)
-
-    def pinned(self) -> BudgetSchedule:
-        """This schedule, with every batch kept in its first tier."""
-        if not self.measured:
-            return self
-        kept: dict[int | None, Tier] = {}
-        for tier in self.tiers:
-            if (end := tier.max_batch and tier.max_batch // 2) != 0:
-                kept.setdefault(end, replace(tier, max_batch=end))
-        return BudgetSchedule(tuple(kept.values()))
 
     def batches_of(self, tier: Tier, requests: int) -> range:
         """The batch sizes that can run in `tier`, on a server of that many requests."""
@@ -194,7 +184,7 @@ def _follows(before: Tier, after: Tier) -> bool:
 def _bad_schedule(text: str, problem: str) -> ValueError:
     return ValueError(
         f"--speculative-ddtree-schedule {text[:80]!r} is not valid: {problem}. "
-        f"Pass {AUTO}, {FIXED}, {CHAIN}, or a list such as 4:64,16:16 (budget 64 for "
-        "up to 4 requests, 16 for up to 16, then the chain). With "
+        f"Pass {AUTO}, {FIXED}, {CHAIN}, or a list such as 4:63,16:15 (budget 63 for "
+        "up to 4 requests, 15 for up to 16, then the chain). With "
         f"{AUTO}: before a list, the server measures which of its tiers is fastest."
     )
