@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from patchkit.launch.runtime import Runtime
+from patchkit.remote.sglang.runtime import Runtime
 
 
 def runtime_for(tree: str, device: str) -> Runtime:

@@ -20,7 +20,7 @@ from patchkit import progress
 from patchkit.environments import installer
 from patchkit.environments.installer import InstallFailed
 from patchkit.errors import BadInput
-from patchkit.launch.caching import cached
+from patchkit.remote.caching import cached
 from patchkit.remote.environ import cache_dir
 from patchkit.remote.sglang.cpu_shim.releases import asks_platform_about_triton
 

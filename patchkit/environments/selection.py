@@ -11,11 +11,11 @@ from pathlib import Path
 from patchkit import progress
 from patchkit.environments.cpu import cpu_python
 from patchkit.errors import BadInput
-from patchkit.launch.runtime import Runtime
 from patchkit.remote import processes
 from patchkit.remote.environ import cache_dir
 from patchkit.remote.errors import indent
 from patchkit.remote.jobs import devices
+from patchkit.remote.sglang.runtime import Runtime
 
 _ASK_VERSION = "import importlib.metadata as m; print(m.version('sglang'))"
 

@@ -1,4 +1,4 @@
-"""The API that a series' `smoke/` files use to start SGLang servers and talk to them.
+"""The types that a series' `smoke/` files use. `remote/sglang/` implements them.
 
-It runs in SGLang's Python, here or on a host, and so keeps to Python 3.10's standard library.
+They run in SGLang's Python, here or on a host, and so keep to Python 3.10's standard library.
 """

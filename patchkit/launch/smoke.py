@@ -6,16 +6,16 @@ It defines `prepare(launch) -> Setup` and `smoke(launch, server, setup) -> str`.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from subprocess import CompletedProcess
+from typing import Any, Protocol
 
 from patchkit.errors import CheckFailed
-from patchkit.launch.caching import cached
-from patchkit.launch.flags import ranks
-from patchkit.launch.runtime import Runtime, Word
+from patchkit.launch.server import Server
 
-__all__ = ["Case", "Launch", "Setup", "SmokeFailed"]
+Word = str | Path
 
 
 class SmokeFailed(CheckFailed):
@@ -45,6 +45,51 @@ class Setup:
     warmup: bool = False  # Keep SGLang's own warm-up request.
 
 
+class Runtime(Protocol):
+    """A Python, a tree of SGLang and a device."""
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda"."""
+
+    @property
+    def tree(self) -> Path:
+        """The folder that holds `sglang/`. It must not be written to."""
+
+    def server(
+        self,
+        model: Word,
+        flags: Sequence[Word] = (),
+        env: Mapping[str, str] | None = None,
+        *,
+        tokenizer: bool = False,
+        warmup: bool = False,
+    ) -> AbstractContextManager[Server]:
+        """Another server, ready, and stopped on the way out. The arguments are as in `Setup`."""
+
+    def run(
+        self,
+        arguments: Sequence[Word],
+        env: Mapping[str, str] | None = None,
+        timeout: float = 600,
+        input: str | None = None,
+    ) -> CompletedProcess[str]:
+        """Run the Python, in which `sglang` is the tree, and capture what it prints."""
+
+    # `Launch` has the rest under its own names.
+
+    @property
+    def user_flags(self) -> tuple[str, ...]: ...
+
+    @property
+    def ranks(self) -> int: ...
+
+    @property
+    def timeout(self) -> float: ...
+
+    def cached(self, name: str, build: Callable[[Path], object]) -> Path: ...
+
+
 @dataclass(frozen=True)
 class Launch:
     runtime: Runtime
@@ -61,7 +106,7 @@ class Launch:
     @property
     def ranks(self) -> int:
         """The user's --tp."""
-        return ranks(self.flags)
+        return self.runtime.ranks
 
     @property
     def timeout(self) -> float:
@@ -69,4 +114,4 @@ class Launch:
 
     def cached(self, name: str, build: Callable[[Path], object]) -> Path:
         """A folder that `build` fills once; put a hash of the recipe in `name`."""
-        return cached(self.runtime.cache / "smoke" / name, build)
+        return self.runtime.cached(name, build)

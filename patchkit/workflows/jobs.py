@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 from patchkit import progress
 from patchkit.environments.selection import runtime_for
 from patchkit.files import File, Files, FolderFiles, Overlay
-from patchkit.launch.runtime import Runtime
 from patchkit.remote import shipping
 from patchkit.remote.jobs import runner, staging
 from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.jobs.runner import Job, Order
 from patchkit.remote.protocol import annotations_of
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.runtime import Runtime
 from patchkit.remote.values import parse
 from patchkit.remote.worker import worker
 from patchkit.snapshot import Snapshot

@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from patchkit.errors import BadInput
-from patchkit.launch.server import LOOPBACK, free_port
 from patchkit.remote.jobs.serve import ServeRequest, Serving, is_generated, run_server
 from patchkit.remote.redact import printable, redact, secrets_in
 from patchkit.remote.sglang.launch_command.command import (
@@ -20,6 +19,7 @@ from patchkit.remote.sglang.launch_command.command import (
     Command,
     flag_values,
 )
+from patchkit.remote.sglang.server import LOOPBACK, free_port
 from patchkit.series import Series
 from patchkit.snapshot import Snapshot
 from patchkit.targets.connection import connect

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from patchkit.launch.server import LaunchFailed
 from patchkit.remote.jobs.bench import load, measure
+from patchkit.remote.sglang.server import LaunchFailed
 from patchkit.workflows.bench.plot import draw
 from patchkit.workflows.bench.results import Results
 

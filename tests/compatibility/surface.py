@@ -25,7 +25,9 @@ def surface():
             if member[0] != "_" and (defined):
                 found |= _members(f"{name}.{member}", value)
     # A smoke test reaches this class as `launch.runtime`.
-    runtime = _members("launch.runtime", importlib.import_module("patchkit.launch.runtime").Runtime)
+    runtime = _members(
+        "launch.runtime", importlib.import_module("patchkit.remote.sglang.runtime").Runtime
+    )
     return found | {
         name: runtime[name] for name in ("launch.runtime.device", "launch.runtime.server")
     }

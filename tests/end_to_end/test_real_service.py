@@ -7,8 +7,8 @@ import pytest
 
 from patches.ddtree.smoke.models import toy_pair, toy_prompt
 from patchkit.environments.installer import site_packages
-from patchkit.launch.runtime import SITE
 from patchkit.launch.smoke import Launch
+from patchkit.remote.sglang.runtime import SITE
 from tests.ddtree.server.test_planted_faults import WRONG_ANSWERS
 from tests.support import launch
 from tests.support.deploying import Box, report

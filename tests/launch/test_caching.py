@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from patchkit.launch.caching import cached
+from patchkit.remote.caching import cached
 
 
 def test_an_interrupted_build_leaves_nothing_that_could_be_used(tmp_path):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from patchkit.launch.runtime import Runtime
-from patchkit.launch.server import LaunchFailed
+from patchkit.remote.sglang.runtime import Runtime
+from patchkit.remote.sglang.server import LaunchFailed
 from tests.support import small, toy_server
 from tests.support.launch import run_inside
 from tests.support.ssh import wait_until

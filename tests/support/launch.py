@@ -11,7 +11,7 @@ from patchkit import wheels
 from patchkit.environments import installer
 from patchkit.environments.selection import runtime_for
 from patchkit.files import File, FolderFiles, write_changes
-from patchkit.launch.caching import cached
+from patchkit.remote.caching import cached
 from patchkit.remote.environ import cache_dir
 from patchkit.workspace import Workspace
 from tests.support.ssh import make_venv

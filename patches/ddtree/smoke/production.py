@@ -148,7 +148,7 @@ def compare_drafter(run: PendingReplies) -> None:
     # Long requests in the background keep every batch in the chain tier.
     sampling = {"temperature": 0, "max_new_tokens": 16 * run.tokens, "ignore_eos": True}
     fillers = {"input_ids": [run.chosen.prompts[0]] * TREE_BATCH, "sampling_params": sampling}
-    with closing(run.server.stream("/generate", fillers)) as events:  # type: ignore[type-var]
+    with closing(run.server.stream("/generate", fillers)) as events:
         started: set[str] = set()
         while len(started) < TREE_BATCH:
             started.add(next(events)["meta_info"]["id"])

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import BadInput, Refused
-from patchkit.launch.flags import cards_needed
-from patchkit.launch.runtime import Runtime
 from patchkit.remote import nvidia_smi, processes
 from patchkit.remote.errors import indent
 from patchkit.remote.logs import telling_lines
+from patchkit.remote.sglang.flags import cards_needed
+from patchkit.remote.sglang.runtime import Runtime
 
 ROOM_MIB = 3 * 1024  # A CUDA context, small models and their graphs.
 

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from patchkit.errors import PatchkitError
-from patchkit.launch.runtime import Runtime
 from patchkit.remote.jobs.devices import DeviceNeeds, runtime_of
 from patchkit.remote.logs import ProcessFailed
 from patchkit.remote.processes import unwinding_on_signals
 from patchkit.remote.protocol import annotations_of
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.runtime import Runtime
 from patchkit.remote.values import parse
 
 GRACE = 10  # Seconds for a job to stop its servers.

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from patchkit.launch.flags import ALGORITHM
-from patchkit.launch.server import LaunchFailed, Server
 from patchkit.launch.smoke import Launch, Setup
 from patchkit.remote.jobs import stock_model
 from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.loading import load_by_location
+from patchkit.remote.sglang.flags import ALGORITHM
 from patchkit.remote.sglang.launch_command.command import Command
+from patchkit.remote.sglang.server import LaunchFailed, RunningServer
 
 
 class ServeRequest(NamedTuple):
@@ -67,7 +67,7 @@ def is_generated(model: str) -> bool:
     return ":" in model and "/" not in model
 
 
-def _follow(job: ServeJob, server: Server, serving: Serving) -> None:
+def _follow(job: ServeJob, server: RunningServer, serving: Serving) -> None:
     offset, announced, last = 0, False, time.monotonic()
     while True:
         alive, is_ready = server.alive(), not announced and server.is_ready()

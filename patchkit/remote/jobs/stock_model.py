@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from patchkit.launch.server import LaunchFailed, Server
+from patchkit.launch.server import Server
 from patchkit.launch.smoke import Launch, Setup
+from patchkit.remote.sglang.server import LaunchFailed
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from patchkit import progress
 from patchkit.errors import BadInput
-from patchkit.launch.flags import cards_needed
 from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.redact import MASK, is_secret, printable, redact
+from patchkit.remote.sglang.flags import cards_needed
 from patchkit.remote.sglang.launch_command.command import Command, flag_groups
 from patchkit.snapshot import Snapshot
 from patchkit.workspace import Workspace

@@ -10,8 +10,8 @@ from pathlib import Path
 from patchkit import progress
 from patchkit.errors import Refused
 from patchkit.files import Changes, write_atomically
-from patchkit.launch.flags import ranks
 from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
+from patchkit.remote.sglang.flags import ranks
 from patchkit.series import Series
 from patchkit.series.hashing import tests_hash
 from patchkit.snapshot import Snapshot

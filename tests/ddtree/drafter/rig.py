@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from patches.ddtree.smoke import models, reference
-from patchkit.launch.caching import cached
 from patchkit.launch.smoke import Launch
+from patchkit.remote.caching import cached
 from patchkit.remote.environ import cache_dir
 from tests.support.launch import runtime
 

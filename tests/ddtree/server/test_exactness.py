@@ -11,7 +11,8 @@ import pytest
 
 from patches.ddtree.smoke.replies import request
 from patches.ddtree.smoke.toys.vocabulary import PIECES
-from patchkit.launch.server import LaunchFailed, Rejected
+from patchkit.launch.server import Rejected
+from patchkit.remote.sglang.server import LaunchFailed
 from tests.ddtree.server.rig import greedy, running
 from tests.ddtree.server.scenarios import memory
 from tests.ddtree.server.scenarios.decoding import Endings, Greedy, Logprobs

@@ -12,8 +12,8 @@ from patches.ddtree.smoke.plain import plain_decoding
 from patches.ddtree.smoke.replies import BFLOAT16, FLOAT32, Verdict, judge, judge_sampled
 from patches.ddtree.smoke.smoke import conclude
 from patchkit.errors import BadInput
-from patchkit.launch.runtime import Runtime
 from patchkit.launch.smoke import Launch, SmokeFailed
+from patchkit.remote.sglang.runtime import Runtime
 from tests.support.launch import stock_tree
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from patchkit.launch.caching import cached
+from patchkit.remote.caching import cached
 from patchkit.remote.environ import cache_dir
 
 pytestmark = pytest.mark.slow

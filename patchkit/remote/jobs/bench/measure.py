@@ -9,13 +9,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from patchkit.errors import CheckFailed
-from patchkit.launch.server import LaunchFailed, Server
+from patchkit.launch.server import Server
 from patchkit.launch.smoke import Launch
 from patchkit.launch.sweep import Arm, Json, Request, Sweep
 from patchkit.remote.jobs.bench.load import run_round, summarise
 from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.loading import load_by_location
+from patchkit.remote.sglang.server import LaunchFailed
 
 TOKENS = {"cpu": 32, "cuda": 256}
 WARM_UP_TOKENS = 4  # Enough to compile each kernel and to reach every buffer.

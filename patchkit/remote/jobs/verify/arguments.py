@@ -5,11 +5,11 @@ from __future__ import annotations
 import shlex
 from dataclasses import replace
 
-from patchkit.launch.runtime import Runtime
 from patchkit.launch.smoke import Case, Setup
 from patchkit.remote.jobs.rungs import Rung
 from patchkit.remote.redact import redact
 from patchkit.remote.sglang import probe
+from patchkit.remote.sglang.runtime import Runtime
 from patchkit.remote.worker import Worker
 
 

@@ -10,10 +10,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from patchkit.launch.runtime import Runtime
 from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.remote.sglang import probe
 from patchkit.remote.sglang.probe import Raised
+from patchkit.remote.sglang.runtime import Runtime
 
 
 def judge(

@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import NamedTuple
 
 from patchkit.errors import BadInput, CheckFailed, PatchkitError
-from patchkit.launch.server import LaunchFailed
 from patchkit.launch.smoke import Launch, Setup
 from patchkit.remote.jobs import stock_model
 from patchkit.remote.jobs.model_paths import locate_model
@@ -20,6 +19,7 @@ from patchkit.remote.jobs.verify import arguments, imports
 from patchkit.remote.loading import load_by_location
 from patchkit.remote.logs import telling_lines
 from patchkit.remote.sglang import probe
+from patchkit.remote.sglang.server import LaunchFailed
 from patchkit.remote.worker import Worker
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from patchkit.errors import BadInput
-from patchkit.launch.runtime import Runtime, offline_for
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.jobs.stock_model import CONFIG
 from patchkit.remote.redact import MASK, is_secret, redact, secrets_in
@@ -23,6 +22,7 @@ from patchkit.remote.sglang.check_args.fixes import apply_fix, fix_for
 from patchkit.remote.sglang.launch_command.command import MODEL_FLAGS, Command, flag_values
 from patchkit.remote.sglang.launch_command.unit import read_unit
 from patchkit.remote.sglang.probe import probing
+from patchkit.remote.sglang.runtime import Runtime, offline_for
 
 # A service's values for these would put the probe in another Python, or off this machine.
 _NOT_PASSED = re.compile(r"PYTHON.*|PATH|VIRTUAL_ENV|TMPDIR|PATCHKIT_.*|(SGLANG_)?HOST_IP")

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-from patchkit.launch.flags import ALGORITHM, ranks, without_speculation
-from patchkit.launch.server import LOOPBACK, LaunchFailed, Server, free_port
+from patchkit.launch.smoke import Word
 from patchkit.remote import processes
+from patchkit.remote.caching import cached
 from patchkit.remote.environ import path_for, search_path
 from patchkit.remote.sglang.cpu_shim.releases import flags_against_prefill_graphs
+from patchkit.remote.sglang.flags import ALGORITHM, ranks, without_speculation
 from patchkit.remote.sglang.launch_command.command import Command
-from patchkit.remote.values import parse, plain
+from patchkit.remote.sglang.server import LOOPBACK, LaunchFailed, RunningServer, free_port
 
-SITE = Path(__file__).parents[1] / "remote" / "sglang" / "cpu_shim" / "site"
-Word = str | Path
+SITE = Path(__file__).parent / "cpu_shim" / "site"
 
 _ENVIRON = {
     # Unset, SGLang connects to a public address to learn its own, and listens there.
@@ -54,6 +52,8 @@ _CPU_FLAGS = """--device cpu --dtype float32 --attention-backend triton --sampli
 
 @dataclass(frozen=True)
 class Runtime:
+    """It implements `launch.smoke.Runtime`, which is the part that a series may use."""
+
     python: Path
     tree: Path  # The folder that holds sglang/.
     cache: Path
@@ -64,12 +64,12 @@ class Runtime:
     timeout: float = 600  # Seconds for a start or a request, unless the caller says.
     small_pools: bool = True
 
-    def to_json(self) -> dict[str, Any]:
-        return json.loads(json.dumps(self, default=plain))
+    @property
+    def ranks(self) -> int:
+        return ranks(self.user_flags)
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Runtime:
-        return parse(cls, dict(data))
+    def cached(self, name: str, build: Callable[[Path], object]) -> Path:
+        return cached(self.cache / "smoke" / name, build)
 
     def plain_environ(self) -> dict[str, str]:
         """The environment for a process on this device that imports patchkit, without the shim."""
@@ -171,7 +171,7 @@ class Runtime:
         tokenizer: bool = False,
         warmup: bool = False,
         port: int | None = None,
-    ) -> Iterator[Server]:
+    ) -> Iterator[RunningServer]:
         """As `server`, but yields at once, so that other work can go on while it loads."""
         words = self.flags(model, flags, tokenizer=tokenizer, warmup=warmup)
         port = port or free_port()
@@ -190,7 +190,7 @@ class Runtime:
                     command, env=environ, cwd=scratch, stdout=log, stderr=log
                 ) as process,
             ):
-                server = Server(process, port, log_file, timeout or self.timeout, words)
+                server = RunningServer(process, port, log_file, timeout or self.timeout, words)
                 try:
                     yield server
                 finally:
@@ -207,7 +207,7 @@ class Runtime:
         tokenizer: bool = False,
         warmup: bool = False,
         port: int | None = None,
-    ) -> Iterator[Server]:
+    ) -> Iterator[RunningServer]:
         """The tree's own `sglang.launch_server`, ready, on loopback; stopped on the way out.
 
         `timeout` bounds the start and each request. `warmup` keeps SGLang's own warm-up request.
