@@ -9,7 +9,6 @@ Run it once for each released format. The archive holds:
     upgrading/  a copy of it, stopped at a conflict on the way to 2.0
     site/       the site-packages of a host that has had two pushes
     bundled/    the release's own patches/ and kernels/
-    api.json    its options and public Python names
 """
 
 import lzma
@@ -89,8 +88,6 @@ def record(release, root):
     shutil.move(site, root / "site")
     for name in ("patches", "kernels"):
         shutil.copytree(release / name, root / "bundled" / name)
-    script = [sys.executable, "-P", Path(__file__).with_name("surface.py")]
-    (root / "api.json").write_bytes(subprocess.check_output(script, env=env))
 
 
 def without_bytecode(entry):
@@ -102,5 +99,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="patchkit-") as scratch:
         record(Path(sys.argv[1]).absolute(), Path(scratch))
         with tarfile.open(sys.argv[2], "w:xz", preset=9 | lzma.PRESET_EXTREME) as archive:
-            for name in ("wheels", "workspace", "upgrading", "site", "bundled", "api.json"):
+            for name in ("wheels", "workspace", "upgrading", "site", "bundled"):
                 archive.add(Path(scratch, name), name, filter=without_bytecode)

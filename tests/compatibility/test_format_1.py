@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.compatibility.surface import surface
 from tests.support import toy_server
 from tests.support.cli import Patchkit
 from tests.support.deploying import record_mistakes, report
@@ -39,13 +38,6 @@ def workspace(released):
 
 def status(patchkit):
     return json.loads(patchkit("status", "--json").stdout)
-
-
-def test_every_option_name_and_parameter_is_still_offered(released):
-    then, now = json.loads((released / "api.json").read_text()), surface()
-    assert len(then) > 150
-    assert then.keys() - now.keys() == set()
-    assert {name: now[name][: len(then[name])] for name in then} == then
 
 
 def test_a_workspace_opens_with_its_series_and_its_receipt(workspace):

@@ -35,7 +35,7 @@ def free_port() -> int:
 
 
 class RunningServer:
-    """The client's side of a server that `Runtime` started. It implements `launch.server.Server`."""
+    """The client's side of a server that `Runtime` started: a `launch.server.Server`."""
 
     def __init__(
         self,
