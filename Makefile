@@ -1,25 +1,27 @@
 # Every target builds the environment that it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Through the environment, so that neither make nor the shell interprets a host's name.
 override HOST := $(value HOST)
 export HOST
 
-.PHONY: help demo push test test-fast test-releases lint bench gpu-check gpu-kit gpu-rehearsal clean
+.PHONY: help demo push test test-fast test-releases lint lock bench gpu-check gpu-kit gpu-rehearsal clean
 
 help:  ## List the targets.
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
-.venv/base: pyproject.toml
+.venv/base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	  { echo 'error: patchkit needs Python 3.11 or later; try make PYTHON=python3.12' >&2; exit 2; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --upgrade pip hatchling editables
+	$(INSTALL) --no-build-isolation --editable .
 	@$(BIN)/python -m compileall -q patchkit
 	@touch $@
 
 .venv/dev: .venv/base
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(INSTALL) --no-build-isolation --editable '.[dev]'
 	@touch $@
 
 demo: .venv/base  ## Pull 0.5.11, apply ddtree, launch, compare, and push to a throw-away venv.
@@ -44,6 +46,11 @@ lint: .venv/dev  ## ruff, mypy (the series inside SGLang too) and the import lay
 	$(BIN)/mypy
 	$(BIN)/python -m scripts.typecheck_series
 	$(BIN)/lint-imports
+
+lock: .venv/dev  ## Pin what pyproject.toml asks for in constraints.txt; ARGS=--upgrade moves on.
+	$(BIN)/uv pip compile --quiet --system-certs --extra dev --no-annotate --python-version 3.11 \
+	  --python-platform x86_64-manylinux_2_28 --custom-compile-command 'make lock' \
+	  --output-file constraints.txt $(ARGS) pyproject.toml
 
 bench: .venv/dev  ## Time whole commands against rsync, git and Ansible.
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -23,6 +23,15 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.fixture(scope="module", autouse=True)
+def locked():
+    """So that a new release of a dependency cannot fail these tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("UV_CONSTRAINT", "UV_BUILD_CONSTRAINT", "PIP_CONSTRAINT"):
+            patch.setenv(name, (ROOT / "constraints.txt").as_uri())
+        yield
+
+
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     """The working files as a git repository, an sdist of it, and the sdist's wheel."""
