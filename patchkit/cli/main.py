@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import atexit
 import gc
 import importlib
 import io
 import os
 import signal
 import sys
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import click
 
 from patchkit import __version__
 from patchkit.errors import PatchkitError
 from patchkit.progress import say
+from patchkit.remote import redact
 
 # Task -> command -> "module:function" in this package, in the order of the help page.
 TASKS = {
@@ -61,10 +61,24 @@ TASKS = {
 COMMANDS = {name: place for commands in TASKS.values() for name, place in commands.items()}
 
 
+class _MaskedOutput(io.TextIOWrapper):
+    """Text with every known secret masked. Patches are written as bytes, and so stay whole."""
+
+    def __init__(self, stream: TextIO) -> None:
+        # A file's name need not fit the locale.
+        super().__init__(stream.buffer, stream.encoding, "backslashreplace", line_buffering=True)
+
+    def write(self, text: str) -> int:
+        return super().write(redact.mask_known(text))
+
+
 class Commands(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if sys.getfilesystemencoding() != "utf-8":
             _restart_in_utf8()
+        redact.remember(os.environ.items())
+        redact.remember_words(sys.argv)
+        sys.stdout, sys.stderr = _MaskedOutput(sys.stdout), _MaskedOutput(sys.stderr)
         return super().__call__(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -133,11 +147,8 @@ def main(ctx: click.Context, folder: str | None) -> None:
       patchkit push ct200
     """
     ctx.obj = folder
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not fit the locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
     # Syntax trees are millions of objects with no cycles; scanning them doubles the parse time.
     gc.set_threshold(500_000)
-    atexit.register(gc.freeze)  # The last collection would only free what exiting frees anyway.
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Unwind, so that servers stop and half-made files go. Under nohup, ignore SIGHUP.
         if signal.getsignal(number) == signal.SIG_DFL:
