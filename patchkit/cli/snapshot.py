@@ -41,12 +41,9 @@ discard_option = click.option(
 @pass_workspace
 def pull(workspace: Workspace, source: str | None, as_is: bool, as_json: bool) -> None:
     """Snapshot the whole SGLang package."""
-    from patchkit.workflows.source import logging_in_early
+    from patchkit.workflows.pull import pull
 
-    with logging_in_early(workspace, source):  # ssh logs in while git loads.
-        from patchkit.workflows.pull import pull
-
-        pulled = pull(workspace, source, as_is=as_is)
+    pulled = pull(workspace, source, as_is=as_is)
     if as_json:
         return emit_json(pulled)
     what = f"sglang {pulled.version} from {pulled.origin} ({count(pulled.files, 'file')})"

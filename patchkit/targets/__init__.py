@@ -1,1 +1,1 @@
-"""Reach a host, and start patchkit's agent there."""
+"""Where a Python is, and how patchkit's agent is started there."""

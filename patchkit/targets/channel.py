@@ -1,35 +1,41 @@
-"""The pipes to the ssh or `exec` process. After login, no wait exceeds the host's timeout."""
+"""The pipes to a target's shell. After login, no wait exceeds the timeout."""
 
 from __future__ import annotations
 
 import os
 import select
+import subprocess
 import time
 from contextlib import suppress
 
 from patchkit.errors import Unreachable
 from patchkit.remote.redact import printable
-from patchkit.targets import login
-from patchkit.targets.host import Host
 
 MAX_GREETING = 1 << 20
 _KEPT_ERRORS = 4000
 
 
 class Channel:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    """`hint` is for a target that does not answer, and `patience` is the time for its login.
+
+    `is_agent` says that the process becomes the agent itself, and not a transport to it.
+    """
+
+    def __init__(
+        self,
+        process: subprocess.Popen[bytes],
+        name: str,
+        timeout: int,
+        hint: str,
+        *,
+        patience: int = 0,
+        is_agent: bool = False,
+    ) -> None:
+        self._process, self._name, self._timeout, self._hint = process, name, timeout, hint
+        self._patience, self._is_agent = patience, is_agent
         self._received = bytearray()
         self._errors = b""
         self._answered = False
-        try:
-            self._process, self._may_be_asking = login.start(host)
-        except OSError as error:
-            command = host.shell_command()
-            raise Unreachable(
-                f"cannot reach {host.name}: {command[0]}: {error.strerror}",
-                f"install {command[0]}, or correct the host in patchkit.toml.",
-            ) from error
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._pipes = (self._process.stdin, self._process.stdout, self._process.stderr)
         self._input, self._output, self._stderr = (pipe.fileno() for pipe in self._pipes)
@@ -57,7 +63,7 @@ class Channel:
         while b"\n" not in (rest := self._received.partition(marker)[2]):
             if len(self._received) > MAX_GREETING:
                 raise Unreachable(
-                    f"{self._host.name} printed over {MAX_GREETING >> 20} MiB at login",
+                    f"{self._name} printed over {MAX_GREETING >> 20} MiB at login",
                     "make its shell's start-up files print less.",
                 )
             self._receive()
@@ -71,15 +77,14 @@ class Channel:
             pipe.close()
         if self._answered:
             self._await_exit()
-        # A local agent is never killed: it may be waiting for a service's health.
-        if not (self._host.is_local and self._answered):
+        # An agent is never killed: it may be waiting for a service's health.
+        if not (self._is_agent and self._answered):
             self._process.terminate()
             self._await_exit()
 
     def _await_exit(self) -> None:
-        deadline = time.monotonic() + 1  # Popen.wait would sleep up to 50 ms at a time.
-        while self._process.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.002)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
 
     def _receive(self) -> None:
         self._wait(self._output, select.POLLIN)
@@ -87,10 +92,10 @@ class Channel:
         if not data:
             raise self._lost()
         self._received += data
-        self._may_be_asking = False
+        self._patience = 0
 
     def _wait(self, descriptor: int, event: int) -> None:
-        seconds = max(self._host.timeout, login.PATIENCE * self._may_be_asking)
+        seconds = max(self._timeout, self._patience)
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             poll = select.poll()
@@ -117,16 +122,9 @@ class Channel:
         return self._unreachable("the connection closed")
 
     def _unreachable(self, reason: str) -> Unreachable:
-        host = self._host
         lines = printable(self._errors.decode(errors="replace")).strip().splitlines()[-8:]
         details = "".join(f"\n  {line}" for line in lines)
         if self._answered:
-            hint = f"`patchkit status {host.name}` recovers a cut-off push and shows the state."
-            return Unreachable(f"lost {host.name}: {reason}{details}", hint)
-        if host.ssh:
-            hint = f"check that `ssh {host.ssh}` works."
-        elif host.exec:
-            hint = "check its `exec` command, which must pass on standard input (docker exec -i)."
-        else:
-            hint = "check that its Python starts."
-        return Unreachable(f"cannot reach {host.name}: {reason}{details}", hint)
+            hint = f"`patchkit status {self._name}` recovers a cut-off push and shows the state."
+            return Unreachable(f"lost {self._name}: {reason}{details}", hint)
+        return Unreachable(f"cannot reach {self._name}: {reason}{details}", self._hint)

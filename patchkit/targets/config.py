@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,8 +11,11 @@ from pathlib import Path
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
-from patchkit.targets.host import DEFAULT_TIMEOUT, Host, check_destination, read_host_table
+from patchkit.remote.host_settings import DEFAULT_TIMEOUT
+from patchkit.targets import spellings
+from patchkit.targets.host import Host
 from patchkit.targets.inventory import Inventory
+from patchkit.targets.target import check_destination
 from patchkit.workspace import Workspace
 
 FORMAT = 1
@@ -36,7 +40,7 @@ class Config:
             raise top.error("timeout", "must be positive", "give it in seconds.")
         timeout = timeout or DEFAULT_TIMEOUT
         tables, lists = top.table("hosts"), top.table("groups")
-        hosts = {name: read_host_table(name, tables.table(name), timeout) for name in tables.values}
+        hosts = {name: Host.read(name, tables.table(name), timeout) for name in tables.values}
         for name in lists.values:
             if name in hosts:
                 raise lists.error(name, "is also the name of a host", "rename one of them.")
@@ -83,27 +87,43 @@ class Config:
     def _host(self, spec: str) -> Host:
         if named := self._named(spec):
             return named
+        if re.match(r"(?i)(?!ssh://)[a-z][\w+.-]*://", spec):
+            raise BadInput(
+                "a URL is not a host, and patchkit downloads none",
+                "name an ssh destination. For a wheel or a checkout, fetch it and give its path.",
+            )
         if _is_local(spec):
             folder = Path(os.path.expanduser(spec)).absolute()
             if not folder.exists():
                 raise BadInput(f"{spec} does not exist", "give the path of a virtual environment.")
-            return Host(spec, python=str(folder), timeout=self.timeout)
+            return self._recognised(Host(spec, python=str(folder), timeout=self.timeout))
         name, python = spec, None
         for separator in (":/", ":~/"):
             if separator in spec and not spec.startswith("ssh://"):
                 name, _, rest = spec.partition(separator)
                 python = separator[1:] + rest
                 break
-        host = self._named(name)
-        if host is None:
-            if name.rpartition("@")[2].count(":") == 1 and not name.startswith("ssh://"):
-                raise BadInput(
-                    f"{spec} is not a host",
-                    "after the colon comes a full path, as in ct129:/opt/venv. "
-                    "A port goes in ~/.ssh/config.",
-                )
-            host = Host(name, ssh=check_destination(name), timeout=self.timeout)
-        return replace(host, name=spec, python=python or host.python)
+        if named := self._named(name):
+            return replace(named, name=spec, python=python or named.python)
+        if name.rpartition("@")[2].count(":") == 1 and not name.startswith("ssh://"):
+            raise BadInput(
+                f"{spec} is not a host",
+                "after the colon comes a full path, as in ct129:/opt/venv. "
+                "A port goes in ~/.ssh/config.",
+            )
+        typed = Host(spec, ssh=check_destination(name), python=python, timeout=self.timeout)
+        return self._recognised(typed)
+
+    def _recognised(self, typed: Host) -> Host:
+        """`typed`, with the settings of the configured host that it is another spelling of."""
+        known = list(self.hosts.values())
+        for name in self.inventory.variables.keys() - self.hosts.keys():
+            try:
+                known += filter(None, [self._named(name)])
+            except BadInput:
+                if name.lower() == spellings.machine_name(typed.ssh or ""):
+                    raise  # Any other host's faulty settings can wait until it is named.
+        return spellings.recognise(typed, known)
 
     def _named(self, name: str) -> Host | None:
         return self.hosts.get(name) or self.inventory.host(name, self.timeout)

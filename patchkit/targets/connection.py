@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from patchkit import errors, progress
@@ -13,24 +13,13 @@ from patchkit.errors import PatchkitError
 from patchkit.remote import agent, framing, shipping
 from patchkit.remote.protocol import Call, Caller
 from patchkit.remote.redact import printable
+from patchkit.remote.service import discover
 from patchkit.targets import bootstrap
 from patchkit.targets.channel import Channel
 from patchkit.targets.host import Host
 
 OLDEST_PYTHON = (3, 10)
 _NONCE = os.urandom(8).hex()  # Tells the handshake from what a login script prints.
-_dialled: dict[Host, Channel] = {}
-
-
-@contextmanager
-def dial_ahead(host: Host) -> Iterator[None]:
-    """Start to log in now, so that a `connect` inside need not wait for it."""
-    with closing(_dial(host)) as channel:
-        _dialled[host] = channel
-        try:
-            yield
-        finally:
-            _dialled.pop(host, None)
 
 
 @contextmanager
@@ -39,16 +28,11 @@ def connect(host: Host) -> Iterator[Connection]:
 
     A deployment that was cut short is completed or undone on the way.
     """
-    with closing(_dialled.pop(host) if host in _dialled else _dial(host)) as channel:
+    with host.target.open() as channel:
+        # A transport that has failed already says so again, with its reasons, at the first read.
+        with suppress(errors.Unreachable):
+            channel.write(bootstrap.shell_script(host.python, _NONCE))
         yield Connection(host, channel)
-
-
-def _dial(host: Host) -> Channel:
-    channel = Channel(host)
-    # A transport that has failed already says so again, with its reasons, at the first read.
-    with suppress(errors.Unreachable):
-        channel.write(bootstrap.shell_script(host.python, _NONCE))
-    return channel
 
 
 class Connection(Caller):
@@ -62,8 +46,6 @@ class Connection(Caller):
         self._shipped: set[str] = set()
         self._start_agent(OLDEST_PYTHON if host.python else ())
         if not host.python:
-            from patchkit.remote.service import discover
-
             python = self.call(discover.choose, host.name, host.service or "")
             self.start(agent.become, python, bootstrap.LOADER, _NONCE)
             self._start_agent(OLDEST_PYTHON)
@@ -110,7 +92,7 @@ class Connection(Caller):
 
     def _start_agent(self, oldest: tuple[int, ...]) -> None:
         host, files = self.host, shipping.files_for(agent.__name__)
-        # Packed while ssh logs in. It goes with the first request.
+        # It goes with the first request.
         self._unsent, self._shipped = bootstrap.packed(files), set(files)
         version = self._channel.line_after(f"patchkit-{_NONCE} ".encode())
         hint = "name SGLang's environment, as HOST:/path/to/venv or `python` in patchkit.toml."

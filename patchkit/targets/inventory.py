@@ -9,18 +9,16 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 from patchkit.errors import BadInput
-from patchkit.targets.host import KEYS, Host, read_host_table
+from patchkit.remote.host_settings import ROLE_KEYS, BadSetting, ansible_boolean, from_ansible
+from patchkit.targets.host import Host
 from patchkit.tomlfile import Table
 
-# The role's own variables. With KEYS, these are all the names that may follow `patchkit_`.
-ROLE_KEYS = ("force", "always_restart", "result")
-_BOOLEANS = dict.fromkeys(("y", "yes", "on", "1", "true", "t"), True)
-_BOOLEANS |= dict.fromkeys(("n", "no", "off", "0", "false", "f"), False)
 # The variables that set each of Ansible's options, without `ansible_`. As in its plugins, the last
 # that is set wins, and any of them wins over the environment and ansible.cfg.
 _VARIABLES = {
@@ -30,6 +28,7 @@ _VARIABLES = {
     "private_key_file": ("private_key_file", "ssh_private_key_file"),
     "host_key_checking": ("host_key_checking", "ssh_host_key_checking"),
     "become_user": ("become_user", "sudo_user"),
+    "become_exe": ("become_exe", "sudo_exe"),
 }
 
 
@@ -46,8 +45,6 @@ class Inventory:
     @classmethod
     def load(cls, path: Path, root: Path) -> Inventory:
         """An ansible.cfg in `root` counts from any folder that has none of its own."""
-        from concurrent.futures import ThreadPoolExecutor
-
         if not path.exists():
             raise BadInput(f"the inventory {path} does not exist", "correct `inventory`.")
         is_chosen = "ANSIBLE_CONFIG" in os.environ or os.path.exists("ansible.cfg")
@@ -73,35 +70,32 @@ class Inventory:
     def host(self, name: str, timeout: int) -> Host | None:
         if name not in self.variables:
             return None
-        own = self._own_settings(name)
-        settings = self._become(name) | ({} if "exec" in own else self._transport(name)) | own
+        try:
+            given = from_ansible(self.variables[name])
+            own = {key: value for key, value in given.items() if key not in ROLE_KEYS}
+            for key in own:
+                self._variable(name, f"patchkit_{key}")
+            transport = {} if "exec" in own else self._transport(name)
+            settings = ({} if own.get("sudo") is False else self._become(name)) | transport | own
+        except BadSetting as bad:
+            raise BadInput(f"{self.path}: {bad.key} of {name} {bad.problem}", bad.hint) from None
         if not settings["sudo"]:
             settings.pop("sudo_user", None)
-        host = read_host_table(name, Table(self.path, name, settings), timeout)
-        return replace(host, start_in=self.folder)
-
-    def _own_settings(self, name: str) -> dict[str, Any]:
-        """The `patchkit_` variables. A misspelt name or value must not switch a guard off."""
-        given = {
-            k: v for k, v in self.variables[name].items() if re.match(r"(?i)patchkit(\b|_)", k)
-        }
-        Table(self.path, name, given).allow(*(f"patchkit_{key}" for key in (*KEYS, *ROLE_KEYS)))
-        settings: dict[str, Any] = {}
-        kinds = get_type_hints(Host)
-        for key in (key for key in KEYS if f"patchkit_{key}" in given):
-            value = self._variable(name, f"patchkit_{key}")
-            if kinds.get(key) is bool:
-                settings[key] = self._boolean(name, f"patchkit_{key}", value)
-            elif kinds.get(key) is int and re.fullmatch("[0-9]{1,9}", str(value)):
-                settings[key] = int(value)  # [group:vars] sections hold only strings.
-            elif value is not None:
-                settings[key] = value
-        return settings
+        host = Host.read(name, Table(self.path, name, settings), timeout)
+        executable = str(self._option(name, "ssh_executable") or "ssh")
+        return replace(host, start_in=self.folder, ssh_executable=executable)
 
     def _become(self, name: str) -> dict[str, Any]:
-        become = self._boolean(name, "ansible_become", self._option(name, "become") or False)
+        become = ansible_boolean("ansible_become", self._option(name, "become") or False)
         user = str(self._option(name, "become_user") or "root")
         is_needed = become and user != self._option(name, "remote_user")
+        method = self._option(name, "become_exe") or self._option(name, "become_method") or "sudo"
+        if is_needed and re.split("[./]", str(method))[-1] != "sudo":
+            raise BadInput(
+                f"{self.path}: {name} becomes {user} by {method}, and patchkit can use only sudo",
+                f'set patchkit_sudo=false, and patchkit_exec to a command such as ["ssh", '
+                f'"{name}", "{method}"].',
+            )
         return {"sudo": is_needed} | ({} if user == "root" else {"sudo_user": user})
 
     def _transport(self, name: str) -> dict[str, Any]:
@@ -116,7 +110,7 @@ class Inventory:
         # ssh takes the first value that it is given, so this order is Ansible's.
         options = self._words(name, "ssh_args")
         checking = self._option(name, "host_key_checking")
-        if checking is not None and not self._boolean(name, "host_key_checking", checking):
+        if checking is not None and not ansible_boolean("host_key_checking", checking):
             options.append("-oStrictHostKeyChecking=no")
         for flag, key in (("-l", "remote_user"), ("-p", "port"), ("-i", "private_key_file")):
             options += [flag, str(value)] if (value := self._option(name, key)) else []
@@ -145,12 +139,6 @@ class Inventory:
             )
         return value
 
-    def _boolean(self, name: str, key: str, value: Any) -> bool:
-        if (word := str(value).strip().lower()) not in _BOOLEANS:
-            problem = f"{self.path}: {key} of {name} is {value!r}"
-            raise BadInput(problem, "write true or false, with any comment on a line of its own.")
-        return _BOOLEANS[word]
-
 
 def _options(folder: Path | None) -> dict[str, Any]:
     """The options of Ansible's ssh and sudo plugins that differ from their defaults."""
@@ -158,6 +146,7 @@ def _options(folder: Path | None) -> dict[str, Any]:
     dump = _ask(command, folder, "its configuration")
     general = {entry.get("name"): entry.get("value") for entry in dump}
     options = {"become": general.get("DEFAULT_BECOME")}
+    options["become_method"] = general.get("DEFAULT_BECOME_METHOD")
     options["connection"] = general.get("DEFAULT_TRANSPORT")
     for kind, plugin in (("CONNECTION_PLUGINS", "ssh"), ("BECOME_PLUGINS", "sudo")):
         for plugins in (found for entry in dump for found in entry.get(kind, ())):

@@ -7,9 +7,8 @@ import select
 import signal
 import subprocess
 import threading
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-
-from patchkit.targets.host import Host
 
 # How long a passphrase or a second factor may take. sshd's LoginGraceTime is usually shorter.
 PATIENCE = 600
@@ -19,38 +18,35 @@ _turn = threading.Lock()
 _interrupted = threading.Event()
 
 
-def start(host: Host) -> tuple[subprocess.Popen[bytes], bool]:
-    """Start the process that reaches `host`.
+def can_ask() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0):
+        return True
+    return bool(os.environ.get("SSH_ASKPASS"))
 
-    Also return whether it may prompt the user before its first output.
-    """
-    if (options := _interactive_options(host)) is None:
-        return _spawn(host, ()), False
+
+def options(settings: Mapping[str, str], timeout: int) -> tuple[str, ...] | None:
+    """The ssh options for a login with these `ssh -G` settings; None if it asks nothing."""
+    if not settings or "proxyjump" in settings or "proxycommand" in settings:
+        return _MARK  # A jump host's questions would count against ConnectTimeout.
+    if settings.get("batchmode") == "yes":
+        return None
+    return (*_MARK, f"-oConnectTimeout={timeout}")
+
+
+def in_turn(spawn: Callable[[], subprocess.Popen[bytes]]) -> subprocess.Popen[bytes]:
+    """Start ssh once the login before it has ended."""
     _turn.acquire()
     try:
         if _interrupted.is_set():
             raise KeyboardInterrupt
-        process = _spawn(host, options)
+        process = spawn()
         assert process.stdout
         output = os.dup(process.stdout.fileno())
     except BaseException:
         _turn.release()
         raise
     threading.Thread(target=_pass_turn, args=(process, output), daemon=True).start()
-    return process, True
-
-
-def _spawn(host: Host, options: tuple[str, ...]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        host.shell_command(*options),
-        cwd=host.start_in,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        bufsize=0,
-        # Ctrl-C must not reach a local agent. ssh needs the terminal for its questions.
-        start_new_session=host.is_local,
-    )
+    return process
 
 
 def _pass_turn(process: subprocess.Popen[bytes], output: int) -> None:
@@ -64,38 +60,3 @@ def _pass_turn(process: subprocess.Popen[bytes], output: int) -> None:
     finally:
         os.close(output)
         _turn.release()
-
-
-def _interactive_options(host: Host) -> tuple[str, ...] | None:
-    """The ssh options for a login that may ask the user something; None if it cannot."""
-    if not host.uses_ssh or not (os.environ.get("SSH_ASKPASS") or _has_terminal()):
-        return None
-    settings = _ssh_settings(host)
-    if not settings or "proxyjump" in settings or "proxycommand" in settings:
-        return _MARK  # A jump host's questions would count against ConnectTimeout.
-    if settings.get("batchmode") == "yes":
-        return None
-    return (*_MARK, f"-oConnectTimeout={host.timeout}")
-
-
-def _has_terminal() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0):
-        return True
-    return False
-
-
-def _ssh_settings(host: Host) -> dict[str, str]:
-    """What `ssh -G` prints. Empty if a replacement for ssh does not know that option."""
-    try:
-        output = subprocess.check_output(
-            host.shell_command("-G"),
-            cwd=host.start_in,
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            timeout=5,
-            start_new_session=True,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return {}
-    lines = output.decode(errors="replace").splitlines()
-    return dict(line.split(" ", 1) for line in lines if " " in line)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from patchkit.errors import PatchkitError
@@ -25,8 +26,6 @@ def each(
 
     if len(items) <= 1:
         return [attempt(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
-
     pool = ThreadPoolExecutor(at_once)
     try:
         return list(pool.map(attempt, items))

@@ -60,16 +60,6 @@ def _local_source(spec: str, python: str | None) -> SourcePackage:
     )
 
 
-def logging_in_early(workspace: Workspace, spec: str | None) -> AbstractContextManager[None]:
-    """If `spec` is a host, start logging in now, so that it overlaps other slow work."""
-    if spec is None or not _is_host(spec):
-        return nullcontext()
-    from patchkit.targets.config import find_host
-    from patchkit.targets.connection import dial_ahead
-
-    return dial_ahead(find_host(workspace, spec))
-
-
 def _is_host(spec: str) -> bool:
     if spec.lower().startswith("pypi:") or spec.lower().endswith(".whl"):
         return False

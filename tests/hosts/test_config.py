@@ -1,6 +1,10 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from patchkit.errors import BadInput
+from patchkit.remote.host_settings import KEYS
 from patchkit.targets.config import find_host, find_hosts, host_names
 from patchkit.targets.inventory import Inventory
 from patchkit.workspace import Workspace
@@ -49,8 +53,8 @@ def test_each_form_of_a_host(load, spec, ssh, python):
 
 
 def test_only_the_word_sh_is_run_on_a_host(load):
-    assert find_host(load(), "ct200").shell_command()[-3:] == ["--", "root@10.0.0.2", "sh"]
-    assert " ".join(find_host(load(), "box").shell_command()) == "docker exec -i box sudo -n -H sh"
+    assert find_host(load(), "ct200").target.command()[-3:] == ["--", "root@10.0.0.2", "sh"]
+    assert " ".join(find_host(load(), "box").target.command()) == "docker exec -i box sudo -n -H sh"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -132,3 +136,64 @@ def test_an_ansible_inventory_gives_hosts_groups_and_variables(load, tmp_path):
 def test_an_endless_value_is_a_mistake_like_any_other(load, text):
     with pytest.raises(BadInput, match=r"patchkit\.toml"):
         find_hosts(load(text), ["a"])
+
+
+GUARDED = """\
+[hosts.ct200]
+ssh = "root@gpu-box"
+python = "/opt/venv/bin/python"
+service = "sglang"
+require_gpu_receipt = true
+"""
+
+
+@pytest.fixture
+def aliases(load, tmp_path, monkeypatch):
+    """`ssh -G` reads this configuration, and connects nowhere."""
+    config = "Host gpu-box alias container\nHostName 127.0.0.2\nHost container\nPort 2222\n"
+    (tmp_path / "ssh_config").write_text(config)
+    monkeypatch.setenv("PATCHKIT_SSH", f"ssh -F {tmp_path}/ssh_config")
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *("CT200", "ops@ct200", "gpu-box", "root@gpu-box:/opt/venv/", "alias", "127.0.0.2"),
+        *("ssh://root@127.0.0.2:22", "alias:~/venv", "root@gpu-box:/opt/venv/bin/python3"),
+    ],
+)
+def test_a_host_keeps_its_settings_however_it_is_spelled(load, aliases, spec):
+    host = find_host(load(GUARDED), spec)
+    assert (host.name, host.service, host.require_gpu_receipt) == (spec, "sglang", True)
+    assert host.configured and spec.startswith(host.ssh)
+
+
+@pytest.mark.parametrize("spec", ["container", "alias:/opt/other", "ssh://gpu-box:2222", "/"])
+def test_another_machine_or_environment_takes_no_settings(load, aliases, spec):
+    host = find_host(load(GUARDED), spec)
+    assert (host.configured, host.service) == (False, None)
+
+
+def test_a_spelling_that_fits_two_hosts_is_refused(load, aliases):
+    workspace = load(GUARDED + GUARDED.replace("ct200", "ct201").replace("/opt/", "/srv/"))
+    with pytest.raises(BadInput, match="configured as ct200 and ct201"):
+        find_host(workspace, "alias")
+    assert find_host(workspace, "alias:/srv/venv").configured
+
+
+def test_a_local_host_is_known_by_any_path_to_it(load, tmp_path):
+    (tmp_path / "venv").mkdir()
+    (tmp_path / "link").symlink_to("venv")
+    text = f'[hosts.box]\nexec = ["env"]\npython = "{tmp_path}/venv/bin/python"\nprotect = true'
+    assert find_host(load(text), f"{tmp_path}/link").protect
+
+
+def test_a_url_is_not_taken_for_an_ssh_host(load):
+    with pytest.raises(BadInput, match="a URL is not a host"):
+        find_host(load(), "https://example.org/sglang.git")
+
+
+def test_the_manual_explains_every_key():
+    docs = Path(__file__).parents[2] / "docs"
+    rows = re.findall(r"(?m)^\| (`.*?) \|", (docs / "hosts.md").read_text())
+    assert set(KEYS) <= set(re.findall(r"`(\w+)`", " ".join(rows)))

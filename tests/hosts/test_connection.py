@@ -12,11 +12,11 @@ from patchkit.errors import BadInput, Refused, Unreachable
 from patchkit.remote import framing, shipping
 from patchkit.remote.redact import printable
 from patchkit.targets import bootstrap, reading
-from patchkit.targets.connection import connect, dial_ahead
+from patchkit.targets.connection import connect
 from patchkit.targets.host import Host
 from patchkit.workflows.pull import pull
 from tests.support.deploying import Service, configure, contents, find_python, mood
-from tests.support.ssh import make_venv, wait_until
+from tests.support.ssh import make_venv
 
 over_ssh = pytest.mark.ssh
 slow = pytest.mark.slow
@@ -79,17 +79,6 @@ def test_a_pull_that_fails_leaves_the_snapshot(toy, host):
     (empty.site / "sglang").mkdir()
     assert "left over" in toy("pull", "--from", "ct200:~/empty", status=2).stderr
     assert (toy.root / "snapshot/lock.toml").read_bytes() == lock
-
-
-@over_ssh
-@slow
-def test_a_login_that_was_started_ahead_is_the_one_that_is_used(host, venv):
-    ct200 = Host("ct200", "ct200")
-    with dial_ahead(ct200):
-        wait_until(host.logins)
-        with connect(ct200) as connection:
-            assert connection.python == str(venv.python)
-    assert host.logins() == 1
 
 
 @over_ssh

@@ -11,9 +11,10 @@ from typing import get_type_hints
 import pytest
 
 from patchkit.errors import BadInput
+from patchkit.remote.host_settings import KEYS, ROLE_KEYS
 from patchkit.targets.config import find_hosts
-from patchkit.targets.host import KEYS, Host
-from patchkit.targets.inventory import ROLE_KEYS, Inventory
+from patchkit.targets.host import Host
+from patchkit.targets.inventory import Inventory
 from patchkit.workspace import Workspace
 
 GUARDS = [key for key in KEYS if get_type_hints(Host).get(key) is bool]
@@ -46,7 +47,7 @@ def test_an_unknown_name_is_refused(name):
 
 def test_become_user_is_the_user_that_sudo_runs_as():
     def command(**variables):
-        return " ".join(host(**variables).shell_command()).partition(" -- a ")[2]
+        return " ".join(host(**variables).target.command()).partition(" -- a ")[2]
 
     assert command(ansible_become="y", ansible_become_user="sg") == "sudo -n -H -u sg sh"
     assert command(ansible_become=True) == "sudo -n -H sh"
@@ -142,7 +143,7 @@ def test_ssh_ends_up_with_the_settings_that_ansible_gives_it(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path / "below")
     hosts = find_hosts(Workspace(tmp_path), ["gpu"])
     for found, call in zip(hosts, calls, strict=True):
-        assert settings(found.shell_command()[1:], found.start_in) == settings(call, tmp_path)
+        assert settings(found.target.command()[1:], found.start_in) == settings(call, tmp_path)
         assert found.sudo == (f"-u {found.sudo_user} " in call[-1])
     assert [found.sudo and found.sudo_user for found in hosts] == [
         "sglang",
@@ -164,7 +165,7 @@ def test_the_role_refuses_what_it_does_not_understand_and_takes_every_key(toy, l
         "guarded": dict.fromkeys(names, "")
         | dict.fromkeys((f"patchkit_{key}" for key in (*GUARDS, *ROLE_KEYS)), False)
         | {"patchkit_health_timeout": 1, "patchkit_stay_up": 1, "patchkit_env": {}}
-        | {"patchkit_flags": [], "patchkit_require_gpu_receipt": "y"},
+        | {"patchkit_flags": [], "patchkit_timeout": 1, "patchkit_require_gpu_receipt": "y"},
     }
     for variables in hosts.values():
         variables["patchkit_python"] = str(local.python)
@@ -195,3 +196,39 @@ def test_an_inventory_with_deep_groups_or_a_broken_file_gives_no_traceback(patch
     assert [found.name for found in find_hosts(patchkit.workspace, ["g0"])] == ["box"]
     (folder / "guards").write_text("[g0:vars\npatchkit_protect=true\n")
     assert "cannot read the inventory" in patchkit("status", "g0", status=2).stderr
+
+
+def test_ansibles_way_in_is_followed_or_refused(monkeypatch):
+    monkeypatch.delenv("PATCHKIT_SSH", raising=False)
+    assert host(ansible_ssh_executable="/opt/gateway").target.command()[0] == "/opt/gateway"
+    assert host(ansible_become=True, ansible_become_method="ansible.builtin.sudo").sudo
+    with pytest.raises(BadInput, match="by doas"):
+        host(ansible_become=True, ansible_become_method="doas")
+    assert not host(ansible_become=True, ansible_become_method="su", patchkit_sudo=False).sudo
+
+
+@pytest.mark.slow
+def test_the_role_logs_no_token_on_the_host_or_in_the_play(toy, local):
+    """Ansible writes a module's arguments to the host's syslog, and with -vvv prints them."""
+    toy("bundle", toy.root / "roles/patchkit")
+    (toy.root / "lib").mkdir()
+    (toy.root / "lib/sitecustomize.py").write_text(
+        "import syslog\n"
+        f"syslog.syslog = lambda *said: print(*said, file=open('{toy.root}/syslog', 'a'))\n"
+    )
+    variables = {"ansible_connection": "local", "ansible_python_interpreter": sys.executable}
+    variables |= {"patchkit_python": str(local.python), "patchkit_env": {"HF_TOKEN": "hunter2"}}
+    (toy.root / "hosts.json").write_text(json.dumps({"all": {"hosts": {"box": variables}}}))
+    (toy.root / "play.yml").write_text("- {hosts: all, gather_facts: no, roles: [patchkit]}")
+    playbook = Path(sys.executable).with_name("ansible-playbook")
+    env = {"ANSIBLE_REMOTE_TMP": str(toy.root / "tmp"), "PYTHONPATH": str(toy.root / "lib")}
+    said = subprocess.check_output(
+        [playbook, "-vvv", "-i", "hosts.json", "play.yml"],
+        cwd=toy.root,
+        env=os.environ | env | {"LC_ALL": "C.UTF-8"},
+        input="",
+        text=True,
+    )
+    logged = (toy.root / "syslog").read_text()
+    assert "changed=1" in said and "Invoked with" in logged
+    assert "hunter2" not in said + logged

@@ -1,4 +1,4 @@
-"""The entry point of a bundle: push's options on standard input, one line of JSON out."""
+"""The entry point of a bundle: Ansible's variables on standard input, one line of JSON out."""
 
 from __future__ import annotations
 
@@ -13,8 +13,14 @@ from patchkit.remote.deploy import operations, recovery
 from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.messages import DeployRequest, for_host
 from patchkit.remote.errors import as_error
-from patchkit.remote.redact import printable
-from patchkit.remote.service.settings import flags_problem
+from patchkit.remote.host_settings import (
+    TRANSPORT_KEYS,
+    BadSetting,
+    HostSettings,
+    from_ansible,
+    read_settings,
+)
+from patchkit.remote.redact import mask_known, printable
 from patchkit.remote.session import Session
 from patchkit.remote.values import parse
 
@@ -23,13 +29,34 @@ DOCUMENT = "bundle.json"
 CONTENTS = "contents/"
 
 
+def _request(given: dict[str, Any]) -> DeployRequest:
+    try:
+        keys = from_ansible(given["variables"])
+        force, always_restart = keys.pop("force", False), keys.pop("always_restart", False)
+        own = {key: value for key, value in keys.items() if key not in TRANSPORT_KEYS}
+        host = HostSettings(given["name"], **read_settings(own))
+        service = host.service_settings()
+        if always_restart and not service:
+            raise BadSetting("needs something to restart", "add `service`.", "always_restart")
+    except BadSetting as bad:
+        name = bad.key if bad.key.lower().startswith("patchkit") else f"patchkit_{bad.key}"
+        raise BadInput(f"{name} {bad.problem}", bad.hint) from None
+    return DeployRequest(
+        by=given["by"],
+        services=(service,) if service else (),
+        restart=bool(always_restart) or None,
+        force=bool(force),
+        dry_run=given["dry_run"],
+        require_gpu_receipt=host.require_gpu_receipt,
+        protect=host.protect,
+        env=host.env,
+    )
+
+
 def _push(
     session: Session, document: dict[str, Any], contents: dict[str, bytes], given: dict[str, Any]
 ) -> dict[str, Any]:
-    request = parse(DeployRequest, given)
-    for service in request.services:
-        if problem := flags_problem(service.flags):
-            raise BadInput(f"patchkit_flags {problem}", "write each flag and value as one item.")
+    request = _request(given)
     release = parse(Release, document["release"])
     result = operations.push(session, release, contents, document["manifest"], request)
     return for_host(result, next(iter(request.services), None))
@@ -39,7 +66,7 @@ def main() -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)
     request = json.load(sys.stdin)
     session = Session(lambda kind, value: None)
-    session.name = request.pop("name")
+    session.name = request["name"]
     result: dict[str, Any]
     try:
         with zipfile.ZipFile(sys.argv[0]) as archive:
@@ -52,4 +79,5 @@ def main() -> None:
     except Exception as error:
         failure = as_error(error)
         result = {"outcome": "failed", "error": printable(failure.message), "hint": failure.hint}
-    print("", json.dumps({**result, "warnings": list(map(printable, session.warnings))}), sep="\n")
+    result["warnings"] = list(map(printable, session.warnings))
+    print("", mask_known(json.dumps(result)), sep="\n")
