@@ -22,7 +22,7 @@ from patchkit.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
 WORK = ROOT / ".mypy_cache" / "series"
-OURS = re.compile(r"srt/speculative/ddtree.*\.py")
+OURS = re.compile(r"srt/speculative/(ddtree|fixes/).*\.py")
 # Base classes and re-exports that the imported modules need. Following every import of theirs
 # would take minutes.
 ALSO_READ = (

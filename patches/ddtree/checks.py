@@ -58,13 +58,6 @@ def check_requests_are_validated(tree: Tree) -> Iterator[str]:
     yield from _holds(admit, "validate_ddtree_request(req, ...)")
 
 
-def check_the_tree_inputs_are_offered_by_dflash_info(tree: Tree) -> Iterator[str]:
-    path = f"{SPECULATIVE}dflash_info.py"
-    for name in ("DDTreeDraftInput", "DDTreeVerifyInput"):
-        if not tree.has(name, file=path):
-            yield f"{path}:1: {name} cannot be imported from here"
-
-
 def check_ddtree_utils_needs_only_the_kernels(tree: Tree) -> Iterator[str]:
     utils = tree.module(f"{SPECULATIVE}ddtree_utils.py")
     for node in ast.walk(utils.node):

@@ -7,9 +7,14 @@ from __future__ import annotations
 
 import ast
 import difflib
-from typing import TYPE_CHECKING, cast
+import itertools
+import textwrap
+from typing import cast
 
-from patchkit.codemods import patterns
+import libcst as cst
+
+from patchkit.codemods import layout, patterns
+from patchkit.codemods.render import OLD, render_expression, render_statements, transformed
 from patchkit.codemods.source import (
     DefinitionNode,
     FunctionNode,
@@ -19,12 +24,11 @@ from patchkit.codemods.source import (
     first_line,
     last_line,
     parse,
+    span,
 )
 from patchkit.errors import DoesNotFit
 from patchkit.files import File, Overlay
-
-if TYPE_CHECKING:
-    import libcst as cst
+from patchkit.remote.text import decode
 
 # Below these, an expression of any precedence stands without parentheses.
 _DELIMITED = (ast.stmt, ast.keyword, ast.List, ast.Set, ast.Tuple, ast.Dict)
@@ -59,7 +63,7 @@ class Scope:
     @property
     def code(self) -> str:
         if isinstance(node := self.node, ast.Module):
-            return b"".join(self._source.lines).decode(errors="replace")
+            return decode(self._file.data, errors="replace")
         return self._source.text_of(node)
 
     def count(self, pattern: str) -> int:
@@ -78,26 +82,23 @@ class Scope:
 
     def replace_statement(self, pattern: str, code: str, *, count: int = 1) -> None:
         """Put `code` in the statement's place. A line `__old__` in it is that statement."""
-        from patchkit.codemods.render import OLD, render_statements
-
         for node in self._statements(pattern, count):
-            source = self._source
-            indent, old = source.indent_of(node), source.text_of(node)
-            text = render_statements(code, indent, source.newline, old)
-            if OLD in code and source.has_around(node, text):
-                raise DoesNotFit(f"{self} already has the new code around line {node.lineno}")
-            self._splice((first_line(node), 0), (last_line(node) + 1, 0), text)
+            self._replace_lines(node, code)
 
-    def replace(self, pattern: str, code: str, *, count: int = 1) -> None:
-        """Put the expression `code` in place of an expression. `__old__` in it is that one."""
-        from patchkit.codemods.render import render_expression
+    def replace(
+        self, pattern: str, code: str, *, count: int = 1, inside: str | None = None
+    ) -> None:
+        """Put the expression `code` in place of an expression. `__old__` in it is that one.
 
+        With `inside`, only matches within the one match of that pattern count.
+        """
         wanted = patterns.parse_pattern(pattern)
         if isinstance(wanted, ast.stmt):
             raise DoesNotFit(
                 f"`{pattern}` is a statement, not an expression: use replace_statement"
             )
-        source, nodes = self._source, self._exactly(wanted, count)
+        root = self._exactly(patterns.parse_pattern(inside), 1)[0] if inside else None
+        source, nodes = self._source, self._exactly(wanted, count, root)
         parents = {
             child: parent
             for parent in ast.walk(self.node)
@@ -106,7 +107,7 @@ class Scope:
         for node in nodes:
             parent = parents[node]
             call = parent if isinstance(parent, ast.Call) and node in parent.args else None
-            start, end = (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0)
+            start, end = span(node)
             text = render_expression(
                 code,
                 source.between(start, end),
@@ -119,6 +120,11 @@ class Scope:
             elif source.between((start[0], 0), start)[-1:].isalnum():
                 text = f" {text}"  # As in `return(a, b)`.
             self._splice(start, end, text)
+
+    def add_item(self, pattern: str, code: str) -> None:
+        """Add a last item to a tuple, list or set, or a last argument to a call."""
+        (node,) = self._exactly(patterns.parse_pattern(pattern), 1)
+        self._splice(*span(node), layout.with_item(self._source, node, code.strip()))
 
     def append(self, code: str) -> None:
         """Put `code` at the end of the body."""
@@ -143,10 +149,33 @@ class Scope:
         else:
             self._insert(first_line(module.body[0]) if module.body else 1, code, "")
 
+    def import_from(self, module: str, *names: str, typing_only: bool = False) -> None:
+        """Import `names` in this scope's file, where isort would put them.
+
+        `typing_only` puts them in the file's `if TYPE_CHECKING:`.
+        """
+        siblings = layout.imports_from_same_package(self._source.module, module, typing_only)
+        same = next((node for node in siblings if node.module == module), None)
+        known = {ast.unparse(alias) for alias in same.names} if same else set()
+        if known.issuperset(names):
+            return
+        indent = self._source.indent_of(siblings[0]) if siblings else ""
+        code = layout.import_statement(module, known.union(names), len(indent))
+        earlier = [node for node in siblings if (node.module or "") < module]
+        if same:
+            self._replace_lines(same, code)
+        elif earlier:
+            self._insert(last_line(self._require_own_lines(earlier[-1])) + 1, code, indent)
+        elif siblings:
+            self._insert(self._top_of(self._require_own_lines(siblings[0])), code, indent)
+        elif typing_only:
+            package = module.partition(".")[0]
+            raise DoesNotFit(f"{self.path} imports nothing from {package} under TYPE_CHECKING")
+        else:
+            self.add_import(code)
+
     def transform(self, transformer: cst.CSTTransformer) -> None:
         """Run a libcst transformer over this scope alone. It must change something."""
-        from patchkit.codemods.render import transformed
-
         source, node = self._source, self.node
         if isinstance(node, ast.Module):
             start, end = (1, 0), (len(source.lines) + 1, 0)
@@ -173,21 +202,27 @@ class Scope:
         parse(self.path, data)  # An edit that breaks the syntax fails here, not at launch.
         self._files.put(self.path, File(data, self._file.executable))
 
-    def _insert(self, line: int, code: str, indent: str, gap: int = 0) -> None:
-        from patchkit.codemods.render import render_statements
+    def _replace_lines(self, node: ast.stmt, code: str) -> None:
+        source = self._source
+        indent, old = source.indent_of(self._require_own_lines(node)), source.text_of(node)
+        text = render_statements(code, indent, source.newline, old)
+        if OLD in code and source.has_around(node, text):
+            raise DoesNotFit(f"{self} already has the new code around line {node.lineno}")
+        self._splice((first_line(node), 0), (last_line(node) + 1, 0), text)
 
+    def _insert(self, line: int, code: str, indent: str, gap: int = 0) -> None:
         source = self._source
         text = render_statements(code, indent, source.newline)
         if source.has_beside(line, text):  # Upstream has taken the change: never repeat it.
             raise DoesNotFit(f"{self} already has `{text.strip().splitlines()[0]}` at that place")
         self._splice((line, 0), (line, 0), source.newline * gap + text)
 
-    def _insert_below(self, node: ast.stmt, code: str) -> None:
+    def _insert_below(self, node: ast.stmt, code: str, gap: int = 0) -> None:
         self._require_own_lines(node)
         indent = self._source.indent_of(node)
         opens_definition = code.lstrip().startswith(("def ", "async def ", "class ", "@"))
         spaced = opens_definition or isinstance(node, DefinitionNode)
-        self._insert(last_line(node) + 1, code, indent, (1 if indent else 2) if spaced else 0)
+        self._insert(last_line(node) + 1, code, indent, (1 if indent else 2) if spaced else gap)
 
     def _top_of(self, node: ast.stmt) -> int:
         line, comment = first_line(node), f"{self._source.indent_of(node)}#".encode()
@@ -196,9 +231,11 @@ class Scope:
         return line
 
     @deep_recursion()
-    def _exactly(self, wanted: ast.AST, count: int) -> list[ast.stmt | ast.expr]:
+    def _exactly(
+        self, wanted: ast.AST, count: int, root: ast.AST | None = None
+    ) -> list[ast.stmt | ast.expr]:
         """The matches, last first, so that editing one does not move those still to be edited."""
-        nodes = patterns.find_all(self.node, wanted)
+        nodes = patterns.find_all(root or self.node, wanted)
         text = " ".join(ast.unparse(wanted).split())
         if len(nodes) != count:
             problem = f"`{text}` matches {len(nodes)} times in {self}, not {count}"
@@ -242,12 +279,21 @@ class Function(Scope):
     def node(self) -> FunctionNode:
         return cast(FunctionNode, super().node)
 
-    def prepend(self, code: str) -> None:
-        """Put `code` at the start of the body, below the docstring."""
+    def prepend(self, code: str, *, below_imports: bool = False) -> None:
+        """Put `code` at the start of the body, below the docstring.
+
+        `below_imports` also leaves the imports and comments that open the body above it.
+        """
         node = self.node
+        body = node.body[ast.get_docstring(node) is not None :]
+        rest = [one for one in body if not isinstance(one, ast.Import | ast.ImportFrom)]
+        if below_imports and rest:
+            return self._replace_lines(rest[0], f"{textwrap.dedent(code).rstrip()}\n{OLD}")
+        if below_imports:
+            return self.append(code)
         first = self._require_own_lines(node.body[0])
         line = self._top_of(first) if ast.get_docstring(node) is None else last_line(first) + 1
-        self._insert(line, code, self._source.indent_of(first))
+        return self._insert(line, code, self._source.indent_of(first))
 
     def add_decorator(self, code: str) -> None:
         """Decorate the function with the expression `code`, below its other decorators."""
@@ -267,17 +313,22 @@ class Class(Scope):
         fields = [node for node in self.node.body if assigned_names(node)]
         self._add(code, after, (fields or self.node.body)[-1])
 
+    def add_attribute(self, code: str) -> None:
+        """Add class attributes as a paragraph of their own, above the first method if possible."""
+        above = list(itertools.takewhile(lambda n: not isinstance(n, FunctionNode), self.node.body))
+        self._add(code, None, above[-1] if above else self.node.body[0], gap=1)
+
     def add_method(self, code: str, *, after: str | None = None) -> None:
         """Add methods, below the member `after` or else at the end."""
         self._add(code, after, self.node.body[-1])
 
-    def _add(self, code: str, after: str | None, default: ast.stmt) -> None:
+    def _add(self, code: str, after: str | None, default: ast.stmt, gap: int = 0) -> None:
         members = self._members()
         if after is not None and after not in members:
             close = ", ".join(difflib.get_close_matches(after, members)) or "none"
             raise DoesNotFit(f"no member {after} in {self}; nearest: {close}")
         before = [name for node in self.node.body for name in _names_of(node)]
-        self._insert_below(default if after is None else members[after], code)
+        self._insert_below(default if after is None else members[after], code, gap)
         now = [name for node in self.node.body for name in _names_of(node)]
         for name in members:
             if now.count(name) > before.count(name):

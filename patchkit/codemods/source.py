@@ -16,6 +16,7 @@ from patchkit.errors import DoesNotFit
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 DefinitionNode = FunctionNode | ast.ClassDef
+Located = ast.stmt | ast.expr | ast.keyword
 Place = tuple[int, int]  # A line, from 1, and a column in bytes, from 0.
 # The fields through which a statement holds other statements.
 BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
@@ -59,7 +60,7 @@ class Source:
         """Classes, functions and assigned names outside functions, by dotted name."""
         return list(_symbols(self.module, "", assignments=True))
 
-    def indent_of(self, node: ast.stmt | ast.expr) -> str:
+    def indent_of(self, node: Located) -> str:
         line = self.lines[node.lineno - 1]
         return line[: len(line) - len(line.lstrip(b" \t"))].decode()
 
@@ -124,8 +125,12 @@ def first_line(node: ast.stmt) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
-def last_line(node: ast.stmt | ast.expr) -> int:
+def last_line(node: Located) -> int:
     return node.end_lineno or node.lineno
+
+
+def span(node: Located) -> tuple[Place, Place]:
+    return (node.lineno, node.col_offset), (last_line(node), node.end_col_offset or 0)
 
 
 def assigned_names(node: ast.AST) -> list[str]:

@@ -13,6 +13,7 @@ from patchkit.codemods.source import DefinitionNode, FunctionNode, parse
 from patchkit.errors import DoesNotFit
 from patchkit.file_cache import FileCache
 from patchkit.files import Files, Overlay
+from patchkit.remote.text import decode
 
 S = TypeVar("S", bound=Scope)
 
@@ -65,7 +66,7 @@ class Tree:
             raise DoesNotFit(
                 f"no file {path}" + (f"; nearest: {', '.join(close)}" if close else "")
             )
-        return file.data.decode("utf-8-sig", errors="replace")
+        return decode(file.data, errors="replace")
 
     def search(self, text: str, *, file: str | None = None) -> list[str]:
         """The paths of the Python files that hold `text`."""

@@ -100,8 +100,10 @@ def read_series(folder: Path) -> Series:
             f"{table.path} is empty", f"restore it, or start it with `format = {FORMAT}`."
         )
     table.check_format(FORMAT)
-    table.allow("format", "description", "requires", "tested", "enabled_by", "step")
-    steps = tuple(_step(entry) for entry in _uniquely_named(table.tables("step")))
+    table.allow("format", "description", "requires", "tested", "enabled_by", "condition", "step")
+    definitions = table.table("condition")
+    named = {name: _condition(definitions, name) for name in definitions.values}
+    steps = tuple(_step(entry, named) for entry in _uniquely_named(table.tables("step")))
     description = table.optional("description", str) or ""
     requires, tested = table.strings("requires"), table.strings("tested")
     enabled_by = table.optional("enabled_by", str)
@@ -126,7 +128,7 @@ def _uniquely_named(tables: list[Table]) -> list[Table]:
     return tables
 
 
-def _step(table: Table) -> Step:
+def _step(table: Table, named: dict[str, Condition]) -> Step:
     table.allow("name", "why", "until", "when", "unless", "variant", *_KINDS)
     name, why = table.required("name", str), table.required("why", str)
     if variants := _uniquely_named(table.tables("variant")):
@@ -137,17 +139,17 @@ def _step(table: Table) -> Step:
                     "cannot be given together with variants",
                     "make it a [[step.variant]] too.",
                 )
-        actions = tuple(_variant(variant) for variant in variants)
+        actions = tuple(_variant(variant, named) for variant in variants)
     else:
         actions = (_action(table),)
     until = table.optional("until", str)
-    return Step(name, why, actions, until, _condition(table, "when"), _condition(table, "unless"))
+    return Step(name, why, actions, until, *_gates(table, named))
 
 
-def _variant(table: Table) -> Action:
+def _variant(table: Table, named: dict[str, Condition]) -> Action:
     table.allow("name", "when", "unless", *_KINDS)
     name = table.required("name", str)
-    return _action(table, name, _condition(table, "when"), _condition(table, "unless"))
+    return _action(table, name, *_gates(table, named))
 
 
 def _action(
@@ -191,9 +193,22 @@ def _source(table: Table, key: str, *, folder_too: bool = False) -> Path:
     return path
 
 
-def _condition(table: Table, key: str) -> Condition | None:
-    if key not in table:
-        return None
+def _gates(table: Table, named: dict[str, Condition]) -> tuple[Condition | None, Condition | None]:
+    """The `when` and the `unless`, each written out or named."""
+
+    def read(key: str) -> Condition | None:
+        if not isinstance(name := table.values.get(key), str):
+            return _condition(table, key) if key in table else None
+        if name not in named:
+            close = tomlfile.nearest(name, named)
+            hint = f"did you mean {close}?" if close else "define it under [condition]."
+            raise table.error(key, f"names the condition {name!r}, and there is none", hint)
+        return named[name]
+
+    return read("when"), read("unless")
+
+
+def _condition(table: Table, key: str) -> Condition:
     keys = ("symbol", "file", "text")
     inner = table.table(key).allow(*keys)
     if not any(values := [inner.optional(name, str) for name in keys]):

@@ -1,3 +1,5 @@
+import textwrap
+
 import libcst as cst
 import pytest
 
@@ -185,3 +187,99 @@ def test_the_same_line_in_another_block_is_no_repeat():
         before="def f():\n    if x:\n        a()\n    b()\n",
         after="def f():\n    if x:\n        a()\n        b()\n    b()\n",
     )
+
+
+@pytest.mark.parametrize(
+    ("before", "pattern", "item", "after"),
+    [
+        ("x = (1, 2)", "(..., 2)", "3", "x = (1, 2, 3)"),
+        ("x = (1, (2))", "(..., 2)", "3", "x = (1, (2), 3)"),
+        ("x = 1, 2", "(..., 2)", "3", "x = 1, 2, 3"),
+        ("x = []", "[]", "3", "x = [3]"),
+        ("x = {\n    1,\n    2,\n}", "{1, ...}", "3", "x = {\n    1,\n    2,\n    3,\n}"),
+        ("x = [\n    1,\n]", "[1]", "3", "x = [\n    1,\n    3,\n]"),
+        (
+            "x = [\n    1,  # A.\n    2,  # B.\n]",
+            "[1, 2]",
+            "3",
+            "x = [\n    1,  # A.\n    2,  # B.\n    3,\n]",
+        ),
+        ("f(\n    a,\n    b=1,\n)", "f(...)", "c=2", "f(\n    a,\n    b=1,\n    c=2,\n)"),
+        ("f(\n    a, b\n)", "f(...)", "c=2", "f(\n    a, b, c=2\n)"),
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_an_item_is_added_once_and_laid_out_as_the_others(before, pattern, item, after, newline):
+    def inside_a_function(code):
+        return f"def g():\n{textwrap.indent(code, '    ')}\n".replace("\n", newline)
+
+    tree = Tree(MemoryFiles({"a.py": File(inside_a_function(before).encode())}))
+    tree.find_function("g").add_item(pattern, item)
+    assert tree.read("a.py") == inside_a_function(after)
+    with pytest.raises(DoesNotFit, match="already has"):
+        tree.find_function("g").add_item(after.removeprefix("x = "), item)
+
+
+@pytest.mark.parametrize("code", ["1, (2)", "f(x for x in y)", "x.y"])
+def test_an_item_that_would_change_the_others_does_not_fit(code):
+    with pytest.raises(DoesNotFit, match="line 1"):
+        sample_tree(f"a = {code}\n").module("sample.py").add_item(code, "3")
+
+
+IMPORTS = """
+    import os
+    from typing import TYPE_CHECKING, Optional
+
+    from pkg.b import b
+    from pkg.d import d
+
+    if TYPE_CHECKING:
+        from pkg.b import B
+
+    def f():
+        from pkg.b import b
+"""
+
+
+@pytest.mark.parametrize(
+    ("names", "typing_only", "old", "new"),
+    [
+        (("pkg.a", "a"), False, "from pkg.b", "from pkg.a import a\n    from pkg.b"),
+        (("pkg.c", "c", "C"), False, "from pkg.d", "from pkg.c import C, c\n    from pkg.d"),
+        (("pkg.b", "a", "b"), False, "import b", "import a, b"),
+        (("pkg.b", "b"), False, "", ""),
+        (("typing", "Callable"), False, "Optional", "Callable, Optional"),
+        (("pkg.c", "C"), True, "import B", "import B\n        from pkg.c import C"),
+        (
+            ("pkg.d", "x" * 70),
+            False,
+            "import d",
+            f"import (\n        d,\n        {'x' * 70},\n    )",
+        ),
+        (("other", "e"), False, "import d", "import d\n    from other import e"),
+    ],
+)
+def test_an_import_lands_where_isort_would_put_it(names, typing_only, old, new):
+    assert_codemod(
+        lambda tree: tree.find_function("f").import_from(*names, typing_only=typing_only),
+        before=IMPORTS,
+        after=IMPORTS.replace(old, new, 1),
+    )
+
+
+def test_a_replacement_can_be_kept_inside_one_call():
+    assert_codemod(
+        lambda tree: tree.find_function("f").replace("n", "n + 1", inside="g(...)"),
+        before="def f(n):\n    return h(n), g(size=n)\n",
+        after="def f(n):\n    return h(n), g(size=n + 1)\n",
+    )
+
+
+def test_an_attribute_stands_apart_and_code_can_go_below_a_functions_imports():
+    def codemod(tree):
+        tree.find_class("A").add_attribute("z = 2")
+        tree.find_function("A.f").prepend("a()", below_imports=True)
+
+    before = "class A:\n    x = 1\n\n    def f():\n        import os\n\n        b()\n\n    y = 1\n"
+    after = before.replace("x = 1", "x = 1\n\n    z = 2").replace("b()", "a()\n        b()")
+    assert_codemod(codemod, before=before, after=after)

@@ -22,6 +22,9 @@ STEP = '[[step]]\nname = "a"\nwhy = "b"\n'
         (STEP + 'files = {"sglang/srt/x" = "x.diff"}', "starts with sglang/"),
         (STEP + 'diff = "x.diff"\nwhen = {file = "python/sglang/x.py"}', "starts with python/"),
         (STEP + 'diff = "x.diff"\nwhen = {file = "srt/"}', "names a folder"),
+        (STEP + 'diff = "x.diff"\nwhen = "old"', "names the condition 'old', and there is none"),
+        ('[condition]\nold = "srt/x.py"', "`condition.old` must be a table"),
+        ('[condition]\nold = {fil = "x"}', "did you mean `file`"),
         (2 * (STEP + 'diff = "x.diff"\n'), "repeats 'a'"),
         ('tested = "0.5.11"', "must be a list of strings"),
         ('[step]\nname = "a"', "must be a list of tables"),
@@ -64,6 +67,17 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, encoding, newl
     clean = find(Workspace(tmp_path), "toy")
     manifest.write_bytes(manifest.read_text().replace("\n", newline).encode(encoding))
     assert find(Workspace(tmp_path), "toy") == clean
+
+
+def test_a_named_condition_is_the_one_written_out(tmp_path):
+    steps = STEP + 'when = IT\n[[step.variant]]\nname = "v"\ndiff = "x.diff"\nunless = IT\n'
+    condition = '{ symbol = "A", text = "b" }'
+    folder = small.series(tmp_path, "toy", steps.replace("IT", condition), {"x.diff": ""})
+    written_out = find(Workspace(tmp_path), "toy")
+    named = f"[condition]\nold = {condition}\n" + steps.replace("IT", '"old"')
+    (folder / "series.toml").write_text(named)
+    assert find(Workspace(tmp_path), "toy") == written_out
+    assert written_out.steps[0].when.symbol == written_out.steps[0].actions[0].unless.symbol == "A"
 
 
 def test_a_series_comes_after_those_that_it_requires(tmp_path):

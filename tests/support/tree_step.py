@@ -22,7 +22,7 @@ def common(name):
     """`ddtree_utils`, or a module of the ddtree package, with the kernels inside that package."""
     if _PACKAGE not in sys.modules:
         package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
-        package.__path__ = [str(FILES)]
+        package.__path__ = [str(FILES), str(ROOT / "patches/sglang-fixes/files")]
         importlib.import_module(f"{_PACKAGE}.ddtree").__path__.append(str(FILES / "own_sampling"))
         sys.modules[f"{_PACKAGE}.ddtree.kernels"] = importlib.import_module("kernels")
         for module in pkgutil.iter_modules([str(ROOT / "kernels")]):

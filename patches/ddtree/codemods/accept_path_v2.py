@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import batch_parameter
+from .names import batch_parameter
 
 ACCEPT = """
 if self.verifies_trees:

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 
 def apply(tree: Tree) -> None:
@@ -16,4 +16,4 @@ def apply(tree: Tree) -> None:
         handler.replace(by_name, f'{args}.speculative_algorithm in ("DFLASH", "DDTREE")')
     handler.prepend(f"prepare_ddtree_args({args})")
     handler.append(f"resolve_ddtree_args({args})")
-    add_sorted_import(tree, handler, f"{PACKAGE}.args", "prepare_ddtree_args, resolve_ddtree_args")
+    handler.import_from(f"{PACKAGE}.args", "prepare_ddtree_args", "resolve_ddtree_args")

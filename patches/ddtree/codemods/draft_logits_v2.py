@@ -2,8 +2,6 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_field
-
 FIELD = """
 # DDTree only: [rows, padded vocabulary shard]. Batches that fit keep logits here.
 kept_logits: Optional[torch.Tensor] = None
@@ -19,4 +17,4 @@ logits = torch.matmul(hs, self.weight[: self.num_org].T, out=kept)
 def apply(tree: Tree) -> None:
     head = tree.find_class("_DflashDraftSampler", file="*/dflash_worker_v2.py")
     head.replace_statement("logits = torch.matmul(hs, self.weight[: self.num_org].T)", KEEP)
-    add_field(head, FIELD)
+    head.add_attribute(FIELD)

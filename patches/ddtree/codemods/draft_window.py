@@ -2,9 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_item
-
 
 def apply(tree: Tree) -> None:
     handler = tree.find_function("handle_speculative_decoding")
-    add_item(tree, handler, after='"DFLASH"', item='"DDTREE"', at_end=True)
+    handler.add_item('(..., "DFLASH")', '"DDTREE"')

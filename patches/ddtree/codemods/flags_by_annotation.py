@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 FLAGS = (
     ("budget", "int", "BUDGET_HELP", "63"),
@@ -25,4 +25,4 @@ def add_fields(tree: Tree, *metadata: str) -> None:
         code += f"speculative_ddtree_{name}: A[\n{items}] = {default}\n"
     fields = tree.find_module("*.speculative_dflash_block_size", file="srt/*arg*")
     fields.insert_after("speculative_dflash_block_size: A[...] = None", code)
-    add_sorted_import(tree, fields, PACKAGE, "flags as ddtree_flags")
+    fields.import_from(PACKAGE, "flags as ddtree_flags")

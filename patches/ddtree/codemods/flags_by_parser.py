@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 FIELDS = """
 speculative_ddtree_budget: int = 63
@@ -55,7 +55,7 @@ def apply(tree: Tree) -> None:
     server_args = tree.find_class(
         "ServerArgs", containing="speculative_dflash_block_size: ... = ..."
     )
-    add_sorted_import(tree, server_args, PACKAGE, "flags as ddtree_flags")
+    server_args.import_from(PACKAGE, "flags as ddtree_flags")
     server_args.add_member(FIELDS, after="speculative_dflash_block_size")
     server_args.insert_after(
         'parser.add_argument("--speculative-dflash-block-size", ...)', ARGUMENTS

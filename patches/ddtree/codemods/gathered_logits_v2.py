@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE
+from .names import PACKAGE
 
 
 def apply(tree: Tree) -> None:

@@ -2,9 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_item
-
 
 def apply(tree: Tree) -> None:
     relay = tree.find_function("spec_need_hidden_states")
-    add_item(tree, relay, after='"DFLASH"', item='"DDTREE"')
+    relay.add_item('(..., "DFLASH", ...)', '"DDTREE"')

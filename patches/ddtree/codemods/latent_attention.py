@@ -2,8 +2,6 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_sorted_import
-
 CONTEXT = "srt/model_executor/forward_context.py"
 CHOICE = """
 if {backend}.needs_tree_mask:
@@ -21,7 +19,7 @@ def apply(tree: Tree) -> None:
     elif tree.exists(CONTEXT):
         backend = "get_attn_backend()"
         module = "sglang.srt.model_executor.forward_context"
-        add_sorted_import(tree, dispatch, module, "get_attn_backend")
+        dispatch.import_from(module, "get_attn_backend")
     else:
         backend = "forward_batch.attn_backend"
     chosen = "self.current_attention_backend = attention_backend"

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 ROWS = """
 if self.spec_algorithm.is_ddtree():
@@ -13,4 +13,4 @@ if self.spec_algorithm.is_ddtree():
 def apply(tree: Tree) -> None:
     rows = tree.find_function("ModelRunner.max_decode_logits_rows")
     rows.prepend(ROWS)
-    add_sorted_import(tree, rows, f"{PACKAGE}.memory", "logits_rows")
+    rows.import_from(f"{PACKAGE}.memory", "logits_rows")

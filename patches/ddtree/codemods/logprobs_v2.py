@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_sorted_import, batch_parameter
+from .names import batch_parameter
 
 LOGPROBS = """
 if {batch}.return_logprob:
@@ -18,6 +18,4 @@ def apply(tree: Tree) -> None:
     forward.replace("getattr(..., 'return_logprob', False)", "__old__ and not self.verifies_trees")
     forward.insert_before("if new_seq_lens is None: ...", LOGPROBS.format(batch=batch))
     module = tree.find_function("compute_spec_v2_logprobs").path.removesuffix(".py")
-    add_sorted_import(
-        tree, forward, f"sglang.{module.replace('/', '.')}", "compute_spec_v2_logprobs"
-    )
+    forward.import_from(f"sglang.{module.replace('/', '.')}", "compute_spec_v2_logprobs")

@@ -2,9 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_item
-
 
 def apply(tree: Tree) -> None:
     check = tree.find_function("check_lora_speculative_compatibility", file="*/lora_hook.py")
-    add_item(tree, check, after='"DFLASH"', item='"DDTREE"')
+    check.add_item('(..., "DFLASH", ...)', '"DDTREE"')

@@ -2,8 +2,6 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_field, add_name_to_import
-
 FIELD = """
 # DDTree only: where a DFlash2 drafter is to leave this many rows of logits.
 draft_logits_buffer: Optional[Callable[[int], Optional[torch.Tensor]]] = None
@@ -22,5 +20,5 @@ def apply(tree: Tree) -> None:
     project.replace_statement(plain, KEEP.format(hidden=hidden))
 
     head = tree.find_class("VocabParallelEmbedding", file="srt/layers/*")
-    add_field(head, FIELD)
-    add_name_to_import(tree.module(head.path), "typing", "Callable")
+    head.add_attribute(FIELD)
+    head.import_from("typing", "Callable")

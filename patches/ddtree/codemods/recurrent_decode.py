@@ -5,7 +5,7 @@ import ast
 from patchkit.codemods import Tree
 from patchkit.errors import DoesNotFit
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 REFUSAL = "--linear-attn-decode-backend flashinfer on SM100+ requires"
 RETRY = """
@@ -25,4 +25,4 @@ def apply(tree: Tree) -> None:
     if (refusal := next((code for code in raises if REFUSAL in code), None)) is None:
         raise DoesNotFit(f"{handler} does not say `{REFUSAL}`")
     handler.insert_before(refusal, retry)
-    add_sorted_import(tree, handler, f"{PACKAGE}.args", "decode_with_triton")
+    handler.import_from(f"{PACKAGE}.args", "decode_with_triton")

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 DFLASH_CHECK = "error_msg = validate_dflash_request(...)"
 DDTREE_CHECK = """
@@ -19,4 +19,4 @@ def apply(tree: Tree) -> None:
 def add_check(tree: Tree, code: str) -> None:
     admit = tree.find_function(containing=DFLASH_CHECK)
     admit.insert_after(DFLASH_CHECK, code)
-    add_sorted_import(tree, admit, f"{PACKAGE}.requests", "validate_ddtree_request")
+    admit.import_from(f"{PACKAGE}.requests", "validate_ddtree_request")

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_field, add_sorted_import, edit_call, with_values
+from .names import PACKAGE
 
 STAGES = """
 # DDTree only: the attention backend and CUDA graphs of each tier of its schedule.
@@ -30,9 +30,9 @@ def apply(tree: Tree) -> None:
     backend.add_decorator("at_narrowest_width")
     tree.find_function("ModelRunner.kernel_warmup").add_decorator("at_narrowest_width")
     tree.find_function("ModelRunner.init_device_graphs").add_decorator("for_each_tier")
-    add_field(tree.find_class("ModelRunner", file=backend.path), STAGES)
-    add_sorted_import(tree, backend, f"{PACKAGE}.stages", "at_narrowest_width, for_each_tier")
-    add_sorted_import(tree, backend, f"{PACKAGE}.tiers", "Stage")
+    tree.find_class("ModelRunner", file=backend.path).add_attribute(STAGES)
+    backend.import_from(f"{PACKAGE}.stages", "at_narrowest_width", "for_each_tier")
+    backend.import_from(f"{PACKAGE}.tiers", "Stage")
 
     sizing = "self.handle_max_mamba_cache(rest_memory)"
     profile = tree.find_function("ModelRunnerKVCacheMixin._profile_available_bytes")
@@ -46,14 +46,8 @@ def apply(tree: Tree) -> None:
     pools.insert_before(
         "self.req_to_token_pool = HybridReqToTokenPool(...)", POOL_WIDTH.format(width)
     )
-    edit_call(
-        tree,
-        pools,
-        "HybridReqToTokenPool",
-        lambda call: with_values(call, {width: "pool_width"}),
-        keyword="speculative_num_draft_tokens",
-    )
-    add_sorted_import(tree, pools, f"{PACKAGE}.memory", "node_state_width, size_state_pool")
+    pools.replace(width, "pool_width", inside="HybridReqToTokenPool(...)")
+    pools.import_from(f"{PACKAGE}.memory", "node_state_width", "size_state_pool")
 
     reserve = tree.find_function("ScheduleBatch.new_tokens_required_next_decode")
     reserve.insert_after("spec_tokens = server_args.speculative_num_draft_tokens", RESERVE)

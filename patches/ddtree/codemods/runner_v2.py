@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_field, add_sorted_import, prepend_below_imports
+from .names import PACKAGE
 
 STAGES = """
 # DDTree only: the attention backend and CUDA graphs of each tier of its schedule.
@@ -23,11 +23,11 @@ if self.ddtree_stages:
 
 def apply(tree: Tree) -> None:
     graphs = tree.find_function("ModelRunner.init_cuda_graphs")
-    prepend_below_imports(graphs, SKIP)
+    graphs.prepend(SKIP, below_imports=True)
     graphs.add_decorator("at_mean_width")
     backends = tree.find_function("ModelRunner.init_attention_backends", file=graphs.path)
     backends.add_decorator("at_mean_width")
     tree.find_function("ModelRunner.init_decode_cuda_graph", file=graphs.path).prepend(RECAPTURE)
-    add_field(tree.find_class("ModelRunner", file=graphs.path), STAGES)
-    add_sorted_import(tree, graphs, f"{PACKAGE}.memory", "at_mean_width")
-    add_sorted_import(tree, graphs, f"{PACKAGE}.tiers", "Stage, is_tree_target")
+    tree.find_class("ModelRunner", file=graphs.path).add_attribute(STAGES)
+    graphs.import_from(f"{PACKAGE}.memory", "at_mean_width")
+    graphs.import_from(f"{PACKAGE}.tiers", "Stage", "is_tree_target")

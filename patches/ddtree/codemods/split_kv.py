@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE
+from .names import PACKAGE
 
 CHOICE = f"""
 if self.needs_tree_mask:

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 TUPLES = "_linear_lossless_verify_enabled"
 NO_TUPLES = """
@@ -25,10 +25,10 @@ def apply(tree: Tree) -> None:
         sizing = sizing.lstrip("_")
     call = f"rest_memory = self.{sizing}(rest_memory)"
     profile = tree.find_function(containing=call, file="*kv_cache*")
-    names, compact = "size_state_pool", ""
+    names, compact = ["size_state_pool"], ""
     if tree.has(f"*.{TUPLES}", file=profile.path):
         tree.find_function(f"*.{TUPLES}", file=profile.path).prepend(NO_TUPLES)
-        names += ", can_use_compact_chain"
+        names.append("can_use_compact_chain")
         compact = f"\n    compact_chain=self.{TUPLES}(),"
     profile.replace_statement(call, SIZE.format(sizing=sizing, compact=compact))
-    add_sorted_import(tree, profile, f"{PACKAGE}.memory", names)
+    profile.import_from(f"{PACKAGE}.memory", *names)

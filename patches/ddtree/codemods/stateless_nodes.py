@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_field, add_sorted_import
+from .names import PACKAGE
 
 FIELDS = """
 # DDTree only: what stands in for a state per node, and the tier that is verifying.
@@ -29,9 +29,9 @@ if recurrence is not None:
 
 def apply(tree: Tree) -> None:
     pool = tree.find_class("HybridReqToTokenPool", file="*/memory_pool.py")
-    add_field(pool, FIELDS)
-    add_sorted_import(tree, pool, f"{PACKAGE}.kernels.gdn.factors", "Factors", typing_only=True)
-    add_sorted_import(tree, pool, f"{PACKAGE}.recurrent", "TreeRecurrence", typing_only=True)
+    pool.add_attribute(FIELDS)
+    pool.import_from(f"{PACKAGE}.kernels.gdn.factors", "Factors", typing_only=True)
+    pool.import_from(f"{PACKAGE}.recurrent", "TreeRecurrence", typing_only=True)
 
     extend = tree.find_function("GDNAttnBackend.forward_extend", file="*/gdn_backend.py")
     # By now a layer that is being loaded back from the host has arrived.

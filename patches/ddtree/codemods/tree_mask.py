@@ -2,8 +2,6 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_field, prepend_below_imports
-
 FIELD = """
 # Set on the backends that DDTree builds: whether this one verifies a tree.
 needs_tree_mask: Optional[bool] = None
@@ -16,5 +14,5 @@ if attn_backend.needs_tree_mask is not None:
 
 
 def apply(tree: Tree) -> None:
-    add_field(tree.find_class("AttentionBackend", file="srt/*/base_attn_backend.py"), FIELD)
-    prepend_below_imports(tree.find_function("resolve_dflash_verify_mask_policy"), POLICY)
+    tree.find_class("AttentionBackend", file="srt/*/base_attn_backend.py").add_attribute(FIELD)
+    tree.find_function("resolve_dflash_verify_mask_policy").prepend(POLICY, below_imports=True)

@@ -1,10 +1,8 @@
 """Let a tree's FlashInfer backend choose how a verify step is planned, and its buffer."""
 
-import libcst as cst
-
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_field, add_sorted_import, edit_call
+from .names import PACKAGE
 
 FIELD = """
 # Set by DDTree on the backends that verify trees.
@@ -24,13 +22,13 @@ PLAN = "wrapper_paged.begin_forward"
 
 def apply(tree: Tree) -> None:
     backend = tree.find_class("FlashInferAttnBackend", file="srt/*/flashinfer_backend.py")
-    add_field(backend, FIELD)
-    add_sorted_import(tree, backend, f"{PACKAGE}.flashinfer", "ReplayPlanner", typing_only=True)
+    backend.add_attribute(FIELD)
+    backend.import_from(f"{PACKAGE}.flashinfer", "ReplayPlanner", typing_only=True)
     graphs = tree.find_function("FlashInferAttnBackend.init_cuda_graph_state", file=backend.path)
     graphs.prepend(PAGE_TABLE)
 
     update = "FlashInferIndicesUpdaterPrefill.call_begin_forward"
     plan = tree.find_function(update, file=backend.path)
-    plan.insert_before(f"{PLAN}(..., custom_mask=use_custom_mask)", CHOICE)
-    chosen = cst.Name("begin_forward")
-    edit_call(tree, plan, PLAN, lambda call: call.with_changes(func=chosen), keyword="custom_mask")
+    masked = f"{PLAN}(..., custom_mask=use_custom_mask)"
+    plan.insert_before(masked, CHOICE)
+    plan.replace(PLAN, "begin_forward", inside=masked)

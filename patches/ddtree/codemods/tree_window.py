@@ -1,10 +1,8 @@
 """Let the Triton backend count a sliding window by a node's depth."""
 
-import libcst as cst
-
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_field, add_sorted_import, edit_call, with_keyword, with_values
+from .names import PACKAGE
 
 FIELD = """
 # Set by DDTree on the backends that verify trees of a sliding-window model.
@@ -21,13 +19,12 @@ if tree_window is not None:
     custom_mask, mask_indptr = tree_window.mask_for(sliding_window_size)
     sliding_window_size, window_kv_offsets = -1, None
 """
-LOCALS = {f"self.forward_metadata.{name}": name for name in ("custom_mask", "mask_indptr")}
 
 
 def apply(tree: Tree) -> None:
     backend = tree.find_class("TritonAttnBackend", file="srt/*/triton_backend.py")
-    add_field(backend, FIELD)
-    add_sorted_import(tree, backend, f"{PACKAGE}.window", "DepthWindow", typing_only=True)
+    backend.add_attribute(FIELD)
+    backend.import_from(f"{PACKAGE}.window", "DepthWindow", typing_only=True)
 
     extend = tree.find_function("TritonAttnBackend.forward_extend", file=backend.path)
     kernel = "self._forward_extend_kernel"
@@ -36,9 +33,7 @@ def apply(tree: Tree) -> None:
     has_locals = extend.count("custom_mask, mask_indptr = ...")
     call = f"{kernel}(..., window_kv_offsets=window_kv_offsets)"
     extend.insert_before(call, WINDOW if has_locals else MASK + WINDOW.lstrip())
-
-    def masked(call: cst.Call) -> cst.Call:
-        skip = "skip_prefix_custom_mask", "tree_window is None"
-        return with_keyword(with_values(call, LOCALS), *skip, before="sliding_window_size")
-
-    edit_call(tree, extend, kernel, masked, keyword="window_kv_offsets")
+    if not has_locals:
+        for name in ("custom_mask", "mask_indptr"):
+            extend.replace(f"self.forward_metadata.{name}", name, inside=call)
+    extend.add_item(call, "skip_prefix_custom_mask=tree_window is None")

@@ -4,13 +4,13 @@ import ast
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import, prepend_below_imports
+from .names import PACKAGE
 
 
 def apply(tree: Tree) -> None:
     check = tree.find_function("ServerArgs.check_server_args")
     if isinstance(check.node.body[0], ast.ImportFrom):
-        prepend_below_imports(check, "check_ddtree_args(self)")
+        check.prepend("check_ddtree_args(self)", below_imports=True)
     else:
         check.prepend("check_ddtree_args(self)")
-    add_sorted_import(tree, check, f"{PACKAGE}.args", "check_ddtree_args")
+    check.import_from(f"{PACKAGE}.args", "check_ddtree_args")

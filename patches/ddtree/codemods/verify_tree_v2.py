@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_field, batch_parameter
+from .names import batch_parameter
 
 FLAG = "verifies_trees = False  # True in DDTreeWorker."
 BRANCH = """
@@ -28,7 +28,7 @@ def prepare_for_verify(self, batch: ScheduleBatch, *args, **kwargs):
 
 
 def apply(tree: Tree) -> None:
-    add_field(tree.find_class("DFlashWorkerV2"), FLAG)
+    tree.find_class("DFlashWorkerV2").add_attribute(FLAG)
     forward = tree.find_function("DFlashWorkerV2.forward_batch_generation")
     branch = BRANCH.format(batch=batch_parameter(forward))
     forward.insert_after("verify_input = DFlashVerifyInput(...)", branch)

@@ -2,8 +2,6 @@
 
 from patchkit.codemods import Tree
 
-from .editing import add_field, add_sorted_import
-
 BUILD = '''
 def _build_ddtree_verify_input(
     self,
@@ -49,8 +47,8 @@ if self.verifies_trees:
 
 def apply(tree: Tree) -> None:
     worker = tree.find_class("DFlashWorker")
-    add_sorted_import(tree, worker, "sglang.srt.speculative.dflash_info", "DDTreeVerifyInput")
-    add_field(worker, "verifies_trees = False  # True in DDTreeWorker.")
+    worker.import_from("sglang.srt.speculative.dflash_info", "DDTreeVerifyInput")
+    worker.add_attribute("verifies_trees = False  # True in DDTreeWorker.")
     worker.add_method(BUILD, after="_prepare_for_speculative_decoding")
 
     draft = tree.find_function("DFlashWorker._prepare_for_speculative_decoding")

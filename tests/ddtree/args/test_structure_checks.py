@@ -96,11 +96,3 @@ def test_each_check_fails_when_what_it_guards_is_broken(check, path, old, new, s
     (problem,) = function(edited("0.5.11", path, old, new)[0])
     assert problem.startswith(f"{path}:")
     assert says in problem
-
-
-def test_inputs_that_dflash_info_does_not_offer_fail():
-    tree, path = Tree(Overlay(patched("0.5.11"))), f"{SPEC}dflash_info.py"
-    tree.files.put(path, File(tree.read(path).replace("DDTreeDraftInput", "Other").encode()))
-    assert list(checks.check_the_tree_inputs_are_offered_by_dflash_info(tree)) == [
-        f"{path}:1: DDTreeDraftInput cannot be imported from here"
-    ]

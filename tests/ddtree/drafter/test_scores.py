@@ -75,9 +75,3 @@ def test_the_configs_multiplier_and_softcap_shape_the_tree(monkeypatch):
     assert paths(tree) == best_paths((logits * 0.2 / 1.5).tanh() * 1.5, 9) != best_paths(logits, 9)
     monkeypatch.setenv("SGLANG_DFLASH_STOCK_DRAFTER", "1")
     assert drafter_config.logit_scale(config) is None
-
-
-def test_sliding_layers_without_a_window_are_refused_with_the_fix():
-    config = SimpleNamespace(layer_types=["sliding_attention"], sliding_window=None)
-    with pytest.raises(ValueError, match="use_sliding_window to true"):
-        drafter_config.model_window(config)

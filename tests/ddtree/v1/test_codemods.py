@@ -1,7 +1,6 @@
 """The first worker's codemods, before and after."""
 
 import ast
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +9,6 @@ from patches.ddtree.codemods import (
     runner_v1,
     server_info,
     tree_mask,
-    tree_recurrence,
     worker_v1,
 )
 from patchkit.codemods import assert_codemod, sample_tree
@@ -51,25 +49,6 @@ def test_a_trees_backend_overrules_the_mask_policy_and_any_other_keeps_it():
     assert policy(backend) == ("stock", False)
     backend.needs_tree_mask = True
     assert policy(backend) == ("AttentionBackend", True)
-
-
-DISPATCHER = """
-class GDNKernelDispatcher:
-    def target_verify(self, A_log, **kwargs):
-        return self.verify_kernel.target_verify(A_log=A_log, **kwargs)
-"""
-
-
-@pytest.mark.parametrize(("links", "kernel"), [(None, "flashinfer"), ([-1, 0, 0], "triton")])
-def test_only_a_tree_is_taken_off_flashinfers_recurrent_kernel(links, kernel):
-    def named(name):
-        return SimpleNamespace(target_verify=lambda **_: name)
-
-    namespace = {"TritonGDNKernel": lambda: named("triton")}
-    exec(applied(tree_recurrence, DISPATCHER).read("sample.py"), namespace)
-    dispatcher = namespace["GDNKernelDispatcher"]()
-    dispatcher.verify_kernel = named("flashinfer")
-    assert dispatcher.target_verify(0, retrieve_parent_token=links) == kernel
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 
 def apply(tree: Tree) -> None:
@@ -10,4 +10,4 @@ def apply(tree: Tree) -> None:
     constructor.insert_after(
         "rope_theta = ...", "rope_theta = drafter_config.rope_base(config, rope_theta)"
     )
-    add_sorted_import(tree, constructor, PACKAGE, "drafter_config")
+    constructor.import_from(PACKAGE, "drafter_config")

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 SCALE = """
 noise_embedding = drafter_config.scale_embeddings(
@@ -15,4 +15,4 @@ def apply(tree: Tree) -> None:
     embed = "noise_embedding = embed_module(block_ids)"
     draft = tree.find_function(containing=embed, file="srt/speculative/dflash_worker*.py")
     draft.insert_after(embed, SCALE)
-    add_sorted_import(tree, draft, PACKAGE, "drafter_config")
+    draft.import_from(PACKAGE, "drafter_config")

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 TOP_LEVEL = """
 if mask_token_id is None and not drafter_config.builds_stock_drafter():
@@ -13,4 +13,4 @@ if mask_token_id is None and not drafter_config.builds_stock_drafter():
 def apply(tree: Tree) -> None:
     parse = tree.find_function("parse_dflash_draft_config")
     parse.insert_after('mask_token_id = dflash_cfg.get("mask_token_id", ...)', TOP_LEVEL)
-    add_sorted_import(tree, parse, PACKAGE, "drafter_config")
+    parse.import_from(PACKAGE, "drafter_config")

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 CAUSALITY = """
 causal = drafter_config.is_causal(
@@ -15,4 +15,4 @@ self.attn_type = AttentionType.DECODER if causal else AttentionType.ENCODER_ONLY
 def apply(tree: Tree) -> None:
     constructor = tree.find_function("DFlashAttention.__init__")
     constructor.insert_before("self.attn = RadixAttention(...)", CAUSALITY)
-    add_sorted_import(tree, constructor, PACKAGE, "drafter_config")
+    constructor.import_from(PACKAGE, "drafter_config")

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 OWN_SLOTS = """
 if drafter_window.is_sliding_drafter(model_runner):
@@ -14,4 +14,4 @@ if drafter_window.is_sliding_drafter(model_runner):
 def apply(tree: Tree) -> None:
     backend = tree.find_function("TritonAttnBackend.__init__")
     backend.insert_after("self.token_to_kv_pool_allocator = ...", OWN_SLOTS)
-    add_sorted_import(tree, backend, PACKAGE, "drafter_window")
+    backend.import_from(PACKAGE, "drafter_window")

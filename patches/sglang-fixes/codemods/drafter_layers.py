@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 ATTENTION = """
 causal = drafter_config.is_causal(config, layer_id, stock=False)
@@ -47,12 +47,12 @@ if self.attn_backend.drafter_window_size is not None:
 def apply(tree: Tree) -> None:
     attention = tree.find_function("DFlashAttention.__init__")
     attention.replace_statement("self.attn = RadixAttention(...)", ATTENTION)
-    add_sorted_import(tree, attention, PACKAGE, "drafter_config")
+    attention.import_from(PACKAGE, "drafter_config")
     tree.find_class("DFlashDraftModel").add_method(MODEL_WINDOW, after="__init__")
 
     backend = tree.find_function("FlashInferAttnBackend.__init__")
     backend.insert_after("self.skip_prefill = ...", REMEMBER)
-    add_sorted_import(tree, backend, PACKAGE, "drafter_window")
+    backend.import_from(PACKAGE, "drafter_window")
     graphs = tree.find_function("FlashInferAttnBackend.init_cuda_graph_state")
     graphs.insert_after("self.cuda_graph_kv_indices = ...", GRAPH_INDICES)
     tree.find_function("FlashInferIndicesUpdaterPrefill.update_sliding_window").prepend(PLAN)

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .editing import PACKAGE, add_sorted_import
+from .names import PACKAGE
 
 SCALE = """
 self._noise_embed_scale *= drafter_config.embedding_scale(
@@ -15,4 +15,4 @@ def apply(tree: Tree) -> None:
     stock = "self._noise_embed_scale = ... if ... else ..."
     setup = tree.find_function(containing=stock, file="srt/speculative/dflash_worker*.py")
     setup.insert_after(stock, SCALE)
-    add_sorted_import(tree, setup, PACKAGE, "drafter_config")
+    setup.import_from(PACKAGE, "drafter_config")

@@ -1,0 +1,1 @@
+"""What the mends of SGLang's DFlash decoding call. Each module says what it mends."""
