@@ -8,10 +8,12 @@ from pathlib import Path
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, FolderFiles, check_path
+from patchkit.files import FolderFiles, check_path
+from patchkit.packages import SGLANG
+from patchkit.snapshot.backups import is_backup
 from patchkit.tomlfile import Table
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "series.toml"
 _KINDS = ("codemod", "diff", "files")
 
@@ -71,6 +73,7 @@ class Series:
     tested: tuple[str, ...] = ()
     enabled_by: str | None = None
     """The server flags that switch it on, where it needs any."""
+    format: int = FORMAT
     stamp: tuple[int, int] | None = field(default=None, compare=False)
 
     def has_smoke_test(self) -> bool:
@@ -99,7 +102,7 @@ def read_series(folder: Path) -> Series:
         raise BadInput(
             f"{table.path} is empty", f"restore it, or start it with `format = {FORMAT}`."
         )
-    table.check_format(FORMAT)
+    found = table.check_format(FORMAT)
     table.allow("format", "description", "requires", "tested", "enabled_by", "condition", "step")
     definitions = table.table("condition")
     named = {name: _condition(definitions, name) for name in definitions.values}
@@ -107,7 +110,9 @@ def read_series(folder: Path) -> Series:
     description = table.optional("description", str) or ""
     requires, tested = table.strings("requires"), table.strings("tested")
     enabled_by = table.optional("enabled_by", str)
-    return Series(folder.name, folder, steps, description, requires, tested, enabled_by, stamp)
+    return Series(
+        folder.name, folder, steps, description, requires, tested, enabled_by, found, stamp
+    )
 
 
 def _stamp(folder: Path) -> tuple[int, int]:
@@ -177,7 +182,7 @@ def _check_inside(table: Table, key: str, path: str) -> None:
         check_path(path)
     except BadInput as error:
         raise table.error(key, "is outside the package", error.hint or "") from error
-    if prefix := re.match(rf"(python/)?{PACKAGE}/", f"{path}/"):
+    if prefix := re.match(rf"(python/)?{SGLANG.name}/", f"{path}/"):
         raise table.error(
             key, f"starts with {prefix[0]}", "leave that out: paths start inside the package."
         )
@@ -222,4 +227,4 @@ def _condition(table: Table, key: str) -> Condition:
 
 
 def _is_hidden(path: str) -> bool:
-    return path.endswith("~") or any(part.startswith((".", "#")) for part in path.split("/"))
+    return is_backup(path) or any(part.startswith((".", "#")) for part in path.split("/"))

@@ -55,8 +55,8 @@ def test_what_a_paste_or_a_failed_copy_leaves_is_named(tmp_path, text, says):
 
 
 def test_a_newer_format_is_refused_before_its_keys_are_judged(tmp_path):
-    small.write(tmp_path, {"patches/toy/series.toml": "format = 2\nnovelty = 1\n"})
-    with pytest.raises(BadInput, match="reads formats up to 1"):
+    small.write(tmp_path, {"patches/toy/series.toml": "format = 3\nnovelty = 1\n"})
+    with pytest.raises(BadInput, match="reads formats up to 2"):
         find(Workspace(tmp_path), "toy")
 
 
@@ -75,7 +75,7 @@ def test_a_named_condition_is_the_one_written_out(tmp_path):
     folder = small.series(tmp_path, "toy", steps.replace("IT", condition), {"x.diff": ""})
     written_out = find(Workspace(tmp_path), "toy")
     named = f"[condition]\nold = {condition}\n" + steps.replace("IT", '"old"')
-    (folder / "series.toml").write_text(named)
+    (folder / "series.toml").write_text(f"format = 1\n{named}")
     assert find(Workspace(tmp_path), "toy") == written_out
     assert written_out.steps[0].when.symbol == written_out.steps[0].actions[0].unless.symbol == "A"
 
