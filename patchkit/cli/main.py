@@ -28,6 +28,7 @@ TASKS = {
     },
     "Look at the tree": {
         "status": "snapshot:status",
+        "list": "catalog:list_",
         "diff": "snapshot:diff",
         "blame": "steps:blame",
         "grep": "look:grep",
@@ -36,6 +37,7 @@ TASKS = {
     "Write a series": {
         "new": "series:new",
         "save": "series:save",
+        "drop": "catalog:drop",
         "unapply": "snapshot:unapply",
         "bisect": "steps:bisect",
         "import": "exchange:import_",
@@ -88,7 +90,7 @@ class Commands(click.Group):
         width = max(map(len, COMMANDS))
         for task, names in TASKS.items():
             rows = [
-                (name.ljust(width), command.get_short_help_str(formatter.width - width - 4))
+                (name.ljust(width), command.get_short_help_str(limit=sys.maxsize))
                 for name in names
                 if (command := self.get_command(ctx, name))
             ]

@@ -23,6 +23,7 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in imported and all(name in result.stdout for name in COMMANDS)
     assert "Run and measure:\n  serve" in result.stdout
+    assert "...\n" not in result.stdout.partition("Options:")[2]  # No summary is cut off.
     assert not imported & {"git", "libcst", "unidiff", "tomlkit", "torch"}
 
 

@@ -1,0 +1,87 @@
+"""drop: take a step out of its series, and rebuild the tree without it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from patchkit import tomlfile
+from patchkit.errors import DoesNotFit
+from patchkit.files import File, read_file, write_atomically
+from patchkit.series import available, find, resolve
+from patchkit.series.catalog import find_step
+from patchkit.series.edit import Editor, editing
+from patchkit.series.model import MANIFEST
+from patchkit.series.step_text import StepTexts
+from patchkit.snapshot import Snapshot, exclusive
+from patchkit.workflows.apply import compute, open_for_rebuild, store
+from patchkit.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Dropped:
+    series: str
+    step: str
+    kept: Path
+    """A folder with the step's entry and diffs, which git may never have seen."""
+    unused: tuple[Path, ...]
+    """Its codemods and shipped files. They stay, since other code may import them."""
+
+
+def drop(workspace: Workspace, spelled: str) -> Dropped:
+    """Drop the step STEP of an applied series, or SERIES:STEP of any."""
+    with exclusive(workspace):
+        snapshot = None
+        if Snapshot.find(workspace):
+            snapshot, _ = open_for_rebuild(workspace, discard_edits=False)
+        applied = snapshot.wanted_series() if snapshot else []
+        named = spelled.replace("/", ":").rpartition(":")[0].strip()
+        own = [
+            n for n, folder in available(workspace).items() if folder.parent == workspace.patches
+        ]
+        stack = [find(workspace, name) for name in ([named] if named else applied or own)]
+        name, step = find_step(spelled, [(s.name, step.name) for s in stack for step in s.steps])
+        with editing(workspace, name) as editor:
+            removed, unused = _remove(editor, step)
+            if snapshot and name in applied:
+                _rebuild(snapshot, applied, step)
+            kept = _keep(workspace, f"{name}-{step}", removed)
+    return Dropped(name, step, kept, unused)
+
+
+def _remove(editor: Editor, name: str) -> tuple[dict[str, File], tuple[Path, ...]]:
+    """Remove the step's entry and diffs. Return them, and its other files that no step uses."""
+    steps = list(editor.read().steps)
+    texts = StepTexts.split(tomlfile.read_text(editor.folder / MANIFEST), len(steps))
+    at = [step.name for step in steps].index(name)
+    removed, actions = {"step.toml": File(texts.steps.pop(at).encode())}, steps.pop(at).actions
+    editor.write(MANIFEST, texts.joined().encode())
+    others = [action for step in steps for action in step.actions]
+    used = {path for a in others for path in (a.diff, a.codemod, *a.files.values())}
+    for diff in {action.diff for action in actions} - used:
+        if diff and diff.resolve().is_relative_to(editor.folder.resolve()):
+            removed[str(diff.resolve().relative_to(editor.folder.resolve()))] = read_file(diff)
+            editor.write(diff, None)
+    rest = {path for a in actions for path in (a.codemod, *a.files.values())} - used
+    return removed, tuple(sorted(filter(None, rest)))
+
+
+def _rebuild(snapshot: Snapshot, names: list[str], step: str) -> None:
+    stack = resolve(snapshot.workspace, names)
+    try:
+        store(snapshot, stack, compute(snapshot, stack))
+    except DoesNotFit as error:
+        raise DoesNotFit(
+            f'without "{step}", {error.message}',
+            "nothing was changed. Drop the steps that build on it first.",
+        ) from error
+
+
+def _keep(workspace: Workspace, name: str, files: dict[str, File]) -> Path:
+    folder, number = workspace.state / "dropped" / name, 1
+    while folder.exists():
+        number += 1
+        folder = folder.with_name(f"{name}-{number}")
+    for path, file in files.items():
+        write_atomically(folder / path, file.data)
+    return folder
