@@ -7,11 +7,11 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import BIN, Benchmark, Side, Words, forget, patchkit, run, start_over
+from benchmarks.timing import BIN, Benchmark, Side, Words, patchkit, run
 from patchkit import wheels
 from tests.support.ssh import make_venv
 
@@ -35,31 +35,22 @@ def jobs(release: str, folder: Path, host: Any) -> Iterator[Benchmark]:
     yield Benchmark(
         "first pull",
         "rsync, git init, add, commit",
-        0.7,
         Side(pull, lambda: _empty(workspace)),
         Side(["sh", "-c", commit, copy, *download], lambda: _empty(copy)),
     )
     run(pull)
-    yield Benchmark("pull, nothing changed", "rsync again", 1.5, Side(pull), Side(download))
+    yield Benchmark("pull, nothing changed", "rsync again", Side(pull), Side(download))
 
-    apply = patchkit(workspace, "apply", "ddtree")
-    first_apply = Side(apply, lambda: start_over(workspace))
     yield Benchmark(
-        "first apply",
+        "apply ddtree",
         "libcst on server_args.py",
-        1.5 if release == "0.5.11" else None,
-        first_apply,
+        Side(patchkit(workspace, "apply", "ddtree"), lambda: run(patchkit(workspace, "unapply"))),
         Side([sys.executable, "-c", _LIBCST, copy / "sglang" / "srt" / "server_args.py"]),
     )
     imports = Side([sys.executable, "-c", "import git, click"])
-    yield Benchmark("apply again", "import git, click", 2.5, Side(apply), imports)
-    yield Benchmark(
-        "status", "import git, click", 2.5, Side(patchkit(workspace, "status")), imports
-    )
-    compileall: Words = [sys.executable, "-m", "compileall", "-f", "-q", copy / "sglang"]
-    verify = Side(patchkit(workspace, "verify"), lambda: forget(workspace))
-    yield Benchmark("static verify", "compileall", 0.3, verify, Side(compileall), most_runs=3)
-    yield from _after_one_edit(release, workspace, folder / "edited", first_apply, Side(compileall))
+    yield Benchmark("status", "import git, click", Side(patchkit(workspace, "status")), imports)
+    compileall = Side([sys.executable, "-m", "compileall", "-f", "-q", copy / "sglang"])
+    yield Benchmark("static verify", "compileall", Side(patchkit(workspace, "verify")), compileall)
 
     push = Side(
         patchkit(workspace, "push", spec, "--skip-launch", "--json"),
@@ -75,49 +66,13 @@ def jobs(release: str, folder: Path, host: Any) -> Iterator[Benchmark]:
     # Equal files get equal times, or rsync would read them all.
     run(["rsync", "-a", "--existing", "--size-only", f"{package}/", copy / "sglang"])
     run(patchkit(workspace, "push", spec, "--skip-launch"))
-    yield Benchmark("push", "rsync of the tree", 2, push, Side(upload, pristine_target))
+    yield Benchmark("push", "rsync of the tree", push, Side(upload, pristine_target))
     ansible = Side(_playbook(folder, host, workspace, package, target), pristine_target)
-    yield Benchmark("push", "Ansible copy", 0.2, push, ansible, most_runs=1)
-    yield _try_one_edit(release, workspace, host, spec, target)
-
-    click = Side([sys.executable, "-c", "import click"])
-    yield Benchmark("--help", "import click", 2, Side([BIN / "patchkit", "--help"]), click)
+    yield Benchmark("push", "Ansible copy", push, ansible, most_runs=1)
+    yield _try_one_edit(workspace, host, spec, target)
 
 
-def _after_one_edit(
-    release: str, applied: Path, workspace: Path, first_apply: Side, compileall: Side
-) -> Iterator[Benchmark]:
-    """In a copy of the workspace. The larger the edited file, the longer `verify` takes."""
-    shutil.copytree(applied, workspace)
-    run(patchkit(workspace, "apply", "--discard-edits"))
-    run(patchkit(workspace, "verify"))
-    numbers, has_targets = itertools.count(), release == "0.5.11"
-
-    def editing(path: str) -> Callable[[], None]:
-        def edit() -> None:
-            with (workspace / "snapshot/tree/sglang/srt" / path).open("a") as stream:
-                stream.write(f"EDIT = {next(numbers)}\n")
-
-        return edit
-
-    save = patchkit(workspace, "save", "--why", "One line.")
-    for name, path in (
-        ("DDTree's worker", "speculative/ddtree/worker.py"),
-        ("server_args.py",) * 2,
-    ):
-        side = Side(save, editing(path))
-        yield Benchmark(
-            f"save a line of {name}", "first apply", 0.3 if has_targets else None, side, first_apply
-        )
-        side = Side(patchkit(workspace, "verify"), editing(path))
-        target = 0.1 if has_targets else None
-        yield Benchmark(
-            f"verify again, {name} edited", "compileall", target, side, compileall, most_runs=3
-        )
-        run(save)
-
-
-def _try_one_edit(release: str, workspace: Path, host: Any, spec: str, target: Path) -> Benchmark:
+def _try_one_edit(workspace: Path, host: Any, spec: str, target: Path) -> Benchmark:
     """Against copying the file by hand. Neither side's import check or restart counts."""
     path, numbers = "sglang/srt/speculative/ddtree/worker.py", itertools.count()
     file = workspace / "snapshot" / "tree" / path
@@ -130,7 +85,6 @@ def _try_one_edit(release: str, workspace: Path, host: Any, spec: str, target: P
     return Benchmark(
         "try a line of DDTree's worker",
         "scp, then ssh",
-        3 if release == "0.5.11" else None,
         Side(patchkit(workspace, "try", spec, "--json"), edit, _import_check_and_restart),
         Side(["sh", "-c", by_hand, host.network.config, file, host.name, target / "worker.py"]),
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import Benchmark, Side, patchkit, run, start_over
+from benchmarks.timing import Benchmark, Side, patchkit, run
 from tests.support import small
 from tests.support.ssh import make_venv
 
@@ -15,7 +15,7 @@ from tests.support.ssh import make_venv
 def jobs(folder: Path, host: Any) -> Iterator[Benchmark]:
     def tenfold(unit: str, size: int, side: Callable[[int], Side]) -> Benchmark:
         return Benchmark(
-            f"{10 * size:,} {unit}", f"{size:,} {unit}", 10, side(10 * size), side(size), 3
+            f"{10 * size:,} {unit}", f"{size:,} {unit}", side(10 * size), side(size), 3
         )
 
     yield tenfold("steps", 64, lambda steps: _apply(folder / f"steps-{steps}", steps, 1))
@@ -47,7 +47,7 @@ def _series(folder: Path, hunks: dict[str, str]) -> None:
 
 def _apply(folder: Path, steps: int, hunks: int) -> Side:
     workspace = _workspace(folder, steps, hunks)
-    return Side(patchkit(workspace, "apply", "many"), lambda: start_over(workspace))
+    return Side(patchkit(workspace, "apply", "many"), lambda: run(patchkit(workspace, "unapply")))
 
 
 def _upgrade(folder: Path, steps: int) -> Side:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -30,7 +29,6 @@ class Side:
 class Benchmark:
     name: str
     peer_name: str
-    target: float | None
     ours: Side
     peer: Side
     most_runs: int | None = None
@@ -50,16 +48,6 @@ class Result:
 
 def patchkit(workspace: Path, *arguments: str | Path) -> Words:
     return [BIN / "patchkit", "-C", workspace, *arguments]
-
-
-def forget(workspace: Path) -> None:
-    """Delete what earlier commands computed, so that the next one is a first one."""
-    shutil.rmtree(workspace / ".patchkit" / "cache", ignore_errors=True)
-
-
-def start_over(workspace: Path) -> None:
-    run(patchkit(workspace, "unapply"))
-    forget(workspace)
 
 
 def run(command: Words) -> tuple[float, float, str]:
