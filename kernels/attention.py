@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 
 from . import tiling
-from .keys import FLOAT_MAX, NEGATIVE_INFINITY
+from .keys import FLOAT_MAX, NEGATIVE_INFINITY, split_finite
+from .shapes import AttentionTile, attention_tile
 
 # A split costs a write and a read of its partial output, which fewer keys would not repay.
 _FEWEST_KEYS = tl.constexpr(512)
@@ -116,7 +117,8 @@ def attend_kernel(  # type: ignore[no-untyped-def]
             is_pair = (node[:, None] < width) & (other[None, :] < width)
             seen = tl.load(lines + (line + other[None, :]), mask=is_pair, other=0) != 0
             own = tl.dot(query, tl.trans(own_keys), input_precision="ieee")
-            own = tl.where(seen, own * scale, NEGATIVE_INFINITY)
+            own_values, taint = split_finite(own_values)
+            own = tl.where(seen, own * scale + taint[None, :], NEGATIVE_INFINITY)
             peak, mass, total = _add_keys(own, own_values, peak, mass, total)
 
     mass = tl.maximum(mass, 1.0)  # It is less only for a row that saw no key.
@@ -166,6 +168,21 @@ def merge_splits_kernel(  # type: ignore[no-untyped-def]
     tl.store(outputs + place * E + lane, total / mass, mask=live & (lane < E))
 
 
+def tile_for(q: torch.Tensor, cache: torch.Tensor) -> AttentionTile | None:
+    """None if `attend` cannot take these heads and dtypes on this card."""
+    size = q.shape[2]
+    if tiling.interpreted():  # It takes any.
+        return AttentionTile(
+            128, 128 if tiling.WIDE_TILES else 32, min(_lanes(size), 128)
+        )
+    dtypes = (str(x.dtype).removeprefix("torch.") for x in (q, cache))
+    return attention_tile(tiling.architecture(), size, *dtypes)
+
+
+def _lanes(size: int) -> int:
+    return max(16, triton.next_power_of_2(size))  # tl.dot needs 16.
+
+
 def attend(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -189,12 +206,15 @@ def attend(
     width, kv_heads = rows // batch, k.shape[1]
     if not q[0].is_contiguous():
         q = q.contiguous()
-    lanes = max(16, triton.next_power_of_2(size))
-    values = lanes if lanes <= 128 else 64
-    group_rows = width * heads // kv_heads
-    step = max(16, tiling.rows_per_program(group_rows, 128, on_gpu=128))
+    if (tile := tile_for(q, prefix.keys)) is None:
+        raise ValueError(
+            f"this card has no tile for heads of {size} in {q.dtype} "
+            f"with a cache in {prefix.keys.dtype}"
+        )
+    lanes, group_rows = _lanes(size), width * heads // kv_heads
+    step = max(16, tiling.rows_per_program(group_rows, 128, on_gpu=tile.rows))
     tiles = triton.cdiv(group_rows, step)
-    columns = kv_heads * triton.cdiv(size, values)
+    columns = kv_heads * triton.cdiv(size, tile.values)
     splits = min(_MOST_SPLITS, triton.cdiv(_PROGRAMS, batch * tiles * columns))
     if tiling.WIDE_TILES:
         splits = 1
@@ -204,7 +224,7 @@ def attend(
         q, k.contiguous(), v.contiguous(), *prefix[:4], mask.view(torch.uint8), mask_starts,
         partials, log_masses, width, splits, tiles, scale, prefix.key_scale, prefix.value_scale,
         q.stride(0), prefix.keys.stride(0), prefix.values.stride(0), HQ=heads, HK=kv_heads, E=size,
-        ROWS=step, KEYS=128 if tiling.WIDE_TILES else 16, LANES=lanes, VALUES=values,
+        ROWS=step, KEYS=tile.keys, LANES=lanes, VALUES=tile.values,
         num_warps=8, num_stages=1, **tiling.ALL_REGISTERS,
     )  # fmt: skip
     step = tiling.rows_per_program(width * heads, lanes, on_gpu=4)

@@ -21,6 +21,18 @@ def comparable(values):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def split_finite(rows):  # type: ignore[no-untyped-def]
+    """`rows` with 0 for inf and NaN, and for each row NaN if it held either, or else 0.
+
+    A product masks a row by a weight of 0, but 0 times inf is NaN. So a kernel multiplies the
+    finite part, and adds the NaN only to the weights of the nodes that see the row.
+    """
+    finite = tl.abs(rows.to(tl.float32)) <= FLOAT_MAX
+    cleaned = tl.where(finite, rows, 0.0).to(rows.dtype)
+    return cleaned, tl.sum(tl.where(finite, 0.0, float("nan")), axis=1)
+
+
+@triton.jit
 def pack(scores, tags):  # type: ignore[no-untyped-def]
     bits = scores.to(tl.int32, bitcast=True)
     # Negative floats order backwards as integers.

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from . import tiling
 from .keys import FLOAT_MAX, NEGATIVE_INFINITY, comparable, pack, unpack
-from .tree import MAX_BUDGET, Tree
+from .tree import MAX_BUDGET, Node, Tree, empty_tree, tree_of_nodes
 
 # An offer's tag is its parent (11 bits), the parent's depth (6), the parent's candidate (7) and
 # the offered candidate (7).
@@ -61,7 +61,7 @@ def _best_child(  # type: ignore[no-untyped-def]
     do_not_specialize_on_alignment=["roots"],
 )
 def build_pair_tree_kernel(  # type: ignore[no-untyped-def]
-    scores, candidate_ids, log_mass, roots, token_ids, parents, depths,
+    scores, candidate_ids, log_mass, roots, token_ids, parents, depths, path_scores,
     batch, budget, positions, k, root_stride,
     ROWS: tl.constexpr, NODES: tl.constexpr, CANDIDATES: tl.constexpr,
 ):  # fmt: skip
@@ -123,11 +123,13 @@ def build_pair_tree_kernel(  # type: ignore[no-untyped-def]
     )
     tl.store(parents + slot, parent, mask=inside)
     tl.store(depths + slot, tl.where(parent >= 0, above + 1, 0), mask=inside)
+    tl.store(path_scores + slot, placed_score, mask=inside)
     tl.store(
         token_ids + root, tl.load(roots + request * root_stride, mask=live), mask=live
     )
     tl.store(parents + root, -1, mask=live)
     tl.store(depths + root, 0, mask=live)
+    tl.store(path_scores + root, 0.0, mask=live)
 
 
 def _check(
@@ -183,20 +185,18 @@ def build_pair_tree(
     """
     _check(scores, candidate_ids, budget, root_tokens, log_mass)
     batch, positions, k = candidate_ids.shape
-    token_ids, parents, depths = (
-        candidate_ids.new_empty((batch, budget + 1), dtype=torch.int64)
-        for _ in range(3)
-    )
+    tree = empty_tree(batch, budget, positions, candidate_ids.device)
     lanes, candidates = triton.next_power_of_2(budget), triton.next_power_of_2(k)
     step = tiling.rows_per_program(batch, max(lanes, candidates))
     build_pair_tree_kernel[(triton.cdiv(batch, step),)](
         scores.contiguous(), candidate_ids.contiguous(),
         None if log_mass is None else log_mass.contiguous(), root_tokens,
-        token_ids, parents, depths, batch, budget, positions, k, root_tokens.stride(0),
+        tree.token_ids, tree.parents, tree.depths, tree.scores,
+        batch, budget, positions, k, root_tokens.stride(0),
         ROWS=step, NODES=lanes, CANDIDATES=candidates, num_warps=tiling.warps_for(lanes),
         **tiling.AMPLE_REGISTERS,
     )  # fmt: skip
-    return Tree(token_ids, parents, depths, min(positions, budget))
+    return tree
 
 
 def build_pair_tree_reference(
@@ -208,7 +208,7 @@ def build_pair_tree_reference(
 ) -> Tree:
     """The same tree from a heap on the host. Prefixes that differ only by rounding may swap."""
     _check(scores, candidate_ids, budget, root_tokens, log_mass)
-    batch, positions, _ = candidate_ids.shape
+    positions = candidate_ids.shape[1]
     log_probs = (
         scores.double().nan_to_num(nan=-math.inf, neginf=-math.inf).log_softmax(3)
     )
@@ -218,17 +218,13 @@ def build_pair_tree_reference(
         log_probs.tolist(), candidate_ids.tolist(), root_tokens.tolist(), strict=True
     )
     nodes = [_heap_tree(*table, budget) for table in tables]
-    columns = candidate_ids.new_tensor(nodes, dtype=torch.int64).view(
-        batch, budget + 1, 3
-    )
-    token_ids, parents, depths = columns.permute(2, 0, 1).contiguous()
-    return Tree(token_ids, parents, depths, min(positions, budget))
+    return tree_of_nodes(nodes, budget, positions, candidate_ids.device)
 
 
 def _heap_tree(
     log_probs: list[list[list[float]]], tokens: list[list[int]], root: int, budget: int
-) -> list[tuple[int, int, int]]:
-    nodes = [(root, -1, 0)]
+) -> list[Node]:
+    nodes = [(root, -1, 0, 0.0)]
     offers: list[tuple[float, int, int, int]] = []
 
     def offer_children(cost: float, depth: int, row: int) -> None:
@@ -241,7 +237,7 @@ def _heap_tree(
     offer_children(0.0, 0, 0)
     while offers and len(nodes) <= budget:
         cost, parent, depth, candidate = heapq.heappop(offers)
-        nodes.append((tokens[depth][candidate], parent, depth + 1))
+        nodes.append((tokens[depth][candidate], parent, depth + 1, -cost))
         if depth + 1 < len(tokens):
             offer_children(cost, depth + 1, candidate)
-    return nodes + [(0, -1, 0)] * (budget + 1 - len(nodes))
+    return nodes

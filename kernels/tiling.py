@@ -17,6 +17,18 @@ ALL_REGISTERS: dict[str, int] = {} if torch.version.hip else {"maxnreg": 255}
 _WIDE_ELEMENTS = 1 << 18
 
 
+def interpreted() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+def architecture() -> int:
+    """The card's compute capability, such as 90. It is 0 if that is no NVIDIA card."""
+    if interpreted():
+        return 0
+    target = triton.runtime.driver.active.get_current_target()
+    return int(target.arch) if target.backend == "cuda" else 0
+
+
 def rows_per_program(rows: int, columns: int, on_gpu: int = 1) -> int:
     """How many of `rows` one program takes, a power of two if `columns` and `on_gpu` are."""
     if not WIDE_TILES:

@@ -23,18 +23,22 @@ DEPTH_SHIFT = tl.constexpr(11)
 DEPTH_BITS = tl.constexpr(511)
 RANK_BITS = tl.constexpr(2047)
 
+Node = tuple[int, int, int, float]  # Token, parent, depth and score.
+
 
 @dataclass(frozen=True)
 class Tree:
     """A batch of trees. Node 0 is the root; parents come before children, siblings best first.
 
-    A slot that the tree cannot fill has token 0, parent -1 and depth 0.
+    A slot that the tree cannot fill has token 0, parent -1, depth 0 and score -inf.
     """
 
     token_ids: torch.Tensor  # [B, W] int64, contiguous
     parents: torch.Tensor  # [B, W] int64, contiguous; -1 for the root
     depths: torch.Tensor  # [B, W] int64, contiguous
     max_depth: int  # An upper bound, known without a host-device synchronization.
+    # [B, W] float32: the log-probability of each node's path. Both builders give it.
+    scores: torch.Tensor | None = None
 
     @property
     def batch(self) -> int:
@@ -50,7 +54,7 @@ class Tree:
     do_not_specialize_on_alignment=["log_probs", "top_tokens", "roots"],
 )
 def build_tree_kernel(  # type: ignore[no-untyped-def]
-    log_probs, top_tokens, roots, token_ids, parents, depths,
+    log_probs, top_tokens, roots, token_ids, parents, depths, path_scores,
     batch, budget, positions, k, root_stride,
     ROWS: tl.constexpr, NODES: tl.constexpr,
 ):  # fmt: skip
@@ -108,6 +112,7 @@ def build_tree_kernel(  # type: ignore[no-untyped-def]
     )
     tl.store(parents + slot, parent, mask=inside)
     tl.store(depths + slot, tl.where(parent >= 0, above + 1, 0), mask=inside)
+    tl.store(path_scores + slot, placed_score, mask=inside)
     if roots is None:
         tl.store(token_ids + root, 0, mask=live)
     else:
@@ -118,6 +123,28 @@ def build_tree_kernel(  # type: ignore[no-untyped-def]
         )
     tl.store(parents + root, -1, mask=live)
     tl.store(depths + root, 0, mask=live)
+    tl.store(path_scores + root, 0.0, mask=live)
+
+
+def empty_tree(batch: int, budget: int, positions: int, device: torch.device) -> Tree:
+    """For a builder's kernel to fill."""
+    token_ids, parents, depths, scores = (
+        torch.empty((batch, budget + 1), dtype=dtype, device=device)
+        for dtype in (torch.int64, torch.int64, torch.int64, torch.float32)
+    )
+    return Tree(token_ids, parents, depths, min(positions, budget), scores)
+
+
+def tree_of_nodes(
+    nodes: list[list[Node]], budget: int, positions: int, device: torch.device
+) -> Tree:
+    """From each request's placed nodes, as a reference lists them."""
+    unfilled = 0, -1, 0, -math.inf
+    rows = [placed + [unfilled] * (budget + 1 - len(placed)) for placed in nodes]
+    table = torch.tensor(rows, dtype=torch.float64).view(len(nodes), budget + 1, 4)
+    *columns, scores = table.to(device).permute(2, 0, 1).contiguous()
+    token_ids, parents, depths = (column.long() for column in columns)
+    return Tree(token_ids, parents, depths, min(positions, budget), scores.float())
 
 
 def _check(log_probs: torch.Tensor, token_ids: torch.Tensor, budget: int) -> None:
@@ -155,19 +182,16 @@ def build_tree(
         raise ValueError(
             f"root tokens must be [{batch}], got {list(root_tokens.shape)}"
         )
-    token_ids, parents, depths = (
-        top_token_ids.new_empty((batch, budget + 1), dtype=torch.int64)
-        for _ in range(3)
-    )
+    tree = empty_tree(batch, budget, positions, top_token_ids.device)
     lanes = triton.next_power_of_2(budget)
     step = tiling.rows_per_program(batch, lanes)
     build_tree_kernel[(triton.cdiv(batch, step),)](
         top_log_probs.contiguous(), top_token_ids.contiguous(), root_tokens,
-        token_ids, parents, depths,
+        tree.token_ids, tree.parents, tree.depths, tree.scores,
         batch, budget, positions, k, 0 if root_tokens is None else root_tokens.stride(0),
         ROWS=step, NODES=lanes, num_warps=tiling.warps_for(lanes),
     )  # fmt: skip
-    return Tree(token_ids, parents, depths, min(positions, budget))
+    return tree
 
 
 def build_tree_reference(
@@ -187,17 +211,13 @@ def build_tree_reference(
         _heap_tree(log_probs, tokens, root, budget)
         for log_probs, tokens, root in tables
     ]
-    columns = top_token_ids.new_tensor(nodes, dtype=torch.int64).view(
-        batch, budget + 1, 3
-    )
-    token_ids, parents, depths = columns.permute(2, 0, 1).contiguous()
-    return Tree(token_ids, parents, depths, min(positions, budget))
+    return tree_of_nodes(nodes, budget, positions, top_token_ids.device)
 
 
 def _heap_tree(
     log_probs: list[list[float]], tokens: list[list[int]], root: int, budget: int
-) -> list[tuple[int, int, int]]:
-    nodes = [(root, -1, 0)]
+) -> list[Node]:
+    nodes = [(root, -1, 0, 0.0)]
     # Sums are rounded to float32, as the kernel's are, so that near-ties fall the same way.
     scores = array("f", [0.0] * (budget + 2))
     offers: list[tuple[float, int, int, int]] = []
@@ -213,7 +233,7 @@ def _heap_tree(
         cost, parent, depth, rank = heapq.heappop(offers)
         node = len(nodes)
         scores[node] = -cost
-        nodes.append((tokens[depth][rank], parent, depth + 1))
+        nodes.append((tokens[depth][rank], parent, depth + 1, -cost))
         offer(parent, depth, rank + 1)
         offer(node, depth + 1, 0)
-    return nodes + [(0, -1, 0)] * (budget + 1 - len(nodes))
+    return nodes

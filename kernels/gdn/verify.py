@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 
 from .. import tiling
+from ..keys import split_finite
 from .factors import Factors
 
 _EPSILON = tl.constexpr(1e-6)  # SGLang's, under the root of a key's or query's norm.
@@ -52,11 +53,11 @@ def _log_decay(a, inside, log_rate, dt_bias):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _spread(by_step, above, depth, NODES: tl.constexpr):  # type: ignore[no-untyped-def]
-    """From [node, steps above it] to [node, other node], with 0 off the path."""
+def _spread(by_step, factor, above, depth, NODES: tl.constexpr):  # type: ignore[no-untyped-def]
+    """From [node, steps above it] to [node, other node], times `factor`. 0 off the path."""
     apart = tl.maximum(depth[:, None] - depth[None, :], 0)
     on_path = tl.gather(above, apart, axis=1) == tl.arange(0, NODES)[None, :]
-    return tl.where(on_path, tl.gather(by_step, apart, axis=1), 0.0)
+    return tl.where(on_path, tl.gather(by_step, apart, axis=1) * factor, 0.0)
 
 
 @triton.jit(
@@ -150,8 +151,9 @@ def verify_kernel(  # type: ignore[no-untyped-def]
     surprise = (
         _read(v_start, row, is_node, column, DV) - (decay * k_scale)[:, None] * recalled
     )
-    inverse = _spread(inverse, above, depth, NODES)
-    update = tl.dot(inverse, beta[:, None] * surprise, input_precision="tf32x3")
+    surprise, taint = split_finite(beta[:, None] * surprise)
+    inverse = _spread(inverse, 1.0 + taint[None, :], above, depth, NODES)
+    update = tl.dot(inverse, surprise, input_precision="tf32x3")
     corner = (first * HV + head) * DV
     cell = node[:, None] * HV * DV + column[None, :]
     is_cell = is_node[:, None] & (column[None, :] < DV)
@@ -167,7 +169,8 @@ def verify_kernel(  # type: ignore[no-untyped-def]
         qk = tl.dot(q, tl.trans(k), qk, input_precision=INPUT_PRECISION)
         output = tl.dot(q, s, output, input_precision=STATE_PRECISION)
         q_square += tl.sum(q * q, axis=1)
-    qk *= _spread(since, above, depth, NODES) * k_scale[None, :]
+    update, taint = split_finite(update)
+    qk = _spread(since, qk * (k_scale + taint)[None, :], above, depth, NODES)
     output = tl.dot(qk, update, output * decay[:, None], input_precision="tf32x3")
     tl.store(
         outputs + corner + cell, output / tl.sqrt(q_square * K)[:, None], mask=is_cell
@@ -177,6 +180,11 @@ def verify_kernel(  # type: ignore[no-untyped-def]
 def _precision(*operands: torch.Tensor) -> str:
     """TF32 holds any 16-bit float exactly. A float32 needs three TF32 products."""
     return "tf32" if all(x.element_size() == 2 for x in operands) else "tf32x3"
+
+
+def _value_columns(nodes: int) -> int:
+    """Each program repeats the work on keys, so it takes as many columns as its card allows."""
+    return 128 if nodes == 64 and tiling.architecture() // 10 in (8, 12) else 64
 
 
 def verify(
@@ -200,9 +208,8 @@ def verify(
     a, b = (x if x.stride(1) == 1 else x.contiguous() for x in (gates.a, gates.b))
     outputs = qkv.new_empty((len(qkv), heads, value_size))
     nodes = max(16, triton.next_power_of_2(width))
-    # The largest tiles that leave nothing spilled.
     block_k = max(16, tiling.columns_per_tile(key_size, 16 if nodes == 64 else 32))
-    block_v = max(16, tiling.columns_per_tile(value_size, 32 if nodes == 64 else 64))
+    block_v = max(16, tiling.columns_per_tile(value_size, _value_columns(nodes)))
     verify_kernel[len(qkv) // width, heads, triton.cdiv(value_size, block_v)](
         qkv.contiguous(), a, b, gates.A_log, gates.dt_bias, states, slots, ancestors, outputs,
         factors.keys, factors.updates, factors.log_decays,

@@ -35,6 +35,11 @@ def assert_same(actual: object, expected: object) -> None:
     assert_close(actual, expected, rtol=0, atol=0)
 
 
+def assert_same_tree(actual: tree.Tree, expected: tree.Tree) -> None:
+    """The same nodes, whose scores may differ by rounding."""
+    assert_close(vars(actual), vars(expected), rtol=0, atol=1e-4)
+
+
 def check_top_k(inputs: Inputs, size: Size) -> None:
     logits = inputs.logits(size.batch * size.depth, size.vocab)
     # bfloat16 has so few values that ties are many.
@@ -84,12 +89,11 @@ def check_pair_tree(inputs: Inputs, size: Size) -> None:
         return totals
 
     expected = prefix_scores(pair_tree.build_pair_tree_reference(*arguments))
-    assert_close(
-        prefix_scores(pair_tree.build_pair_tree(*arguments)),
-        expected,
-        rtol=0,
-        atol=1e-4,
-    )
+    built = pair_tree.build_pair_tree(*arguments)
+    assert_close(prefix_scores(built), expected, rtol=0, atol=1e-4)
+    assert built.scores is not None
+    filled = built.scores.where(built.parents >= 0, 0.0)
+    assert_close(filled.flatten().tolist(), expected, rtol=0, atol=1e-4)
 
 
 def check_gated_delta_net(inputs: Inputs, size: Size) -> None:

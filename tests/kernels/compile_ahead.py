@@ -1,17 +1,19 @@
-"""Compile every kernel for GPUs that are not here, and report what each one needs.
+"""Compile the kernels for GPUs that are not here, and print what each needs, as JSON lines.
 
-    python -m tests.kernels.compile_ahead [--json] [--bfloat16-state] [BUDGET...]
+    python -m tests.kernels.compile_ahead [--all] ARCHITECTURE...
 
 The kernels' own wrappers run at production sizes on tensors without memory, and each launch
 becomes a compilation. So the tiles, warps and specializations are those of a real launch.
+`--all` takes every admitted tile; the default, a few that come close to a card's limit.
 """
 
+import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from functools import partial
 
 import torch
 import triton
@@ -25,15 +27,29 @@ from kernels import (
     pair_tree,
     penalties,
     sample,
+    shapes,
     top_k,
     tree,
     walk,
 )
 from kernels.gdn import ancestors, commit, conv, factors, verify
 
-ARCHITECTURES = (86, 90, 120)
 BATCH, DEPTH, VOCAB = 8, 15, 248_320
-STATE_DTYPE = torch.bfloat16 if "--bfloat16-state" in sys.argv else torch.float32
+# Tiles are powers of two of the budget or of the width, and these budgets reach each of both.
+BUDGETS = (1, 2, 3, 7, 15, 31, 63, 127, 255, 511, 1023, 1024)
+# Nodes and the longest path, each 16, 32 or 64.
+RECURRENT_TILES = [
+    (nodes, path) for nodes in (16, 32, 64) for path in (16, 32, 64) if path <= nodes
+]
+# Of the inputs and of the states. The first is SGLang's default, and gets every tile.
+RECURRENT_DTYPES = (
+    ("bfloat16", "float32"),
+    ("bfloat16", "bfloat16"),
+    ("bfloat16", "float16"),
+    ("float16", "float32"),
+    ("float16", "float16"),
+    ("float32", "float32"),
+)
 
 
 class AbsentGPU:
@@ -52,65 +68,90 @@ class AbsentGPU:
         return GPUTarget("cuda", self.architecture, 32)
 
 
-def empty(*shape, dtype=torch.int64):
-    return torch.empty(shape, dtype=dtype, device="meta")
+def empty(*shape, dtype="int64"):
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
 
 
-def launch_gated_delta_net(width, state_dtype):
-    """With the shapes of Qwen3.6-27B."""
-    rows, channels, heads, half = BATCH * width, 10_240, 48, torch.bfloat16
-    conv_states = empty(48, 9, channels, 3, dtype=half)
-    states = empty(48, 9, heads, 128, 128, dtype=state_dtype)
+def launch_attention(size, dtype, cache_dtype):
+    q, kv = (empty(BATCH * 64, heads, size, dtype=dtype) for heads in (24, 4))
+    cache = empty(4096, 4, size, dtype=cache_dtype)
+    if attention.tile_for(q, cache):
+        prefix = attention.Prefix(cache, cache, empty(BATCH + 1, dtype="int32"), empty(1 << 20))
+        attention.attend(q, kv, kv, prefix, empty(1 << 33, dtype="bool"), empty(BATCH), 0.0625, q)
+
+
+def launch_recurrent(head, width, path, dtype, state_dtype):
+    """With as many heads as Qwen3.6-27B."""
+    key_size, value_size, taps = head
+    rows, channels, heads = BATCH * width, 32 * key_size + 48 * value_size, 48
+    conv_states = empty(48, 9, channels, taps - 1, dtype=dtype)
+    states = empty(48, 9, heads, value_size, key_size, dtype=state_dtype)
     kept = factors.Factors.allocate(conv_states, states, rows)
-    table, slots = ancestors.chain_ancestors(BATCH, width, DEPTH, "meta"), empty(BATCH).int()
+    table, slots = ancestors.chain_ancestors(BATCH, width, path - 1, "meta"), empty(BATCH).int()
     ancestors.write_ancestors(empty(BATCH, width), table)
-    inputs, weights = empty(rows, channels, dtype=half), empty(channels, 4, dtype=half)
+    inputs, weights = empty(rows, channels, dtype=dtype), empty(channels, taps, dtype=dtype)
     qkv = conv.convolve(inputs, weights, None, conv_states[0], slots, table, kept.inputs[0])
-    gate, parameter = empty(rows, heads, dtype=half), empty(heads, dtype=torch.float32)
-    gates = verify.Gates(gate, gate, parameter, parameter)
+    gate = empty(rows, heads, dtype=dtype)
+    gates = verify.Gates(gate, gate, empty(heads, dtype="float32"), empty(heads, dtype=dtype))
     verify.verify(qkv, gates, states[0], slots, table, kept.of_layer(0))
     commit.commit(conv_states, states, kept, table, slots, *[empty(BATCH)] * 3)
 
 
-def launch_everything(budget):
+def launch_step(budget):
     width = budget + 1
-    launch_gated_delta_net(min(width, ancestors.MAX_WIDTH), STATE_DTYPE)
-    scores = empty(BATCH, DEPTH, 16, 16, dtype=torch.float32)
+    scores = empty(BATCH, DEPTH, 16, 16, dtype="float32")
     pair_tree.build_pair_tree(
         scores, empty(BATCH, DEPTH, 16), budget, empty(BATCH), scores[:, :, 0, 0]
     )
-    candidates = top_k.top_log_probs(empty(BATCH * DEPTH, VOCAB, dtype=torch.bfloat16), budget)
+    candidates = top_k.top_log_probs(empty(BATCH * DEPTH, VOCAB, dtype="bfloat16"), budget)
     trees = tree.build_tree(*(x.view(BATCH, DEPTH, -1) for x in candidates), budget, empty(BATCH))
 
-    mask = empty(1 << 33, dtype=torch.bool)
+    mask = empty(1 << 33, dtype="bool")
     outputs = {name: empty(BATCH, width) for name in ("positions", "next_token", "next_sibling")}
     buffer = layout.MaskBuffer(mask)
     for _ in range(2):
         buffer.write(trees, empty(BATCH), **outputs)
     layout.write_layout(trees, empty(BATCH), mask=mask, window=4095, **outputs)
     layout.write_layout(trees, empty(BATCH), positions=outputs["positions"])  # As the chain does.
-    starts = empty(BATCH + 1, dtype=torch.int32)
-    pack_mask.pack_mask(mask, starts, width, empty(1 << 30, dtype=torch.uint8), starts)
+    starts = empty(BATCH + 1, dtype="int32")
+    pack_mask.pack_mask(mask, starts, width, empty(1 << 30, dtype="uint8"), starts)
 
-    q, kv = (empty(BATCH * width, heads, 256, dtype=torch.bfloat16) for heads in (24, 4))
-    prefix = attention.Prefix(kv, kv, starts, empty(1 << 20))
-    attention.attend(q, kv, kv, prefix, mask, empty(BATCH), 0.0625, q)
-
-    logits = empty(BATCH * width, VOCAB, dtype=torch.float32)
+    logits = empty(BATCH * width, VOCAB, dtype="float32")
     tables = penalties.Penalties(
         entries=empty(BATCH),
-        counts=empty(BATCH, VOCAB, dtype=torch.int32),
-        stops=empty(BATCH, VOCAB, dtype=torch.uint8),
-        missing=empty(BATCH, dtype=torch.int32),
-        weights=empty(BATCH, 3, dtype=torch.float32),
+        counts=empty(BATCH, VOCAB, dtype="int32"),
+        stops=empty(BATCH, VOCAB, dtype="uint8"),
+        missing=empty(BATCH, dtype="int32"),
+        weights=empty(BATCH, 3, dtype="float32"),
     )
     penalties.penalize(logits, trees, tables)
-    setting = empty(BATCH, dtype=torch.float32)
-    picks = sample.sample(logits, setting, empty(BATCH, dtype=torch.int32), setting, setting)
+    setting = empty(BATCH, dtype="float32")
+    picks = sample.sample(logits, setting, empty(BATCH, dtype="int32"), setting, setting)
     accepted = walk.walk(trees, picks)
     penalties.record_path(trees, accepted, tables)
-    cache = [empty(4096, 8, 128, dtype=torch.bfloat16)] * 72
+    cache = [empty(4096, 8, 128, dtype="bfloat16")] * 72
     move_kv.KVMover(cache).move(accepted.path, empty(BATCH, width))
+
+
+def every_launch():
+    for size, dtypes in itertools.product(shapes.ATTENTION_HEAD_SIZES, shapes.ATTENTION_DTYPES):
+        yield partial(launch_attention, size, *dtypes)
+    for head in shapes.RECURRENT_HEADS:
+        for tile in RECURRENT_TILES:
+            yield partial(launch_recurrent, head, *tile, *RECURRENT_DTYPES[0])
+        for dtypes in RECURRENT_DTYPES[1:]:
+            yield partial(launch_recurrent, head, *RECURRENT_TILES[-1], *dtypes)
+    for budget in BUDGETS:
+        yield partial(launch_step, budget)
+
+
+SOME_LAUNCHES = (
+    partial(launch_attention, 256, "bfloat16", "float8_e4m3fn"),
+    partial(launch_attention, 512, "bfloat16", "bfloat16"),
+    partial(launch_recurrent, shapes.RECURRENT_HEADS[0], 64, 16, *RECURRENT_DTYPES[0]),
+    partial(launch_step, 63),
+    partial(top_k.top_log_probs, empty(DEPTH, VOCAB, dtype="bfloat16"), 255),
+)
 
 
 def describe(kernel):
@@ -122,50 +163,30 @@ def describe(kernel):
     figures = {name: int(value) for name, value in re.findall(r"([A-Z]+):(\d+)", usage)}
     return {
         "kernel": kernel.name,
-        "registers": figures["REG"],
+        "registers": figures["REG"] * 32 * kernel.metadata.num_warps,
         "spilled_bytes": figures["STACK"] + figures["LOCAL"],
         "shared_bytes": kernel.metadata.shared,
+        "tensor_memory_columns": kernel.metadata.tmem_size or 0,
         "atomics": len(re.findall(r"\btt\.atomic_", kernel.asm["ttir"])),
     }
 
 
-def compile_all(budgets):
-    run, compiled, report = triton.JITFunction.run, {}, []
+def main(arguments):
+    run, seen, where = triton.JITFunction.run, set(), {"triton": triton.__version__}
 
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
-        compiled[kernel.hash] = kernel
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            print(json.dumps(where | describe(kernel)), flush=True)
 
     triton.JITFunction.run = compile_only
-    for architecture in ARCHITECTURES:
+    for architecture in (int(word) for word in arguments if word != "--all"):
         triton.runtime.driver.set_active(AbsentGPU(architecture))
-        for budget in budgets:
-            compiled.clear()
-            launch_everything(budget)
-            where = {"architecture": architecture, "budget": budget}
-            report += [describe(kernel) | where for kernel in compiled.values()]
-    return report
-
-
-def print_table(report, budgets):
-    cells = defaultdict(list)
-    for entry in report:
-        cells[entry["kernel"], entry["budget"], entry["architecture"]].append(entry["registers"])
-    print("| kernel |", " | ".join(f"budget {budget}" for budget in budgets), "|")
-    print("|---" * (len(budgets) + 1) + "|")
-    for name in dict.fromkeys(entry["kernel"] for entry in report):
-        row = (
-            " / ".join(str(max(cells[name, budget, sm])) for sm in ARCHITECTURES)
-            for budget in budgets
-        )
-        print(f"| `{name}` |", " | ".join(row), "|")
-    print("\nspills:", [entry for entry in report if entry["spilled_bytes"]] or "none")
+        for launch in every_launch() if "--all" in arguments else SOME_LAUNCHES:
+            where |= {"architecture": architecture, "case": repr(launch.args)}
+            launch()
 
 
 if __name__ == "__main__":
-    budgets = [int(word) for word in sys.argv[1:] if word.isdigit()] or [15, 63, 255, 1024]
-    report = compile_all(budgets)
-    if "--json" in sys.argv:
-        print(json.dumps(report))
-    else:
-        print_table(report, budgets)
+    main(sys.argv[1:])

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from kernels import tiling
 from kernels.gpu_check.attention import Heads, TreeAttention
 from kernels.gpu_check.inputs import Inputs
+from tests.support.tree_step import common
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +31,46 @@ def test_a_scaled_16_bit_cache_is_read_with_its_scales():
     attention = case([40], 7, Heads(2, 1, 16), dtype=torch.float16)
     attention.prefix = attention.prefix._replace(key_scale=0.5, value_scale=3.0)
     attention.check()
+
+
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+def test_an_overflow_in_a_value_stays_with_its_nodes_descendants(value):
+    attention = case([4], 15, Heads(2, 1, 16))
+    below, sound = attention.mask.view(16, -1)[:, 4 + 3], attention.attend()
+    assert 1 < below.sum() < 14
+    attention.v[3, 0, 5] = value
+    outputs = attention.attend()
+    assert torch.equal(outputs[~below], sound[~below])
+    assert not outputs[below].flatten(1).isfinite().all(1).any()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "size", "dtype", "cache_dtype", "admitted"),
+    [
+        (89, 256, torch.bfloat16, torch.float8_e4m3fn, True),
+        (86, 256, torch.bfloat16, torch.float8_e5m2, True),
+        (86, 256, torch.bfloat16, torch.float8_e4m3fn, False),
+        (90, 96, torch.bfloat16, torch.bfloat16, False),
+        (90, 128, torch.float32, torch.float32, False),
+        (75, 128, torch.float16, torch.float16, False),
+        (0, 128, torch.bfloat16, torch.bfloat16, False),
+    ],
+)
+def test_the_backend_gets_back_what_the_card_has_no_tile_for(
+    architecture, size, dtype, cache_dtype, admitted, monkeypatch
+):
+    split_kv, launches = common("split_kv"), []
+    monkeypatch.setattr(tiling, "interpreted", lambda: False)
+    monkeypatch.setattr(tiling, "architecture", lambda: architecture)
+    monkeypatch.setattr(split_kv, "attend", lambda *arguments: launches.append(arguments))
+    q, cache = torch.zeros(4, 2, size, dtype=dtype), torch.zeros(9, 2, size, dtype=cache_dtype)
+    starts, mask = torch.tensor([0, 4]), torch.ones(4, 8, dtype=torch.bool)
+    ran = split_kv.verify_tree_fwd(
+        q, q, q, q, cache, cache, starts, starts, torch.arange(4), mask, True, starts, 4, 1, 1, 1,
+        logit_cap=0, sliding_window_size=None, sinks=None, window_kv_offsets=None,
+        xai_temperature_len=-1, max_bs=1,
+    )  # fmt: skip
+    assert (ran, len(launches)) == (admitted, admitted)
 
 
 def test_the_check_fails_for_a_causal_mask():

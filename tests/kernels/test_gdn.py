@@ -79,6 +79,25 @@ def test_rows_that_pad_a_graph_give_finite_outputs_and_change_no_state():
     assert torch.equal(layers.states, before[1])
 
 
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("part", ["key", "value", "a", "b"])
+def test_an_overflow_stays_with_its_nodes_descendants(part, value):
+    layers = layers_for(15, depth=4, batch=1, layers=1)
+    node, qkv = 3, layers.convolve(0)
+    below = (layers.ancestors[0] == node).any(1)
+    assert 1 < below.sum() < 14
+    sound = layers.verify(0, qkv)
+    factors = layers.factors.updates[0, :16].clone()
+    cells = {"key": qkv[:, 16], "value": qkv[:, 32], "a": layers.gates.a, "b": layers.gates.b}
+    cells[part][node] = value
+    outputs = layers.verify(0, qkv)
+    assert torch.equal(outputs[~below], sound[~below])
+    assert torch.equal(layers.factors.updates[0, :16][~below], factors[~below])
+    # An infinite gate only saturates. Anything else must show in every descendant.
+    saturated = part in "ab" and value == torch.inf
+    assert (outputs[below].flatten(1).isfinite().all(1) == saturated).all()
+
+
 def test_a_new_table_describes_the_chain():
     table = chain_ancestors(1, 16, 15, "cpu")
     written = torch.zeros_like(table)

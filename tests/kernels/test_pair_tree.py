@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from kernels.gpu_check.agreement import assert_same
+from kernels.gpu_check.agreement import assert_same_tree
 from kernels.pair_tree import build_pair_tree, build_pair_tree_reference
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,7 @@ def test_the_tree_holds_the_likeliest_prefixes(depth, k, budget, hole):
     if hole is not None:
         scores[scores < -1] = hole
     tree = build_pair_tree(scores, ids, budget, roots, log_mass)
-    assert_same(vars(tree), vars(build_pair_tree_reference(scores, ids, budget, roots, log_mass)))
+    assert_same_tree(tree, build_pair_tree_reference(scores, ids, budget, roots, log_mass))
     for request in range(20):
         expected = every_prefix_best_first(scores[request], ids[request], log_mass[request])
         assert prefixes_of(tree, request) == expected[:budget]
@@ -56,7 +56,7 @@ def test_the_tree_holds_the_likeliest_prefixes(depth, k, budget, hole):
 def test_a_real_drafters_shape_matches_the_reference(tiles):
     scores, ids, roots, _ = lattice(2, 15, 16)
     arguments = (3 * scores).bfloat16().float(), ids.int(), 31, roots.repeat_interleave(2)[::2]
-    assert_same(vars(build_pair_tree(*arguments)), vars(build_pair_tree_reference(*arguments)))
+    assert_same_tree(build_pair_tree(*arguments), build_pair_tree_reference(*arguments))
 
 
 def test_ties_go_to_the_earlier_parent_and_candidate():

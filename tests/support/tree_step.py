@@ -23,7 +23,8 @@ def common(name):
     if _PACKAGE not in sys.modules:
         package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
         package.__path__ = [str(FILES), str(ROOT / "patches/sglang-fixes/files")]
-        importlib.import_module(f"{_PACKAGE}.ddtree").__path__.append(str(FILES / "own_sampling"))
+        folders = [str(FILES / "own_sampling"), str(FILES / "split_kv")]
+        importlib.import_module(f"{_PACKAGE}.ddtree").__path__.extend(folders)
         sys.modules[f"{_PACKAGE}.ddtree.kernels"] = importlib.import_module("kernels")
         for module in pkgutil.iter_modules([str(ROOT / "kernels")]):
             kernel = importlib.import_module(f"kernels.{module.name}")

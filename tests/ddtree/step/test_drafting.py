@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernels.gpu_check.agreement import assert_same
+from kernels.gpu_check.agreement import assert_same, assert_same_tree
 from kernels.gpu_check.inputs import Inputs
 from kernels.top_k import top_log_probs_reference
 from kernels.tree import build_tree_reference
@@ -60,14 +60,14 @@ class Ranks:
 @pytest.mark.parametrize(("budget", "cap"), [(9, None), (9, 2), (3, 1)])
 def test_the_tree_comes_from_the_real_vocabulary_within_the_cap(budget, cap):
     tree = step.draft_tree(HIDDEN, head(), ROOTS, budget, cap)
-    assert_same(vars(tree), vars(expected_tree(budget, cap or budget)))
+    assert_same_tree(tree, expected_tree(budget, cap or budget))
 
 
 def test_a_quantized_head_makes_its_own_logits():
     quantized, dense = head(), head().weight
     quantized.weight = dense.to(torch.int8)
     quantized.quant_method = SimpleNamespace(apply=lambda _head, hidden, _bias: hidden @ dense.T)
-    assert_same(vars(step.draft_tree(HIDDEN, quantized, ROOTS, 4)), vars(expected_tree(4, 4)))
+    assert_same_tree(step.draft_tree(HIDDEN, quantized, ROOTS, 4), expected_tree(4, 4))
 
 
 def test_every_rank_builds_the_tree_of_the_whole_vocabulary():
@@ -75,14 +75,14 @@ def test_every_rank_builds_the_tree_of_the_whole_vocabulary():
     for tree in ranks.run(
         lambda rank: step.draft_tree(HIDDEN, shards[rank], ROOTS, 9, None, ranks)
     ):
-        assert_same(vars(tree), vars(expected_tree(9, 9)))
+        assert_same_tree(tree, expected_tree(9, 9))
 
 
 def test_a_head_that_every_rank_holds_whole_is_not_gathered():
     """Gemma 4's is a plain embedding. Gathered, each token would be drafted twice."""
     whole, ranks = torch.nn.Embedding.from_pretrained(WEIGHT), Ranks()
     for tree in ranks.run(lambda _rank: step.draft_tree(HIDDEN, whole, ROOTS, 9, None, ranks)):
-        assert_same(vars(tree), vars(expected_tree(9, 9)))
+        assert_same_tree(tree, expected_tree(9, 9))
 
 
 def test_ranks_whose_generators_differ_accept_the_same_path():

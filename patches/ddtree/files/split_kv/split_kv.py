@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from .kernels.attention import Prefix, attend
+from .kernels.attention import Prefix, attend, tile_for
 
 
 def verify_tree_fwd(
@@ -44,6 +44,8 @@ def verify_tree_fwd(
     head_shapes = {x.shape[1:] for x in (k, v, k_buffer, v_buffer)}
     packed = k_buffer[0].is_contiguous() and v_buffer[0].is_contiguous()
     if head_shapes != {(k.shape[1], q.shape[2])} or not packed or k.dtype != q.dtype:
+        return False
+    if tile_for(q, k_buffer) is None or v_buffer.dtype != k_buffer.dtype:
         return False
     prefix = Prefix(
         k_buffer, v_buffer, kv_indptr[: batch + 1], kv_indices, k_scale, v_scale
