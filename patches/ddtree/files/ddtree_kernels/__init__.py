@@ -1,1 +1,0 @@
-"""The module path at which DDTree's manual runs `gpu_check` with `python -m`."""
