@@ -10,11 +10,9 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
@@ -23,7 +21,6 @@ from patchkit.codemods import Tree
 from patchkit.codemods.index import search
 from patchkit.codemods.source import DefinitionNode, deep_recursion, first_line, last_line, parse
 from patchkit.errors import DoesNotFit
-from patchkit.files import File
 
 __all__ = ["Audit", "Entry", "Site"]
 
@@ -95,18 +92,12 @@ class Audit:
         # Parse a file only if a name is quoted, follows a dot or is called there.
         in_code = re.compile(rf"""["'](?:{quoted})["']|\.(?:{names})\b|(?:{names})\(""".encode())
 
-        def read(path: str, data: bytes) -> list[tuple[Any, ...]]:
+        sites: list[Site] = []
+        for path, data in sorted(files.items()):
             lines = {len(data[: match.end()].splitlines()) for match in in_code.finditer(data)}
-            sites = self._sites_below([parse(path, data).module], path, lines) if lines else ()
-            return list(map(astuple, sites))
-
-        fact = f"sites of {sorted(self.names)}, covered by {sorted(self.covered_by)}"
-        return [
-            Site(*site)
-            for path, data in sorted(files.items())
-            if not any(fnmatchcase(path, glob) for glob in self.skip)
-            for site in tree.file_cache.get(fact, path, File(data), partial(read, path, data))
-        ]
+            if lines and not any(fnmatchcase(path, glob) for glob in self.skip):
+                sites += self._sites_below([parse(path, data).module], path, lines)
+        return sites
 
     def problems(self, tree: Tree) -> list[str]:
         """A line "path:line: what" for each site that is neither covered nor recorded."""

@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 from patchkit.codemods.source import parse
 from patchkit.files import Changes, Files, Overlay
-from patchkit.watching import Search, WatchedFiles
 
 
 @dataclass(frozen=True)
@@ -22,28 +21,8 @@ class Symbol:
     node: ast.stmt
 
 
-class _Sources:
-    """The Python files of a base, read once however many steps search them."""
-
-    def __init__(self, base: Files) -> None:
-        paths = [path for path in base.paths() if path.endswith(".py")]
-        if read_all := getattr(base, "read_all", None):  # A commit has a much quicker way.
-            self.data: dict[str, bytes] = read_all(paths)
-        else:
-            self.data = {path: file.data for path in paths if (file := base.get(path))}
-        self._holding: dict[bytes, list[str]] = {}
-
-    def candidates(self, wanted: Search) -> list[str]:
-        """The paths that may fit. Matching a glob costs far less than reading every file."""
-        if wanted.file:
-            return fnmatch.filter(self.data, wanted.file)
-        needle = wanted.text.encode()
-        if needle not in self._holding:
-            self._holding[needle] = [path for path, data in self.data.items() if needle in data]
-        return self._holding[needle]
-
-
-_SOURCES: WeakKeyDictionary[Files, _Sources] = WeakKeyDictionary()
+_SOURCES: WeakKeyDictionary[Files, dict[str, bytes]] = WeakKeyDictionary()
+"""The Python files of each base, read once however many steps search them."""
 
 
 def search(
@@ -53,21 +32,34 @@ def search(
 
     With `defining`, only those that may define each of these names.
     """
-    wanted = Search(text, file, defining)
-    if file and (only := files.get(file)):
-        return {file: only.data} if wanted.fits(file, only.data) else {}
+    sources = {file: only.data} if file and (only := files.get(file)) else _sources(files, file)
+    needle = text.encode()
+    return {
+        path: data
+        for path, data in sorted(sources.items())
+        if needle in data and all(_may_define(data, name.encode()) for name in defining)
+    }
+
+
+def _sources(files: Files, glob: str | None) -> dict[str, bytes]:
     base, changed = files, Changes()
     while isinstance(base, Overlay):
-        if isinstance(base, WatchedFiles):
-            base.questions.add(wanted)
         changed, base = base.changes | changed, base.base
     if base not in _SOURCES:
-        _SOURCES[base] = _Sources(base)
-    sources = _SOURCES[base]
-    stock = (path for path in sources.candidates(wanted) if path not in changed)
-    found = {path: sources.data[path] for path in stock if wanted.fits(path, sources.data[path])}
-    found |= {path: new.data for path, new in changed.items() if new and wanted.finds(path, new)}
-    return dict(sorted(found.items()))
+        paths = fnmatch.filter(base.paths(), "*.py")
+        _SOURCES[base] = {path: file.data for path in paths if (file := base.get(path))}
+    sources = {path: data for path, data in _SOURCES[base].items() if path not in changed}
+    sources |= {path: new.data for path, new in changed.items() if new and path.endswith(".py")}
+    return {path: sources[path] for path in fnmatch.filter(sources, glob)} if glob else sources
+
+
+def _may_define(data: bytes, name: bytes) -> bool:
+    for match in re.finditer(re.escape(name) + rb"\b(?=[ \t]*(.?))", data):
+        before = data[data.rfind(b"\n", 0, match.start()) + 1 : match.start()]
+        before = before.strip(b" \t\xef\xbb\xbf")
+        if before in (b"class", b"def", b"async def") or (not before and match[1] in (b":", b"=")):
+            return True
+    return False
 
 
 def find_symbols(files: Files, symbol: str, file: str | None = None) -> list[Symbol]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from patchkit.diffs import binary, limits
+from patchkit.diffs.decoding import decode
 from patchkit.diffs.locating import locate
 from patchkit.diffs.model import AlreadyApplied, Hunk, Part, bytes_of, has_id, lines_of
 from patchkit.diffs.placing import place
@@ -21,8 +22,6 @@ _EMPTY = File(b"")
 
 def apply_diff(data: bytes, tree: Overlay) -> None:
     """Apply a step's diff. On any error `tree` is as it was."""
-    from patchkit.diffs.decoding import decode  # Imports unidiff.
-
     if data.strip() == NO_CHANGE:
         raise AlreadyApplied("there is nothing to change")
     commits = enumerate(decode(data))

@@ -4,8 +4,36 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+
+
+class _Uncached(SourceFileLoader):
+    """Python judges bytecode by size and whole seconds, so it could outlive a quick edit."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+class _Finder:
+    """Finds modules as Python does, but loads those in a series' folder from their source."""
+
+    def __init__(self) -> None:
+        self.roots: set[Path] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        origin = spec.origin if spec and type(spec.loader) is SourceFileLoader else None
+        if spec and origin and self.roots.intersection(Path(origin).parents):
+            spec.loader = _Uncached(name, origin)
+        return spec
+
+
+_FINDER = _Finder()
 
 
 def load_by_location(package: str, file: Path, root: Path | None = None) -> ModuleType:
@@ -14,6 +42,9 @@ def load_by_location(package: str, file: Path, root: Path | None = None) -> Modu
     The package is the folder `root`, or else the one that holds the file.
     """
     root = root or file.parent
+    if not _FINDER.roots:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _FINDER)
+    _FINDER.roots.add(root)
     for name in modules_of(package):
         del sys.modules[name]
     sys.modules[package] = ModuleType(package)
@@ -22,12 +53,7 @@ def load_by_location(package: str, file: Path, root: Path | None = None) -> Modu
     parent = ".".join([package, *file.relative_to(root).parent.parts])
     module = sys.modules[f"{parent}.{file.stem}"] = ModuleType(f"{parent}.{file.stem}")
     module.__file__, module.__package__ = str(file), parent
-    # Python judges bytecode by size and whole seconds, so it could outlive a quick edit.
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), module.__dict__)
-    finally:
-        sys.dont_write_bytecode = before
+    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), module.__dict__)
     return module
 
 

@@ -1,6 +1,5 @@
 """A series: its series.toml, its steps, and what they do to a tree."""
 
-from patchkit.series.cache import StepCache
 from patchkit.series.catalog import available, find, resolve
 from patchkit.series.code import load_module
 from patchkit.series.hashing import fingerprint
@@ -14,7 +13,6 @@ __all__ = [
     "Plan",
     "Series",
     "Step",
-    "StepCache",
     "StepResult",
     "available",
     "find",

@@ -3,39 +3,29 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
-from pathlib import Path
 
+from patchkit.codemods import Tree
+from patchkit.codemods.index import find_symbols, search
+from patchkit.codemods.source import parse
+from patchkit.diffs import AlreadyApplied, apply_diff
 from patchkit.errors import BadInput, DoesNotFit
 from patchkit.files import Changes, Files, Overlay, check_folders, read_file
-from patchkit.series.code import load_module, loaded_files, locating_errors
+from patchkit.series.code import load_module, locating_errors
 from patchkit.series.model import Action, Condition, Series
 
 
-def changes_of(
-    series: Series, action: Action, tree: Files, code: set[Path] | None = None
-) -> Changes:
-    """What `action` changes in `tree`: nothing if the tree already has exactly that.
-
-    The series' Python files that run are added to `code`.
-    """
+def changes_of(series: Series, action: Action, tree: Files) -> Changes:
+    """What `action` changes in `tree`: nothing if the tree already has exactly that."""
     scratch = Overlay(tree)
     if action.codemod:
-        from patchkit.codemods import Tree
-
         codemod = getattr(load_module(series, action.codemod), "apply", None)
         if not callable(codemod):
             raise BadInput(f"{action.codemod} has no function `apply`", "define `apply(tree)`.")
-        try:
-            with locating_errors(series):
-                codemod(Tree(scratch))
-        finally:
-            if code is not None:
-                code |= loaded_files(series, action.codemod)
+        with locating_errors(series):
+            codemod(Tree(scratch))
         if not scratch.changes:
             raise DoesNotFit(f"{action.codemod.name} changed nothing")
     elif action.diff:
-        from patchkit.diffs import AlreadyApplied, apply_diff
-
         try:
             apply_diff(read_file(action.diff).data, scratch)
         except AlreadyApplied:
@@ -61,9 +51,6 @@ def allows(tree: Files, when: Condition | None, unless: Condition | None) -> boo
 
 
 def _holds(condition: Condition, tree: Files) -> bool:
-    from patchkit.codemods.index import find_symbols, search
-    from patchkit.codemods.source import parse
-
     text, glob = condition.text or "", condition.file
     if condition.symbol:
         return any(

@@ -37,6 +37,12 @@ def find(workspace: Workspace, name: str) -> Series:
     return read_series(folders[name])
 
 
+def runs_own_code(stack: Iterable[Series]) -> bool:
+    """Whether a series other than the bundled ones has a codemod, which may read anything."""
+    own = (series for series in stack if series.folder.parent != BUNDLED)
+    return any(action.codemod for one in own for step in one.steps for action in step.actions)
+
+
 def resolve(workspace: Workspace, names: Iterable[str]) -> list[Series]:
     """The named series in order, each once and after the series that it requires."""
     ordered: dict[str, Series] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import re
@@ -14,14 +13,15 @@ from patchkit.files import MAX_FILE_BYTES, FolderFiles
 from patchkit.series.model import MANIFEST, Series, Step
 
 _TOOLKIT = Path(__file__).resolve().parent.parent
-STEP_ENGINE = ("codemods/*.py", "diffs/*.py", "series/*.py", "files.py", "watching.py")
+_ENGINE = ("codemods/*.py", "diffs/*.py", "series/*.py", "files.py")
 # What editors and tools leave. Other hidden files, such as `.env`, may be a test's input.
 _LITTER = re.compile(r"~$|\.sw[a-p]$|/\.(#|git|DS_Store$|(idea|vscode|\w+_(cache|checkpoints))/)")
 
 
 def fingerprint(stack: Sequence[Series]) -> str:
-    """A hash of the series and of the code that runs them: equal hashes give equal steps."""
-    return hash_text(engine_hash(*STEP_ENGINE), series_hash(stack))
+    """A hash of the series and of the code that runs them."""
+    engine = (path for glob in _ENGINE for path in sorted(_TOOLKIT.glob(glob)))
+    return hash_text(sys.version, *map(_hash_file, engine), series_hash(stack))
 
 
 def series_hash(stack: Sequence[Series]) -> str:
@@ -60,13 +60,6 @@ def hash_files(series: Series, paths: Iterable[Path]) -> str:
     start = f"{series.folder.parent}/"
     named = {os.path.normpath(str(path).removeprefix(start)): path for path in paths}
     return hash_text(*(f"{name} {_hash_file(named[name])}" for name in sorted(named)))
-
-
-@functools.cache
-def engine_hash(*globs: str) -> str:
-    """A hash of this Python's version, and of patchkit's own files that match."""
-    paths = (path for glob in globs for path in sorted(_TOOLKIT.glob(glob)))
-    return hash_text(sys.version, *map(_hash_file, paths))
 
 
 def hash_text(*parts: object) -> str:

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
-from pathlib import Path
 
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
 from patchkit.files import Changes, Files, Overlay
 from patchkit.series.actions import allows, changes_of
-from patchkit.series.cache import StepCache, reads_elsewhere
 from patchkit.series.hashing import fingerprint
 from patchkit.series.model import Series, Step
-from patchkit.watching import WatchedFiles
 
 
 class Outcome(StrEnum):
@@ -31,7 +28,6 @@ class StepResult:
     variant: str | None = None
     changes: Changes = field(default_factory=dict)
     error: PatchkitError | None = None
-    reads_elsewhere: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return f'step "{self.step.name}" of {self.series.name}'
@@ -42,10 +38,7 @@ class Plan:
     tree: Overlay
     results: list[StepResult]
     fingerprint: str = ""
-    """Of the series as they were read. Empty if they were edited while the steps ran.
-
-    Where a step may have read more than its series and the tree, no later fingerprint equals it.
-    """
+    """Of the series as they were read. Empty if they were edited while the steps ran."""
     left_out: tuple[tuple[str, str], ...] = ()
 
 
@@ -56,11 +49,12 @@ def plan(
     version: str = "",
     keep_going: bool = False,
     leave_out: Collection[tuple[str, str]] = (),
-    cache: StepCache | None = None,
+    done: Sequence[StepResult] = (),
 ) -> Plan:
     """Run the steps. The first that fails raises, unless `keep_going` is set.
 
-    `leave_out` holds the series and name of each step to skip.
+    `leave_out` holds the series and name of each step to skip. `done` are the results of the first
+    steps, where the caller has just computed them.
     """
     tree, results, left_out = Overlay(base), list[StepResult](), []
     hashed, skipped = fingerprint(stack), set(leave_out)
@@ -68,46 +62,20 @@ def plan(
         if (series.name, step.name) in skipped:
             left_out.append((series.name, step.name))
             continue
-        result = _run_or_reuse(series, step, tree, cache)
-        if result.outcome in (Outcome.FAILED, Outcome.UPSTREAM):
-            result = _with_clash(result, results, base)
+        if len(results) < len(done):
+            result = done[len(results)]
+        else:
+            result = _with_clash(run_step(series, step, tree), results, base)
         results.append(result)
         if result.error and not keep_going:
-            break
+            raise _explained(result, result.error, version)
         tree.update(result.changes)
     if hashed != fingerprint(stack) or any(series.is_outdated() for series in stack):
         hashed = ""
-    elif cache:
-        cache.save()
-    if hashed and any(result.reads_elsewhere for result in results):
-        hashed += " and other input"
-    if results and results[-1].error and not keep_going:
-        raise _explained(results[-1], results[-1].error, version)
     return Plan(tree, results, hashed, tuple(left_out))
 
 
-def _run_or_reuse(series: Series, step: Step, tree: Overlay, cache: StepCache | None) -> StepResult:
-    if cache and (found := cache.get(series, step, tree)):
-        (outcome, variant), changes = found
-        return StepResult(series, step, Outcome(outcome), variant, changes)
-    watched, code = WatchedFiles(tree), set[Path]()
-    result = run_step(series, step, watched if cache else tree, code)
-    if not result.error and reads_elsewhere(code):
-        return replace(result, reads_elsewhere=True)
-    if cache and not result.error:
-        cache.put(
-            series,
-            step,
-            tree,
-            questions=watched.questions,
-            code=code,
-            details=(result.outcome.value, result.variant),
-            changes=result.changes,
-        )
-    return result
-
-
-def run_step(series: Series, step: Step, tree: Files, code: set[Path] | None = None) -> StepResult:
+def run_step(series: Series, step: Step, tree: Files) -> StepResult:
     """Run the first variant whose conditions hold. One without conditions is taken if it fits."""
     variant, misses = None, list[tuple[str | None, DoesNotFit]]()
     try:
@@ -118,7 +86,7 @@ def run_step(series: Series, step: Step, tree: Files, code: set[Path] | None = N
                 continue
             variant = action.variant
             try:
-                changes = changes_of(series, action, tree, code)
+                changes = changes_of(series, action, tree)
             except DoesNotFit as error:
                 misses.append((variant, error))
                 if action.when or action.unless:
@@ -137,7 +105,9 @@ def run_step(series: Series, step: Step, tree: Files, code: set[Path] | None = N
 
 def _with_clash(result: StepResult, earlier: list[StepResult], base: Files) -> StepResult:
     """Name the earlier step, if any, that changed the same lines or made the same change."""
-    if isinstance(result.error, BadInput):
+    if result.outcome in (Outcome.APPLIED, Outcome.NOT_NEEDED) or isinstance(
+        result.error, BadInput
+    ):
         return result
     if result.error is None and run_step(result.series, result.step, base) == result:
         return result

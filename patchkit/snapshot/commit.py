@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
 
@@ -46,11 +46,6 @@ class CommitFiles:
             if (file := self._working.get(path)) and _blob_id(file.data) == blob:
                 return File(file.data, executable)
         return File(self._git.blob(blob), executable)
-
-    def read_all(self, paths: Sequence[str]) -> dict[str, bytes]:
-        """The contents of many files, from one run of git."""
-        blobs = self._git.blobs([self.entries[path].split()[2] for path in paths])
-        return dict(zip(paths, blobs, strict=True))
 
     def differing(self, other: CommitFiles) -> list[str]:
         """The paths at which the two differ."""

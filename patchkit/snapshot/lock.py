@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import tomlkit
+
 from patchkit import tomlfile
 from patchkit.errors import BadInput
 from patchkit.files import File
@@ -56,8 +58,6 @@ class Lock:
         )
 
     def as_file(self) -> File:
-        import tomlkit  # Slow to import, and most commands only read the lock.
-
         document = tomlkit.document().add(tomlkit.comment("Written by patchkit. Keep it in git."))
         fields = {"format": FORMAT, **asdict(self), "as_is": self.as_is or None}
         document.update({key: value for key, value in fields.items() if value is not None})

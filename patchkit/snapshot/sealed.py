@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -125,22 +124,6 @@ class SealedGit(git.Git):
             return self.get_object_data(name)[3]
         except ValueError as error:
             raise self._failure("cat-file", str(error)) from error
-
-    def blobs(self, names: list[str]) -> list[bytes]:
-        with tempfile.TemporaryFile() as wanted:
-            wanted.write("".join(f"{name}\n" for name in names).encode())
-            wanted.seek(0)
-            command = ["git", "cat-file", "--batch=%(objectsize)", "--buffer"]
-            handle = self.execute(command, istream=wanted, as_process=True)
-        output, found = handle.proc.stdout, []
-        for name in names:  # Each is a line with its size, its bytes, and a newline.
-            size = output.readline().strip()
-            if size.isdigit():
-                found.append(output.read(int(size)))
-            if not size.isdigit() or output.read(1) != b"\n":
-                raise self._failure("cat-file", f"cannot read the object {name}")
-        handle.proc.communicate()
-        return found
 
     @contextmanager
     def feeding(self, *arguments: str) -> Iterator[IO[bytes]]:

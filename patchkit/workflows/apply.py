@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from patchkit import progress
 from patchkit.errors import BadInput, DoesNotFit, Refused
 from patchkit.files import Changes
-from patchkit.series import Outcome, Plan, Series, StepCache, fingerprint, plan, resolve
+from patchkit.series import Outcome, Plan, Series, StepResult, plan, resolve
 from patchkit.series.hashing import series_hash
 from patchkit.snapshot import (
     AppliedStep,
@@ -20,6 +20,7 @@ from patchkit.snapshot import (
     transaction,
 )
 from patchkit.snapshot.lock import NAME
+from patchkit.wheels import differing_from_record
 from patchkit.workspace import Workspace
 
 
@@ -61,13 +62,14 @@ def apply(
                 "name them, as in `patchkit apply ddtree`.",
             )
         stack = resolve(workspace, snapshot.wanted_series() if names is None else names)
-        changed = discard_edits or bool(before.left_out) or before.fingerprint != fingerprint(stack)
-        computed = _compute_or_explain(snapshot, stack, refresh=discard_edits) if changed else None
+        computed = _compute_or_explain(snapshot, stack)
+        same = before.fingerprint == computed.fingerprint != "" and holds(snapshot, stack, computed)
+        changed = discard_edits or not same
         # The lock's tree hash may change only if the user named series, or edited one.
         edited = before.own_fingerprint not in ("", own_fingerprint(workspace, stack))
         may_relock = names is not None or edited
         with transaction(workspace):
-            if computed:
+            if changed:
                 store(snapshot, stack, computed, over=over, may_relock=may_relock)
             else:
                 update_lock(snapshot, may_relock=may_relock)
@@ -131,18 +133,25 @@ def compute(
     *,
     leave_out: Collection[tuple[str, str]] = (),
     keep_going: bool = False,
-    refresh: bool = False,
+    done: Sequence[StepResult] = (),
 ) -> Plan:
-    """`plan` on the snapshot's base. Only the steps whose inputs have changed are run."""
-    folder = snapshot.workspace.state / "cache" / "steps"
-    cache = StepCache(folder, snapshot.lock.content_hash, refresh=refresh)
+    """`plan` on the snapshot's base."""
     return plan(
         snapshot.base(),
         stack,
         version=snapshot.lock.version,
         keep_going=keep_going,
         leave_out=leave_out,
-        cache=cache,
+        done=done,
+    )
+
+
+def holds(snapshot: Snapshot, stack: Sequence[Series], computed: Plan) -> bool:
+    """Whether the applied tree, and its record of the steps, are what was computed."""
+    return (
+        tuple(series.name for series in stack) == snapshot.record.series
+        and applied_steps(computed) == snapshot.record.steps
+        and computed.tree.changes == snapshot.head().changes
     )
 
 
@@ -230,12 +239,10 @@ def _warn_if_untested(stack: Sequence[Series], version: str) -> None:
             )
 
 
-def _compute_or_explain(snapshot: Snapshot, stack: Sequence[Series], *, refresh: bool) -> Plan:
+def _compute_or_explain(snapshot: Snapshot, stack: Sequence[Series]) -> Plan:
     try:
-        return compute(snapshot, stack, refresh=refresh)
+        return compute(snapshot, stack)
     except DoesNotFit as error:
-        from patchkit.wheels import differing_from_record
-
         if not (edited := differing_from_record(snapshot.base(), snapshot.metadata)):
             raise
         raise DoesNotFit(

@@ -59,9 +59,8 @@ def bisect(
     def outcome(count: int) -> str:
         if trials:  # The first trial is of the tree as it stands.
             later = [(r.series.name, r.step.name) for r in results[places[count] :]]
-            store(
-                snapshot, state.stack, compute(snapshot, state.stack, leave_out=[*left_out, *later])
-            )
+            shorter = compute(snapshot, state.stack, leave_out=[*left_out, *later], done=results)
+            store(snapshot, state.stack, shorter)
         last = _name(results[places[count - 1]]) if count else None
         trials.append(Trial(count, last, _run(command, snapshot, last)))
         on_trial(trials[-1])

@@ -103,7 +103,7 @@ def _row(workspace: Workspace, stack: Sequence[Series], launch: bool, release: s
         if any(cell.outcome is Outcome.FAILED for cell in cells):
             return Row(release, False, cells)
         tree = computed.tree
-        rungs = static.run_rungs(base, tree, stack)
+        rungs = static.run_rungs(tree, stack)
         if launch and not any(rung.failed for rung in rungs):
             with tempfile.TemporaryDirectory(prefix="patchkit-") as folder:
                 write_changes(

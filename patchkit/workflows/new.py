@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from patchkit.errors import BadInput
-from patchkit.series import available, resolve
+from patchkit.series import available, fingerprint, resolve
 from patchkit.series.edit import Editor, editing
 from patchkit.series.model import MANIFEST, check_name
 from patchkit.snapshot import Snapshot, require_no_upgrade
-from patchkit.workflows.apply import compute, own_fingerprint, update_lock
+from patchkit.workflows.apply import own_fingerprint, update_lock
 from patchkit.workflows.tree_state import staleness
 from patchkit.workspace import Workspace
 
@@ -118,8 +118,7 @@ def _put_on_top(workspace: Workspace, name: str) -> list[str]:
         return names
     # A series with no step changes no file, so it is applied as soon as it is recorded.
     stack = resolve(workspace, names)
-    fingerprint = compute(snapshot, stack).fingerprint
-    record = replace(snapshot.record, series=tuple(names), fingerprint=fingerprint)
+    record = replace(snapshot.record, series=tuple(names), fingerprint=fingerprint(stack))
     snapshot.rerecord(replace(record, own_fingerprint=own_fingerprint(workspace, stack)))
     update_lock(snapshot, may_relock=False)
     return []

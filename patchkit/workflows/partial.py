@@ -10,6 +10,7 @@ from patchkit.series.catalog import StepName, find_step
 from patchkit.snapshot import Snapshot, exclusive, transaction
 from patchkit.workflows.apply import Applied, apply, compute, open_for_rebuild, store
 from patchkit.workflows.blame import blame_lines_in
+from patchkit.workflows.verify import static
 from patchkit.workspace import Workspace
 
 
@@ -31,32 +32,33 @@ def apply_partly(
         later = steps[steps.index(find_step(upto, steps)) + 1 :] if upto is not None else []
         if not (omitted or later):
             return apply(workspace, names, discard_edits=discard_edits)
-        computed = _compute_without(snapshot, stack, omitted, later)
+        computed = compute(snapshot, stack, leave_out=[*omitted, *later], keep_going=bool(omitted))
+        whole = compute(snapshot, stack, leave_out=later, keep_going=True) if omitted else computed
+        _require_steps_fit(snapshot, stack, computed, whole, omitted, later)
         with transaction(workspace):
             store(snapshot, stack, computed, over=over)
             if omitted:
-                _require_names_resolve(snapshot, stack, steps, omitted, later)
+                _require_names_resolve(snapshot, computed, whole, steps, omitted)
     return Applied.of(snapshot, before, changed=True)
 
 
-def _compute_without(
-    snapshot: Snapshot, stack: list[Series], omitted: list[StepName], later: list[StepName]
-) -> Plan:
-    """Compute the stack without the `omitted` steps, and refuse if another step needs them.
-
-    A step needs them if it applies with them, and fails or is skipped without.
-    """
-    computed = compute(snapshot, stack, leave_out=[*omitted, *later], keep_going=bool(omitted))
-    if not omitted:
-        return computed
-    whole = compute(snapshot, stack, leave_out=later, keep_going=True)
+def _require_steps_fit(
+    snapshot: Snapshot,
+    stack: list[Series],
+    computed: Plan,
+    whole: Plan,
+    omitted: list[StepName],
+    later: list[StepName],
+) -> None:
+    """Refuse if a step applies with the `omitted` steps, and fails or is skipped without."""
     applies = {(r.series.name, r.step.name) for r in whole.results if r.changes}
     for result in computed.results:
         step = result.series.name, result.step.name
         if step in applies and result.outcome in (Outcome.FAILED, Outcome.NOT_NEEDED):
             cause = result.error.message if result.error else "its condition no longer holds"
             raise _needs(step, _needed(snapshot, stack, step, omitted, later), cause)
-    return compute(snapshot, stack, leave_out=[*omitted, *later])  # Raises for any other fault.
+    if any(result.error for result in computed.results):  # Any other fault is raised as usual.
+        compute(snapshot, stack, leave_out=[*omitted, *later], done=computed.results)
 
 
 def _needed(
@@ -76,23 +78,15 @@ def _needed(
 
 
 def _require_names_resolve(
-    snapshot: Snapshot,
-    stack: list[Series],
-    steps: list[StepName],
-    omitted: list[StepName],
-    later: list[StepName],
+    snapshot: Snapshot, computed: Plan, whole: Plan, steps: list[StepName], omitted: list[StepName]
 ) -> None:
     """Refuse if a later step fits, but uses a name that only an omitted step defines."""
-    from patchkit.workflows.verify import static
 
-    def problems(leave_out: list[StepName]) -> list[str]:
-        tree = compute(snapshot, stack, leave_out=leave_out, keep_going=True).tree
-        rungs = static.run_rungs(tree.base, tree, [], cache=static.cache_of(snapshot.workspace))
-        return [text for rung in rungs for text in rung.problems]
+    def problems(one: Plan) -> list[str]:
+        return [text for rung in static.run_rungs(one.tree, []) for text in rung.problems]
 
-    if not (found := problems([*omitted, *later])):
-        return
-    anyway = {text.partition(": ")[2] for text in problems(later)}
+    found = problems(computed)
+    anyway = {text.partition(": ")[2] for text in problems(whole)} if found else set()
     for text in found:
         if text.partition(": ")[2] not in anyway:
             for line in blame_lines_in(snapshot, [text]):

@@ -122,7 +122,8 @@ def _save(
             editor.add_diff(step, why, make_diff(end, _rebased(rest, before.tree, end)))
 
         stack = resolve(workspace, names)
-        after = compute(snapshot, stack)
+        unaffected = [] if shipped else upto[: upto.index(existing)] if existing else upto
+        after = compute(snapshot, stack, done=unaffected)
         if after.tree.changes != wanted.changes:
             raise DoesNotFit(
                 "with the edits in that step, the series would not give the edited tree",

@@ -13,9 +13,10 @@ from patchkit import progress
 from patchkit.errors import BadInput, DoesNotFit, Refused
 from patchkit.files import Changes
 from patchkit.series import Series, available, fingerprint, resolve
+from patchkit.series.catalog import runs_own_code
 from patchkit.snapshot import Snapshot, require_no_upgrade
 from patchkit.snapshot.snapshot import unsaved
-from patchkit.workflows.apply import applied_steps, compute, other_base
+from patchkit.workflows.apply import compute, holds, other_base
 
 
 @dataclass(frozen=True)
@@ -123,21 +124,16 @@ def difference_from_lock(snapshot: Snapshot) -> str | None:
 def _series_give_the_tree(snapshot: Snapshot) -> bool:
     """Whether the series still produce the applied tree.
 
-    A new comment, check or patchkit version changes the fingerprint, so the steps are then computed
-    and compared.
+    Diffs, shipped files and the bundled codemods depend on nothing but the tree and what the
+    fingerprint covers. In every other case the steps are run.
     """
     record, stack = snapshot.record, applied_stack(snapshot)
-    if fingerprint(stack) == record.fingerprint:
+    if not runs_own_code(stack) and fingerprint(stack) == record.fingerprint:
         return True
     try:
-        computed = compute(snapshot, stack, leave_out=record.left_out)
+        return holds(snapshot, stack, compute(snapshot, stack, leave_out=record.left_out))
     except DoesNotFit:
         return False
-    return (
-        tuple(series.name for series in stack) == record.series
-        and applied_steps(computed) == record.steps
-        and computed.tree.changes == snapshot.head().changes
-    )
 
 
 def _listed(names: tuple[str, ...] | None) -> str:

@@ -27,7 +27,7 @@ def rungs_of(changes, series=()):
         path: text if text is None else File(text if isinstance(text, bytes) else text.encode())
         for path, text in changes.items()
     }
-    return {rung.name: rung for rung in static.run_rungs(base, Overlay(base, files), series)}
+    return {rung.name: rung for rung in static.run_rungs(Overlay(base, files), series)}
 
 
 @pytest.mark.parametrize(

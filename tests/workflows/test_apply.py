@@ -1,4 +1,6 @@
 import json
+import os
+import py_compile
 import subprocess
 
 import pytest
@@ -40,6 +42,27 @@ def test_twice_equals_once_until_the_series_changes(pulled):
     assert "the series changed" in status(pulled.workspace).notes[0]
     assert reapply(pulled.workspace).changed
     assert (pulled.package / "srt/extra/helper.py").read_text() == "HELP = 2\n"
+
+
+@pytest.mark.parametrize(
+    "importing",
+    [
+        "from .limits import LIMIT",
+        "import sys; sys.path.append(__file__.rpartition('/')[0]); from limits import LIMIT; "
+        "del sys.modules['limits'], sys.path[-1]",
+    ],
+)
+def test_a_codemods_neighbour_is_never_loaded_from_bytecode(pulled, importing):
+    codemod = f"def apply(tree):\n    {importing}\n    tree.module('__init__.py').append(LIMIT)\n"
+    step = '[[step]]\nname = "limit"\nwhy = "A limit."\ncodemod = "limit.py"\n'
+    files = {"limit.py": codemod, "limits.py": "LIMIT = 'A = 1'\n"}
+    neighbour = small.series(pulled.root, "toy", step, files) / "limits.py"
+    py_compile.compile(neighbour, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    written = neighbour.stat().st_mtime_ns
+    small.edit(neighbour, "1", "2")
+    os.utime(neighbour, ns=(written, written))
+    apply(pulled.workspace, ["toy"])
+    assert (pulled.package / "__init__.py").read_text() == "A = 2\n"
 
 
 def test_series_stack_and_one_comes_off_from_under_another(pulled):

@@ -1,7 +1,6 @@
 """The lock and the series on disk are the whole truth. snapshot/tree only follows them."""
 
 import hashlib
-import json
 import shutil
 from dataclasses import replace
 
@@ -287,13 +286,6 @@ def test_the_workspace_is_found_from_any_folder_in_it(first, tmp_path, monkeypat
     assert Workspace.locate(second.root / "patches/mine").root == second.root
 
 
-@pytest.mark.slow
-def test_reading_commands_do_not_load_the_toml_writer(first):
-    result = first("status", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert json.loads(result.stdout)["series"] == ["mine"]
-    assert "patchkit.snapshot.lock" in result.stderr and "tomlkit" not in result.stderr
-
-
 def test_the_hashes_in_the_lock_are_as_the_manual_defines_them(first):
     lock = Lock.read(first.workspace.snapshot)
     for tag, found in (("base", lock.source_hash), ("applied", lock.tree_hash)):
@@ -306,8 +298,9 @@ def test_a_file_outside_the_series_that_a_codemod_reads_makes_the_tree_out_of_da
     limit = pulled.root / "limit.txt"
     limit.write_text("1")
     codemod = (
-        "def apply(tree):\n"
-        f"    tree.module('__init__.py').append('LIMIT = ' + open({str(limit)!r}).read())\n"
+        "import fileinput\n\ndef apply(tree):\n"
+        f"    (limit,) = fileinput.FileInput({str(limit)!r})\n"
+        "    tree.module('__init__.py').append('LIMIT = ' + limit)\n"
     )
     step = '[[step]]\nname = "limit"\nwhy = "A limit."\ncodemod = "limit.py"\n'
     small.series(pulled.root, "limits", step, {"limit.py": codemod})

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
-from patchkit.file_cache import FileCache
 from patchkit.files import PACKAGE, Files
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -88,8 +86,8 @@ def _stored(node: ast.AST) -> Iterator[str]:
 
 
 class Modules:
-    def __init__(self, files: Files, cache: FileCache) -> None:
-        self.files, self.cache = files, cache
+    def __init__(self, files: Files) -> None:
+        self.files = files
         self._paths = files.paths()
         self._last: tuple[str, ast.Module | None] = ("", None)
         self._summaries: dict[str, tuple[list[Import], Bindings]] = {}
@@ -114,14 +112,7 @@ class Modules:
 
     def _summary(self, path: str) -> tuple[list[Import], Bindings]:
         if path not in self._summaries:
-
-            def read() -> tuple[list[Any], dict[str, Any]]:
-                return [vars(one) for one in self._read_imports(path)], vars(
-                    self._read_bindings(path)
-                )
-
-            imports, bindings = self.cache.get("summary", path, self.files.get(path), read)
-            self._summaries[path] = [Import(**one) for one in imports], Bindings(**bindings)
+            self._summaries[path] = self._read_imports(path), self._read_bindings(path)
         return self._summaries[path]
 
     def _read_imports(self, path: str) -> list[Import]:

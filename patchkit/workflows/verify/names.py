@@ -10,18 +10,17 @@ import difflib
 from collections import Counter
 from collections.abc import Iterator
 
+from pyflakes import checker, messages
+
 from patchkit.codemods.source import deep_recursion
-from patchkit.file_cache import FileCache
-from patchkit.files import File, Files, MemoryFiles, Overlay
+from patchkit.files import File, Overlay
 from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.workflows.verify.modules import Import, Modules, module_of
 
 
 @deep_recursion()
-def check(
-    rung: Rung, base: Files, tree: Overlay, sources: dict[str, File], cache: FileCache
-) -> None:
-    before, after = Modules(base, cache), Modules(tree, cache)
+def check(rung: Rung, tree: Overlay, sources: dict[str, File]) -> None:
+    before, after = Modules(tree.base), Modules(tree)
     for path in sources:
         rung.problems += _new_undefined_names(before, after, path)
         after.imports(path)  # While its syntax tree is at hand.
@@ -38,15 +37,6 @@ def check(
                 report = rung.notes if wanted.guarded else rung.problems
                 report.append(f"{path}:{wanted.line}: {fault}")
     rung.detail = count(len(sources), "changed file")
-
-
-@deep_recursion()
-def read_file(path: str, old: File | None, new: File, cache: FileCache) -> None:
-    """Put in the cache what `check` will ask about one changed file."""
-    after = Modules(MemoryFiles({path: new}), cache)
-    cache.get("pyflakes", path, new, lambda: list(_pyflakes(after, path)))
-    after.imports(path)
-    Modules(MemoryFiles({path: old} if old else {}), cache).imports(path)
 
 
 def _fault(modules: Modules, wanted: Import) -> str | None:
@@ -97,18 +87,6 @@ def _new_undefined_names(before: Modules, after: Modules, path: str) -> Iterator
 
 def _undefined_names(modules: Modules, path: str) -> Iterator[tuple[int, tuple[str, bytes]]]:
     """Each with its line's text, which tells a new use from an old one that has moved."""
-    file = modules.files.get(path)
-    found = modules.cache.get("pyflakes", path, file, lambda: list(_pyflakes(modules, path)))
-    for line, text, name, may_be_starred in found:
-        if not (may_be_starred and modules.provides(module_of(path), name)):
-            # Not pyflakes' own text, which may hold a line number.
-            yield line, (f"undefined name {name!r}", text)
-
-
-def _pyflakes(modules: Modules, path: str) -> Iterator[tuple[int, bytes, str, bool]]:
-    """The line, its text, the name, and whether an `import *` might provide that name."""
-    from pyflakes import checker, messages
-
     module, file = modules.parse(path), modules.files.get(path)
     if module is None or file is None:
         return
@@ -118,9 +96,11 @@ def _pyflakes(modules: Modules, path: str) -> Iterator[tuple[int, bytes, str, bo
         starred = isinstance(message, messages.ImportStarUsage)
         if starred or isinstance(message, undefined):
             texts = texts or _text_arguments(module)
-            if (message.lineno, message.col) not in texts:
-                text = lines[message.lineno - 1].strip()
-                yield message.lineno, text, message.message_args[0], starred
+            name, line = message.message_args[0], message.lineno
+            provided = starred and modules.provides(module_of(path), name)
+            if not provided and (line, message.col) not in texts:
+                # Not pyflakes' own text, which may hold a line number.
+                yield line, (f"undefined name {name!r}", lines[line - 1].strip())
 
 
 def _text_arguments(module: ast.Module) -> set[tuple[int, int]]:

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from patchkit.codemods import Tree
 from patchkit.errors import PatchkitError
-from patchkit.file_cache import FileCache
 from patchkit.files import Overlay
 from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.series import Series, load_module
@@ -15,7 +15,7 @@ from patchkit.series import Series, load_module
 CHECKS = "checks.py"
 
 
-def check(rung: Rung, tree: Overlay, series: Sequence[Series], cache: FileCache) -> None:
+def check(rung: Rung, tree: Overlay, series: Sequence[Series]) -> None:
     ran = 0
     for one in series:
         if not (one.folder / CHECKS).is_file():
@@ -33,9 +33,7 @@ def check(rung: Rung, tree: Overlay, series: Sequence[Series], cache: FileCache)
         if not checks:
             rung.problems.append(f"{one.folder / CHECKS} defines no function named check_*")
         for name, function in checks.items():
-            rung.problems += [
-                f"{text} [{one.name}: {name}]" for text in _run(function, tree, cache)
-            ]
+            rung.problems += [f"{text} [{one.name}: {name}]" for text in _run(function, tree)]
         ran += len(checks)
     if ran:
         rung.detail = count(ran, "check")
@@ -43,12 +41,10 @@ def check(rung: Rung, tree: Overlay, series: Sequence[Series], cache: FileCache)
         rung.skip("no series has checks")
 
 
-def _run(function: Callable[[Any], Any], tree: Overlay, cache: FileCache) -> list[str]:
-    from patchkit.codemods import Tree
-
+def _run(function: Callable[[Any], Any], tree: Overlay) -> list[str]:
     try:
         # A copy, so that a check that edits the tree misleads no other.
-        found = function(Tree(Overlay(tree.base, tree.changes), cache))
+        found = function(Tree(Overlay(tree.base, tree.changes)))
         if isinstance(found, bool):
             return [f"returned {found}; a check returns or yields its problems as strings"]
         return [found] if found and isinstance(found, str) else list(map(str, found or ()))

@@ -17,7 +17,7 @@ from patchkit.series.hashing import tests_hash
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.blame import blame_lines_in
 from patchkit.workflows.tree_state import TreeState, require_current
-from patchkit.workflows.verify import receipts
+from patchkit.workflows.verify import receipts, static
 from patchkit.workflows.verify.failures import FailedLaunch, FailureLog
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workflows.verify.receipts import Receipt
@@ -65,8 +65,6 @@ def verify_state(
     on_rung: Callable[[Rung], object] | None = None,
 ) -> Report:
     """As `verify`, for a caller that has read the tree and will ship exactly that."""
-    from patchkit.workflows.verify import static
-
     workspace, tree = snapshot.workspace, snapshot.head()
     tree.update(state.edits)
     report = Report(
@@ -100,8 +98,7 @@ def verify_state(
         if on_rung:
             on_rung(rung)
 
-    static.read_ahead(tree, cache := static.cache_of(workspace))
-    static.run_rungs(tree.base, tree, series, take, cache)
+    static.run_rungs(tree, series, take)
     if launch and any(rung.failed for rung in report.rungs):
         for rung in not_reached(LAUNCH):
             take(rung)
