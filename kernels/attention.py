@@ -250,9 +250,9 @@ def attend_reference(
     outputs = []
     for request, slots in enumerate(prefix.slots.split(lengths)):
         nodes = slice(request * width, (request + 1) * width)
-        keys = torch.cat([prefix.keys[slots].double() * prefix.key_scale, k[nodes]])
+        keys = torch.cat([prefix.keys.double()[slots] * prefix.key_scale, k[nodes]])
         values = torch.cat(
-            [prefix.values[slots].double() * prefix.value_scale, v[nodes]]
+            [prefix.values.double()[slots] * prefix.value_scale, v[nodes]]
         )
         keys, values = (x.repeat_interleave(group, dim=1) for x in (keys, values))
         scores = torch.einsum("nhe,khe->hnk", q[nodes].double(), keys) * scale

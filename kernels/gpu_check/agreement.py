@@ -18,6 +18,7 @@ from .. import (
     tree,
     walk,
 )
+from ..attention import tile_for
 from ..gdn.ancestors import MAX_WIDTH
 from . import attention
 from .inputs import Inputs
@@ -113,10 +114,18 @@ def check_attention(inputs: Inputs, size: Size) -> None:
         attention.TreeAttention(
             inputs, trees, [9, 2], attention.Heads(2, 1, 16)
         ).check()
-    else:
-        attention.TreeAttention(
-            inputs, trees, [9_001, 70], attention.QWEN_27B, torch.bfloat16
-        ).check()
+        return
+    attention.TreeAttention(
+        inputs, trees, [9_001, 70], attention.QWEN_27B, torch.bfloat16
+    ).check()
+    # The other tiles of real models, where the card has them.
+    for head, cache_dtype in ((128, None), (256, torch.float8_e4m3fn), (512, None)):
+        heads = attention.Heads(8, 2, head)
+        layer = attention.TreeAttention(
+            inputs, trees, [1_101, 70], heads, torch.bfloat16, cache_dtype=cache_dtype
+        )
+        if tile_for(layer.q, layer.prefix.keys):
+            layer.check()
 
 
 def check_layout(inputs: Inputs, size: Size) -> None:

@@ -30,6 +30,7 @@ class TreeAttention:
         heads: Heads,
         dtype: torch.dtype = torch.float32,
         sinks: bool = False,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         def normal(rows: int, count: int) -> torch.Tensor:
             return inputs.logits(rows, count, heads.size).div_(3).to(dtype)
@@ -40,8 +41,8 @@ class TreeAttention:
         )
         counts = torch.tensor([0, *lengths], device=inputs.device)
         self.prefix = Prefix(
-            normal(slots, heads.keys),
-            normal(slots, heads.keys),
+            normal(slots, heads.keys).to(cache_dtype or dtype),
+            normal(slots, heads.keys).to(cache_dtype or dtype),
             counts.cumsum(0).int(),
             inputs.distinct(slots, sum(lengths)),
         )

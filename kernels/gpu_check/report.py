@@ -1,16 +1,27 @@
 """Run every check and timing on one device, and print what was shown."""
 
+import enum
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import timing, versus
+from . import attention, stock, timing, versus
 from .agreement import CHECKS, Size
 from .inputs import Inputs
 from .recurrent import QWEN_27B, Heads
 from .replay import Capture, Step, check_replay
 
-_MODEL_27B = versus.Model(Size(1, 15, 63, 248_320), QWEN_27B, 24, 1 << 29)
+_MODEL_27B = versus.Model(
+    Size(1, 15, 63, 248_320), QWEN_27B, 24, attention.QWEN_27B, 32_768, 1 << 29
+)
+
+
+class Outcome(enum.IntEnum):
+    """The command's exit status."""
+
+    PASSED = 0
+    WRONG = 1
+    SLOW = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,9 @@ _TOY = Size(batch=2, depth=2, budget=3, vocab=19)
 CPU_PLAN = CheckSizes(
     checked=(_TOY,),
     timed=(_TOY,),
-    compared=versus.Model(_TOY, Heads(1, 16, 2, 16), 1, 1 << 20),
+    compared=versus.Model(
+        _TOY, Heads(1, 16, 2, 16), 1, attention.Heads(2, 1, 16), 9, 1 << 20
+    ),
     rounds=1,
     calls=1,
     judges_speed=False,
@@ -75,13 +88,12 @@ def _run_checks(device: str, capture: Capture, plan: CheckSizes) -> list[str]:
     return failed
 
 
-def run(device: str, capture: Capture, plan: CheckSizes) -> bool:
-    """Whether every kernel is right and every speed target is met."""
+def run(device: str, capture: Capture, plan: CheckSizes) -> Outcome:
     if failed := _run_checks(device, capture, plan):
         print(f"\nfailed: {', '.join(failed)}. Do not serve DDTree on this device.")
-        return False
+        return Outcome.WRONG
     print(f"\nTree, mask and walk, a step:\n{timing.HEADER}")
-    misses = []
+    misses, unjudged = [], []
     for size in plan.timed:
         result = timing.measure(Inputs(device), size, capture, plan.rounds, plan.calls)
         misses += result.misses()
@@ -90,26 +102,29 @@ def run(device: str, capture: Capture, plan: CheckSizes) -> bool:
     def timed(step: Step) -> float:
         return timing.microseconds(capture(step), device, plan.rounds, plan.calls)
 
-    size = plan.compared.size
+    size, release = plan.compared.size, stock.release()
+    baseline = f"in SGLang {release}" if release else "(this Python has no SGLang)"
     print(
-        f"\nA tree of {size.budget + 1} nodes against a block of {size.depth + 1}:\n{versus.HEADER}"
+        f"\nA tree of {size.budget + 1} nodes, and DFLASH's {size.depth + 1} {baseline}:"
     )
+    print(versus.HEADER)
     for row in versus.compare(Inputs(device), plan.compared, timed):
         misses += row.misses()
         print(row, flush=True)
         if row.case.must_win and row.theirs is None:
-            print("  not judged: this Python cannot import SGLang's kernel")
+            unjudged.append(row.case.name)
     if not plan.judges_speed:
         print("\npassed under the interpreter. Speed and CUDA graphs were not checked.")
-        return True
+        return Outcome.PASSED
+    note = f" Not judged, for lack of SGLang's kernel: {'; '.join(unjudged)}." * bool(
+        unjudged
+    )
     if misses:
         print(
-            "\nThe kernels are right, but miss their speed target at",
-            *misses,
-            sep="\n  ",
+            f"\nThe kernels are right, but miss a speed target: {'; '.join(misses)}.{note}"
         )
-    else:
-        print(
-            "\npassed: the kernels are right, replay in a graph and meet their speed target."
-        )
-    return not misses
+        return Outcome.SLOW
+    print(
+        f"\npassed: the kernels are right, replay in a graph and miss no speed target.{note}"
+    )
+    return Outcome.PASSED

@@ -1,28 +1,40 @@
-"""SGLang's own gated-delta-net kernels, as DFLASH verifies a chain with them."""
+"""The Triton kernels with which DFLASH verifies a chain, in the SGLang that this Python has."""
 
 import importlib
-from types import ModuleType
+import importlib.metadata
+import inspect
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from .attention import TreeAttention
 from .recurrent import Layers
 from .replay import Step
 
-_RECURRENCE = (
-    "sglang.srt.layers.attention.fla.fused_sigmoid_gating_recurrent",
-    "sglang.kernels.ops.attention.linear.fused_sigmoid_gating_recurrent",
-)
-_CONVOLUTION = (
-    "sglang.srt.layers.attention.mamba.causal_conv1d_triton",
-    "sglang.kernels.ops.mamba.causal_conv1d_triton",
+# The packages in which the releases keep these kernels.
+_PACKAGES = (
+    "sglang.kernels.ops.attention",
+    "sglang.kernels.ops.attention.linear",
+    "sglang.kernels.ops.attention.fla",
+    "sglang.kernels.ops.mamba",
+    "sglang.srt.layers.attention.triton_ops",
+    "sglang.srt.layers.attention.fla",
+    "sglang.srt.layers.attention.mamba",
 )
 
 
-def _first_of(names: tuple[str, ...]) -> ModuleType | None:
-    """The module under the name that this release has for it. None without SGLang."""
-    for name in names:
+def release() -> str | None:
+    try:
+        return importlib.metadata.version("sglang")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _find(module: str, function: str) -> Callable[..., Any] | None:
+    for package in _PACKAGES:
         try:
-            return importlib.import_module(name)
+            return getattr(importlib.import_module(f"{package}.{module}"), function)
         except ImportError:
             continue
     return None
@@ -30,7 +42,7 @@ def _first_of(names: tuple[str, ...]) -> ModuleType | None:
 
 def convolution(layers: Layers) -> Step | None:
     """All layers' convolutions, which keep a window for each token."""
-    if (module := _first_of(_CONVOLUTION)) is None:
+    if (update := _find("causal_conv1d_triton", "causal_conv1d_update")) is None:
         return None
     batch, width = layers.trees.parents.shape
     inputs = layers.inputs.contiguous().view(batch, width, -1).transpose(1, 2)
@@ -40,7 +52,7 @@ def convolution(layers: Layers) -> Step | None:
 
     def step() -> None:
         for states, kept in zip(layers.conv_states, windows, strict=True):
-            module.causal_conv1d_update(
+            update(
                 inputs, states, layers.weights, None, "silu", conv_state_indices=layers.slots,
                 intermediate_conv_window=kept, intermediate_state_indices=rows,
             )  # fmt: skip
@@ -49,8 +61,11 @@ def convolution(layers: Layers) -> Step | None:
 
 
 def recurrence(layers: Layers) -> Step | None:
-    """All layers' recurrences, which keep a state for each token."""
-    if (module := _first_of(_RECURRENCE)) is None:
+    """All layers' recurrences. For each token they keep a state or, from 1.0.1, its factors."""
+    update = _find(
+        "fused_sigmoid_gating_recurrent", "fused_sigmoid_gating_delta_rule_update"
+    )
+    if update is None:
         return None
     batch, width = layers.trees.parents.shape
     count, _, heads, value_size, key_size = layers.states.shape
@@ -58,20 +73,51 @@ def recurrence(layers: Layers) -> Step | None:
     q, k = (x.reshape(1, len(v), -1, key_size).contiguous() for x in qk.chunk(2, dim=1))
     v = v.reshape(1, len(v), heads, value_size).contiguous()
     a, b = layers.gates.a.contiguous(), layers.gates.b.contiguous()
-    snapshots = layers.states.new_zeros(
-        (count, batch, width, heads, value_size, key_size)
-    )
+    sizes: dict[str, tuple[int, ...]] = {"intermediate": (value_size, key_size)}
+    if "u_states_buffer" in inspect.signature(update).parameters:
+        sizes = {"u": (value_size,), "k": (key_size,), "g": ()}
+    kept = [
+        {
+            f"{name}_states_buffer": layers.states.new_zeros(
+                (batch, width, heads, *size)
+            )
+            for name, size in sizes.items()
+        }
+        for _ in range(count)
+    ]
     rows = torch.arange(batch + 1, dtype=torch.int32, device=v.device)
     starts = rows * width
 
     def step() -> None:
-        for states, kept in zip(layers.states, snapshots, strict=True):
-            module.fused_sigmoid_gating_delta_rule_update(
+        for states, buffers in zip(layers.states, kept, strict=True):
+            update(
                 A_log=layers.gates.A_log, dt_bias=layers.gates.dt_bias, a=a, b=b, q=q, k=k, v=v,
                 softplus_beta=1.0, softplus_threshold=20.0, use_qk_l2norm_in_kernel=True,
                 initial_state_source=states, initial_state_indices=layers.slots, cu_seqlens=starts,
-                disable_state_update=True, intermediate_states_buffer=kept,
-                intermediate_state_indices=rows, cache_steps=width,
+                disable_state_update=True, intermediate_state_indices=rows, cache_steps=width,
+                **buffers,
             )  # fmt: skip
+
+    return step
+
+
+def attention(chain: TreeAttention) -> Step | None:
+    """One request's attention on the Triton backend, which splits the prefix from 1.0.1."""
+    if (extend := _find("extend_attention", "extend_attention_fwd")) is None:
+        return None
+    # Earlier releases have that kernel for AMD's cards only.
+    splits = not (release() or "0.").startswith("0.")
+    split = _find("verify_splitkv", "verify_splitkv_fwd") if splits else None
+    prefix, width, outputs = chain.prefix, len(chain.q), torch.empty_like(chain.q)
+    arguments = (
+        *(chain.q, chain.k, chain.v, outputs, prefix.keys, prefix.values),
+        *(prefix.starts.new_tensor([0, width]), prefix.starts, prefix.slots),
+        *(None, True, None, width, 1.0, 1.0, chain.scale),  # Causal, with no mask.
+    )
+
+    def step() -> torch.Tensor:
+        if split is None or not split(*arguments):
+            extend(*arguments)
+        return outputs
 
     return step

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .. import layout, move_kv, pair_tree, sample, top_k, tree, walk
-from . import stock
+from . import attention, stock
 from .agreement import Size
 from .inputs import Inputs
 from .recurrent import Heads, Layers
@@ -24,6 +24,8 @@ class Model(NamedTuple):
     size: Size
     heads: Heads
     layers: int  # Recurrent layers timed together: enough that their states outgrow the L2 cache.
+    attention_heads: attention.Heads
+    prefix: int  # Tokens that attention reads.
     copied_bytes: int  # The size of the copy that measures bandwidth.
 
 
@@ -84,6 +86,23 @@ def _recurrent_cases(inputs: Inputs, model: Model) -> Iterator[Operation]:
         ours.commit,
         lambda: target.copy_(source),
         2 * state,
+    )
+
+
+def _attention_case(inputs: Inputs, model: Model) -> Operation:
+    depth, budget = model.size.depth, model.size.budget
+    dtype = torch.float32 if inputs.device == "cpu" else torch.bfloat16
+    ours, theirs = (
+        attention.TreeAttention(
+            inputs, trees, [model.prefix], model.attention_heads, dtype
+        )
+        for trees in (inputs.tree(1, depth, budget), inputs.tree(1, depth, depth, k=1))
+    )
+    return Operation(
+        f"attention at {model.prefix} tokens",
+        ours.attend,
+        stock.attention(theirs),
+        2 * ours.prefix.keys.nbytes,
     )
 
 
@@ -152,7 +171,11 @@ def compare(
         (2, model.copied_bytes), dtype=torch.uint8, device=inputs.device
     )
     per_byte = timed(lambda: target.copy_(source)) / (2 * model.copied_bytes)
-    for case in (*_recurrent_cases(inputs, model), *_tree_cases(inputs, model.size)):
+    for case in (
+        _attention_case(inputs, model),
+        *_recurrent_cases(inputs, model),
+        *_tree_cases(inputs, model.size),
+    ):
         theirs = None if case.theirs is None else timed(case.theirs)
         yield OperationTimes(
             case, timed(case.ours), theirs, case.moved_bytes * per_byte

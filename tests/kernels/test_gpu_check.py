@@ -1,7 +1,9 @@
 """The logic of `make gpu-check`, on the CPU and with a stand-in for the CUDA graph."""
 
+import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from kernels.gpu_check.agreement import Size
 from kernels.gpu_check.inputs import Inputs
 from kernels.gpu_check.replay import check_replay
 from tests.support import graphs
+from tests.support.launch import run_inside, runtime
 
 SIZE = Size(batch=2, depth=2, budget=3, vocab=19)
 PLAN = replace(report.CPU_PLAN, judges_speed=True)
@@ -45,22 +48,42 @@ def test_a_python_without_triton_is_named(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_right_but_slow_kernels_do_not_pass(monkeypatch, capsys):
+def test_right_but_slow_kernels_have_a_status_of_their_own(monkeypatch, capsys):
     monkeypatch.setattr(timing, "TARGET_SHARE", 0.0)
-    assert not report.run("cpu", capture, PLAN)
+    assert report.run("cpu", capture, PLAN) == 4
     output = capsys.readouterr().out
     assert output.count("\nok ") == len(agreement.CHECKS)
-    assert "miss their speed target at\n  batch 2, budget 3" in output
+    assert "miss a speed target: batch 2, budget 3" in output
     assert "KV move: not under 150 us" in output
-    assert "not judged: this Python cannot import SGLang's kernel" in output
+    assert "Not judged, for lack of SGLang's kernel: recurrent verify" in output
+    assert "\nattention at 9 tokens" in output
     assert "passed" not in output
 
 
 @pytest.mark.slow
-def test_a_rehearsal_on_the_cpu_claims_no_speed(monkeypatch, capsys):
-    monkeypatch.setattr(report, "CHECKS", {})
-    assert main(["--device", "cpu"]) == 0
-    assert "Speed and CUDA graphs were not checked" in capsys.readouterr().out
+def test_the_packed_file_runs_alone_and_claims_no_speed_on_a_cpu(tmp_path):
+    assert main(["--pack", str(tmp_path / "check.pyz")]) == 0
+    command = [sys.executable, "-I", "check.pyz", "--device", "cpu"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert "Speed and CUDA graphs were not checked" in printed
+
+
+def test_a_file_that_cannot_be_packed_is_named(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--pack", str(tmp_path / "absent/check.pyz")])
+    assert "absent/check.pyz: No such file" in capsys.readouterr().err
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(
+    "release", ["0.5.11", pytest.param("0.5.17", marks=pytest.mark.releases), "1.0.1"]
+)
+def test_the_baselines_are_the_releases_own_kernels_and_compute_the_same(release, tmp_path):
+    main(["--pack", str(tmp_path / "check.pyz")])
+    script = Path(__file__).with_name("stock_baselines.py")
+    printed = run_inside(runtime(release, series=()), script, tmp_path / "check.pyz", release)
+    newest = release == "1.0.1"
+    assert printed.splitlines()[-1] == f"factors: {newest}, split: {newest}"
 
 
 @pytest.mark.parametrize(("theirs", "misses"), [(10.0, 0), (9.0, 1), (None, 0)])
@@ -74,7 +97,7 @@ def test_right_and_fast_kernels_pass(monkeypatch, capsys):
     monkeypatch.setattr(report, "CHECKS", {})
     monkeypatch.setattr(timing, "measure", lambda *_: timing.Timing(SIZE, 9, 50, 100, 20))
     monkeypatch.setattr(versus, "compare", lambda *_: [])
-    assert report.run("cpu", capture, PLAN)
+    assert report.run("cpu", capture, PLAN) == 0
     assert "passed" in capsys.readouterr().out
 
 
@@ -83,7 +106,7 @@ def test_a_wrong_kernel_is_named_and_nothing_is_timed(monkeypatch, capsys):
     monkeypatch.setattr(report, "CHECKS", {"walk": agreement.check_walk})
     real = walk.walk
     monkeypatch.setattr(walk, "walk", lambda trees, picks, *rest: real(trees, picks + 1, *rest))
-    assert not report.run("cpu", capture, PLAN)
+    assert report.run("cpu", capture, PLAN) == 1
     output = capsys.readouterr().out
     assert "failed: walk, graph replay" in output
     assert timing.HEADER not in output
