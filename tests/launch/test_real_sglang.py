@@ -51,6 +51,13 @@ def test_the_interpreters_shortcuts_change_no_result(version):
     assert run_inside(stock, script) == plain
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+def test_the_interpreter_computes_in_bfloat16_and_fp8_as_torch_does(version):
+    script = Path(__file__).with_name("narrow_kernel.py")
+    assert len(run_inside(runtime(version, series=()), script).splitlines()) == 3
+
+
 def listening_addresses(group):
     """Of the TCP sockets of a process group, in the kernel's hexadecimal."""
     sockets = set()

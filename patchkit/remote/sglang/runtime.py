@@ -48,6 +48,7 @@ _GPU_FLAGS = "--max-total-tokens 8192"
 _SMALL_POOLS_ENVIRON = {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
 _CPU_FLAGS = """--device cpu --dtype float32 --attention-backend triton --sampling-backend pytorch
     --triton-attention-num-kv-splits 1 --grammar-backend none --max-total-tokens 2048"""
+_DTYPES = {"float32": "float32", "float": "float32", "float16": "float16", "half": "float16"}
 
 
 @dataclass(frozen=True)
@@ -177,9 +178,9 @@ class Runtime:
         port = port or free_port()
         words += ["--host", LOOPBACK, "--port", str(port), "--nccl-port", str(free_port())]
         with tempfile.TemporaryDirectory(prefix="patchkit-", ignore_cleanup_errors=True) as scratch:
-            environ = self.environ(env, plugins) | offline_for(words) | {"TMPDIR": scratch}
             if self.device == "cpu":
-                environ = _cores_for_ranks(words) | environ
+                env = _cpu_server_environ(words) | dict(env or {})
+            environ = self.environ(env, plugins) | offline_for(words) | {"TMPDIR": scratch}
             # The default rendezvous is a TCP store, which listens on every interface.
             environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
             command = [str(self.python), "-m", "patchkit.remote.sglang.cpu_shim.serve", *words]
@@ -225,9 +226,13 @@ def offline_for(words: Sequence[str]) -> dict[str, str]:
     return {"HF_HUB_OFFLINE": "1"} if local else {}
 
 
-def _cores_for_ranks(words: Sequence[str]) -> dict[str, str]:
-    """Bind each CPU rank to a core. Otherwise SGLang needs a NUMA node for each rank."""
-    return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks(words))} if ranks(words) > 1 else {}
+def _cpu_server_environ(words: Sequence[str]) -> dict[str, str]:
+    # A hybrid model's convolution takes its type from here, and must have the model's.
+    dtype = Command(tuple(words)).value_of("--dtype") or ""
+    environ = {"SGLANG_MAMBA_CONV_DTYPE": _DTYPES.get(dtype, "bfloat16")}
+    if ranks(words) > 1:  # Unless each rank is bound to a core, SGLang wants a NUMA node for each.
+        environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * ranks(words))
+    return environ
 
 
 def _paths_in(words: Sequence[str]) -> list[int]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from patchkit.remote.sglang.cpu_shim import interpreter
 from patchkit.remote.sglang.cpu_shim.hooks import after_import, edit_where_found
+from patchkit.remote.sglang.cpu_shim.narrow_floats import compute_in_float32
 from patchkit.remote.sglang.cpu_shim.releases import asks_platform_about_triton
 from patchkit.remote.sglang.cpu_shim.shortcuts import take_shortcuts
 from patchkit.remote.sglang.cpu_shim.standins import StandInFinder
@@ -95,6 +96,7 @@ def adapt(package: Path) -> None:
     after_import("triton.runtime.autotuner", interpreter.take_first_config)
     after_import("triton.runtime.interpreter", interpreter.type_comparisons_as_bool)
     after_import("triton.runtime.interpreter", interpreter.index_with_any_numpy)
+    after_import("triton.runtime.interpreter", compute_in_float32)
     after_import("triton.runtime.interpreter", take_shortcuts)
     if asks_platform_about_triton(package):
         after_import(SRT + "platforms", _register_platform)
