@@ -31,8 +31,13 @@ if TYPE_CHECKING:
 @click.option(
     "--series", metavar="NAME", shell_complete=complete_series, help="The series to switch on."
 )
+@click.option(
+    "--no-api-key", is_flag=True, help="Make no API key, so that any local user can use the server."
+)
 @pass_workspace
-def serve(workspace: Workspace, port: int | None, series: str | None, **chosen: Any) -> None:
+def serve(
+    workspace: Workspace, port: int | None, series: str | None, no_api_key: bool, **chosen: Any
+) -> None:
     """Run the tree as a server on loopback, until Ctrl-C.
 
     Unsaved edits are included. With no model it serves the series' toy.
@@ -40,22 +45,22 @@ def serve(workspace: Workspace, port: int | None, series: str | None, **chosen: 
     from patchkit.workflows.serve import serve
 
     options = take_launch_options(chosen)
-    has_key = any(flag.partition("=")[0] == "--api-key" for flag in options.flags)
     try:
         serve(
             workspace,
             options,
             port=port,
             series=series,
+            keyed=not no_api_key,
             on_log=lambda line: click.echo(line, err=True),
-            on_ready=lambda serving: _announce(serving, options.on, has_key),
+            on_ready=lambda serving: _announce(serving, options.on),
         )
     except KeyboardInterrupt:
         click.echo("stopped", err=True)
         sys.exit(128 + signal.SIGINT)
 
 
-def _announce(serving: Serving, host: str | None, has_key: bool) -> None:
+def _announce(serving: Serving, host: str | None) -> None:
     from patchkit.remote.redact import printable
 
     url = f"http://127.0.0.1:{serving.port}"
@@ -66,7 +71,8 @@ def _announce(serving: Serving, host: str | None, has_key: bool) -> None:
     else:
         path, body = "/generate", {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 8}}
     curl = ["curl", url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
-    key = ' -H "Authorization: Bearer $API_KEY"' if has_key else ""
+    key = serving.made_key or "$API_KEY"
+    header = f' -H "Authorization: Bearer {key}"' if serving.has_key else ""
     where = serving.device_name + (f" of {host}" if host else "")
     click.echo(printable(f"serving {serving.model} on {where} at {url}. Ctrl-C stops it. Try:"))
-    click.echo(f"  {shlex.join(curl)}{key}")
+    click.echo(f"  {shlex.join(curl)}{header}")

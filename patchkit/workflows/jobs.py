@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import tempfile
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from email.parser import BytesHeaderParser
 from pathlib import Path
@@ -12,24 +13,26 @@ from typing import Any, TypeVar
 
 from patchkit import progress
 from patchkit.environments.selection import runtime_for
-from patchkit.files import File, Files, FolderFiles, Overlay
+from patchkit.files import Files, FolderFiles, Overlay
 from patchkit.remote import shipping
 from patchkit.remote.jobs import runner, staging
 from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.jobs.runner import Job, Order
+from patchkit.remote.jobs.stage import TREE, Stage
 from patchkit.remote.protocol import annotations_of
 from patchkit.remote.session import Session
 from patchkit.remote.sglang.runtime import Runtime
+from patchkit.remote.site.manifest import sha256
 from patchkit.remote.values import parse
 from patchkit.remote.worker import worker
 from patchkit.snapshot import Snapshot
 from patchkit.targets.config import find_host
 from patchkit.targets.connection import Connection, connect
 from patchkit.targets.host import Host
-from patchkit.targets.memo import hash_files
 
 STEP_TIMEOUT = 900  # Seconds for an import, a start or a request.
 _BATCH = 16 << 20
+_Staged = tuple[str, tuple[bytes, bool]]  # A path, its content and its executable bit.
 Event = TypeVar("Event")
 Request = TypeVar("Request")
 Result = TypeVar("Result")
@@ -44,12 +47,20 @@ class OnHost:
 
     host: Host
     needs: DeviceNeeds
-    tree: Files | None = None
+    tree: Overlay | None = None
     version: str = ""  # A host that has another release is refused.
     step_timeout: float = STEP_TIMEOUT
 
 
-Place = Runtime | OnHost
+@dataclass(frozen=True)
+class Here:
+    """Run on this machine, on a staged copy of `tree`."""
+
+    runtime: Runtime
+    tree: Files
+
+
+Place = Here | OnHost
 
 
 def place_of(
@@ -60,11 +71,13 @@ def place_of(
     python: Path | None = None,
     step_timeout: float = STEP_TIMEOUT,
 ) -> Place:
-    """Where the snapshot's tree, unsaved edits included, will run."""
-    version = snapshot.lock.version
+    """Where the snapshot's tree, unsaved edits included, will run.
+
+    The tree is the one that a push would send, without what else lies in its folder.
+    """
+    version, tree = snapshot.lock.version, snapshot.head()
+    tree.update(snapshot.edits())
     if on:
-        head = snapshot.head()
-        tree = Overlay(head.base, head.changes | snapshot.edits())
         return OnHost(find_host(snapshot.workspace, on), needs, tree, version, step_timeout)
     metadata = BytesHeaderParser().parsebytes(snapshot.metadata.get("METADATA", b""))
     runtime = runtime_for(
@@ -74,7 +87,7 @@ def place_of(
         python=python,
         needs=needs,
     )
-    return replace(runtime, user_flags=tuple(needs.flags), timeout=step_timeout)
+    return Here(replace(runtime, user_flags=tuple(needs.flags), timeout=step_timeout), tree)
 
 
 def run_job(
@@ -91,7 +104,7 @@ def run_job(
     [event_kind] = typing.get_args(kinds["job"])
     absolute = {name: folder.absolute() for name, folder in (folders or {}).items()}
     order = Order(job.__module__, job.__name__, request, absolute)
-    if isinstance(place, Runtime):
+    if isinstance(place, Here):
         result = _run_here(place, order, lambda event: on_event(parse(event_kind, event)), timeout)
         return parse(kinds["return"], result)
     with connect(place.host) as connection:
@@ -100,43 +113,59 @@ def run_job(
         return connection.parsed("result", kinds["return"], result)
 
 
-def _run_here(
-    runtime: Runtime, order: Order, on_event: Callable[[Any], object], timeout: float
-) -> Any:
+def _run_here(place: Here, order: Order, on_event: Callable[[Any], object], timeout: float) -> Any:
     listeners = {"note": progress.note, "warning": progress.warn, "event": on_event}
 
     def tell(kind: str, value: Any) -> None:
         listeners[kind](value)
 
-    with tempfile.TemporaryDirectory(prefix="patchkit-", ignore_cleanup_errors=True) as scratch:
-        environ = runtime.plain_environ() | {"TMPDIR": scratch}
-        with worker(runtime.python, environ, timeout, Session(tell), grace=runner.GRACE) as job:
-            return job.call(runner.run, order, runtime)
+    with (
+        closing(Stage()) as stage,
+        # Not in the stage: SGLang puts sockets here, and their paths must be short.
+        tempfile.TemporaryDirectory(prefix="patchkit-", ignore_cleanup_errors=True) as scratch,
+    ):
+        for path, file in _read(TREE, place.tree, place.tree.paths()):
+            stage.put({path: file})
+        with stage.finished_tree() as tree:
+            runtime = replace(place.runtime, tree=tree)
+            environ = runtime.plain_environ() | {"TMPDIR": scratch}
+            options = {"grace": runner.GRACE, "pass_fds": [stage.hold]}
+            with worker(runtime.python, environ, timeout, Session(tell), **options) as job:
+                return job.call(runner.run, order, runtime)
 
 
 def _run_on_host(connection: Connection, place: OnHost, order: Order, timeout: float) -> Any:
     env, service = dict(place.host.env), place.host.service_settings() if place.tree else None
     if tree := place.tree:
-        hashes = hash_files(tree)
-        missing = hashes.keys() & connection.call(staging.copy_tree, hashes, place.version)
-        _send(connection, ((f"{staging.TREE}/{path}", tree.get(path)) for path in missing))
-    _send(connection, ((path, File(data)) for path, data in shipping.all_files().items()))
+        hashes = {
+            path: (sha256(file.data), file.executable)
+            for path in tree.paths()
+            if (file := tree.get(path))
+        }
+        missing = connection.call(staging.copy_tree, hashes, set(tree.changes), place.version)
+        _send(connection, _read(TREE, tree, hashes.keys() & missing))
+    _send(connection, ((path, (data, False)) for path, data in shipping.all_files().items()))
     copies = {name: Path("folders", str(number)) for number, name in enumerate(order.folders)}
     for name, folder in order.folders.items():
         files = FolderFiles(folder)
-        _send(connection, ((f"{copies[name]}/{path}", files.get(path)) for path in files.paths()))
+        _send(connection, _read(copies[name], files, files.paths()))
     order = order._replace(folders=copies)
     return connection.call(
         staging.run_job, order, place.needs, service, env, place.step_timeout, timeout
     )
 
 
-def _send(connection: Connection, files: Iterable[tuple[str, File | None]]) -> None:
+def _read(folder: str | Path, files: Files, paths: Iterable[str]) -> Iterator[_Staged]:
+    for path in paths:
+        if file := files.get(path):
+            yield f"{folder}/{path}", (file.data, file.executable)
+
+
+def _send(connection: Connection, files: Iterable[_Staged]) -> None:
     batch, size = {}, 0
     for path, file in files:
-        if file:
-            batch[path] = (file.data, file.executable)
-            size += len(file.data)
+        batch[path] = file
+        size += len(file[0])
         if size > _BATCH:
             connection.call(staging.put, batch)
             batch, size = {}, 0

@@ -36,10 +36,13 @@ def serve(
     *,
     port: int | None,
     series: str | None,
+    keyed: bool,
     on_log: Callable[[str], object],
     on_ready: Callable[[Serving], object],
 ) -> None:
     """Serve until an interrupt or the server's exit raises. `on_ready` gets the local port."""
+    if not keyed and Command(options.flags).value_of("--api-key") is not None:
+        raise BadInput("--no-api-key and --api-key were both given", "leave one out.")
     options = _own_flags_taken_out(options).checked().with_service(workspace)
     secrets = secrets_in(flag_values(options.flags))
     snapshot = Snapshot.open(workspace)
@@ -69,7 +72,7 @@ def serve(
             on_ready(event._replace(port=port))
 
         request = ServeRequest(
-            options.model, options.draft, enabled_by, None if connection else port
+            options.model, options.draft, enabled_by, None if connection else port, keyed
         )
         run_job(place, run_server, request, folders=folders, on_event=take, timeout=math.inf)
 

@@ -1,8 +1,11 @@
 """Running a tree: which code is imported, and what a server's processes inherit."""
 
+import json
 import os
 import sys
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -10,6 +13,7 @@ from patchkit.remote.sglang.runtime import Runtime
 from patchkit.remote.sglang.server import LaunchFailed
 from tests.support import small, toy_server
 from tests.support.launch import run_inside
+from tests.support.serving import command_lines
 from tests.support.ssh import wait_until
 
 FIRST = "from sglang.srt.server_args import first; print(first())"
@@ -112,6 +116,26 @@ def test_a_server_that_is_told_to_log_little_is_still_seen_to_be_ready(runtime):
     small.source(runtime.tree, toy_server.FILES | {"srt/entrypoints/http_server.py": quiet})
     with runtime.server("toy", ["--log-level=warning"], timeout=60) as server:
         assert server.generate([1])["answer"] == 42
+
+
+def test_a_server_has_a_key_that_only_its_url_and_its_client_hold(runtime):
+    echo = 'print(*sys.argv); reply["said"] = self.path, self.headers["Authorization"]\n'
+    echo += "        self.send_response(200)"
+    files = toy_server.edited("srt/entrypoints/http_server.py", "self.send_response(200)", echo)
+    small.source(runtime.tree, toy_server.FILES | files)
+    with runtime.server("toy", timeout=60) as server:
+        reply = server.generate([1])
+        key = reply["argv"][reply["argv"].index("--api-key") + 1]
+        assert reply["said"] == ["/generate", f"Bearer {key}"]
+        assert not any(key in line for line in command_lines())
+        assert "--api-key ***" in server.log()
+        body, post = b'{"sampling_params": {}}', build_opener(ProxyHandler({})).open
+        assert json.load(post(f"{server.url}/v1/x", body))["said"] == ["/v1/x", f"Bearer {key}"]
+        with pytest.raises(HTTPError, match="401"):
+            post(server.url.replace(key, "v1/x"), body)
+    with runtime.server("toy", ["--api-key", "hunter22"], timeout=60) as server:
+        assert server.generate([1])["said"][1] == "Bearer hunter22"
+        assert not any("hunter22" in line and "cpu_shim" in line for line in command_lines())
 
 
 def test_a_server_that_is_stopped_twice_has_not_crashed(runtime):

@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 from contextlib import ExitStack
+from urllib.request import Request, urlopen
 
 import openai
 import pytest
@@ -31,7 +32,6 @@ def scores(entries):
 @pytest.mark.parametrize(
     ("version", "host"),
     [
-        ("0.5.11", None),
         pytest.param("0.5.11", "ct200", marks=pytest.mark.ssh),
         pytest.param("1.0.1", None, marks=pytest.mark.releases),
     ],
@@ -48,11 +48,19 @@ def test_a_chat_has_the_same_log_probabilities_streamed_and_not(
             monkeypatch.setenv("PATCHKIT_SSH", network.ssh_command)
             launching_venv(network.add(host), version)
         served = stack.enter_context(serving(patchkit, *(["--on", host] if host else [])))
-        chat = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none").chat.completions
+        chat = openai.OpenAI(base_url=f"{served.url}/v1", api_key=served.key).chat.completions
         [whole] = chat.create(**ASKED).choices
         parts = [part for chunk in chat.create(**ASKED, stream=True) for part in chunk.choices]
         curled = json.loads(subprocess.check_output([*shlex.split(served.curl), "--silent"]))
+        with pytest.raises(openai.AuthenticationError):
+            openai.OpenAI(base_url=f"{served.url}/v1", api_key="guess").models.list()
+        asked = Request(
+            f"{served.url}/server_info", None, {"Authorization": f"Bearer {served.key}"}
+        )
+        counters = json.load(urlopen(asked))["internal_states"][0]["ddtree"]
+        assert served.output().count(served.key) == 1
 
+    assert "63" in counters["steps_by_budget"]  # The toy is served with DDTree's own defaults.
     assert curled["choices"][0]["message"]["content"]
     assert "".join(part.delta.content or "" for part in parts) == whole.message.content
     chunks = [part.logprobs.content for part in parts if part.logprobs]

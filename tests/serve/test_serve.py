@@ -13,7 +13,7 @@ import pytest
 
 from patchkit.workflows.pull import pull
 from tests.support import small, toy_server
-from tests.support.serving import serving
+from tests.support.serving import command_lines, serving
 from tests.support.ssh import Network, free_port, make_venv, wait_until
 from tests.support.toy_server import SMOKE, toy_series
 
@@ -73,6 +73,31 @@ def test_the_printed_curl_line_reaches_the_edited_tree_until_ctrl_c(toy, place, 
     assert served.process.returncode == 128 + signal.SIGINT
     inner = reply["argv"][reply["argv"].index("--port") + 1]
     wait_until(lambda: not is_listening(port) and not is_listening(inner))
+
+
+@pytest.mark.parametrize("place", ["here", pytest.param("there", marks=pytest.mark.ssh)])
+def test_a_key_is_made_and_only_the_curl_line_shows_it(toy, place, request):
+    small.edit(toy.package / "srt/engine.py", "return 42", "print(*__import__('sys').argv[::-1])")
+    with serving(toy, *request.getfixturevalue(place)) as served:
+        argv = run_curl(served)["argv"]
+        key = argv[argv.index("--api-key") + 1]
+        assert len(key) == 32 and f'"Authorization: Bearer {key}"' in served.curl
+        assert not any(key in line for line in command_lines())
+        wait_until(lambda: "*** --api-key" in served.output())
+        assert served.output().count(key) == 1
+
+
+def test_no_key_is_made_for_one_who_wants_none_or_has_one_in_a_config_file(toy, here, tmp_path):
+    with serving(toy, *here, "--no-api-key") as served:
+        assert "--api-key" not in run_curl(served)["argv"] and "Bearer" not in served.curl
+    small.write(
+        next(here[1].glob("lib/*/site-packages")),
+        {"yaml.py": "from json import loads as safe_load"},
+    )
+    (config := tmp_path / "config.yaml").write_text('{"api-key": "hunter22"}')
+    with serving(toy, *here, "--", "--config", config) as served:
+        assert "--api-key" not in run_curl(served)["argv"] and "$API_KEY" in served.curl
+    assert "both" in toy("serve", "--no-api-key", "--", "--api-key", "k", status=2).stderr
 
 
 def test_two_that_start_together_get_a_port_each(toy, here):

@@ -7,14 +7,22 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 from tests.support.ssh import wait_until
 
 
+def command_lines():
+    """What `ps` shows to every user."""
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            yield file.read_text(errors="replace")
+
+
 @contextmanager
 def serving(patchkit, *arguments, seconds=600):
-    """Yields its `url`, `curl` line, `process` and `output()`, then presses Ctrl-C."""
+    """Yields its `url`, `curl` line, `key`, `process` and `output()`, then presses Ctrl-C."""
     with (
         tempfile.TemporaryFile("a+") as log,
         subprocess.Popen(
@@ -35,7 +43,10 @@ def serving(patchkit, *arguments, seconds=600):
             wait_until(lambda: "\n  curl" in output() or process.poll() is not None, seconds)
             found = re.search(r"  (curl (http://[\d.:]+).*)\n", output())
             assert found, output()[-6000:]
-            yield SimpleNamespace(url=found[2], curl=found[1], process=process, output=output)
+            key = re.search(r'Bearer (\S+)"', found[1])
+            yield SimpleNamespace(
+                url=found[2], curl=found[1], key=key and key[1], process=process, output=output
+            )
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGINT)

@@ -10,15 +10,17 @@ from patchkit.remote.environ import transferable
 from patchkit.remote.redact import is_secret
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.flags import TOKENIZER_WORKERS
 from patchkit.remote.sglang.launch_command.command import MODEL_FLAGS, flag_groups
 
 _DRAFT_FLAGS = ("--speculative-draft-model-path", "--speculative-draft-model")
-# Prefixes of the flags for the running service's own addresses, cards and logs.
+# Prefixes of the flags for the running service's own addresses, cards and logs. Several tokenizer
+# processes would leave the launch without an API key.
 _TAKEN = (
     *("--host", "--port", "--nccl-port", "--dist-init-addr", "--nccl-init-addr", "--grpc-"),
     *("--ssl-", "--enable-ssl", "--base-gpu-id", "--gpu-id-step", "--config", "--kv-events-config"),
     *("--crash-dump-folder", "--log-requests", "--export-metrics-to-file", "--otlp-"),
-    *("--enable-trace", "--log-level"),
+    *("--enable-trace", "--log-level", TOKENIZER_WORKERS),
 )
 # These describe the drafter. The series chooses the algorithm, and its other settings.
 _OF_THE_DRAFTER = ("--speculative-draft-", "--speculative-dflash-")

@@ -16,11 +16,14 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from patchkit.errors import PatchkitError
+from patchkit.launch.smoke import Launch
 from patchkit.remote.jobs.devices import DeviceNeeds, runtime_of
+from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.logs import ProcessFailed
 from patchkit.remote.processes import unwinding_on_signals
 from patchkit.remote.protocol import annotations_of
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.flags import TOKENIZER_WORKERS, takes_api_key
 from patchkit.remote.sglang.runtime import Runtime
 from patchkit.remote.values import parse
 
@@ -41,6 +44,13 @@ class Job(Generic[Event]):
     def emit(self, event: Event) -> None:
         """Hand `event` to the caller's `on_event` at once."""
         self.session.send("event", event)
+
+    def launch(self, model: str | None, draft: str | None, purpose: str) -> Launch:
+        """What a series' `prepare` is given."""
+        if purpose != "serve" and not takes_api_key(self.runtime.user_flags):
+            self.session.warn(f"with {TOKENIZER_WORKERS}, the servers get no API key")
+        model, draft = locate_model("--model", model), locate_model("--draft", draft)
+        return Launch(self.runtime, model, draft, self.note, purpose)
 
 
 class Order(NamedTuple):

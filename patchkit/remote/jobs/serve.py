@@ -7,9 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from patchkit.launch.smoke import Launch, Setup
+from patchkit.launch.smoke import Setup
 from patchkit.remote.jobs import stock_model
-from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.loading import load_by_location
 from patchkit.remote.sglang.flags import ALGORITHM
@@ -22,6 +21,7 @@ class ServeRequest(NamedTuple):
     draft: str | None
     enabled_by: list[str]  # The flags that switch the series on.
     port: int | None  # None is any free one.
+    keyed: bool = True
 
 
 class Serving(NamedTuple):
@@ -29,6 +29,8 @@ class Serving(NamedTuple):
     model: str
     device_name: str
     has_tokenizer: bool
+    has_key: bool
+    made_key: str | None  # The key, if the user gave none.
 
 
 ServeJob = Job[Serving | str]
@@ -36,8 +38,8 @@ ServeJob = Job[Serving | str]
 
 
 def run_server(job: ServeJob, request: ServeRequest) -> None:
-    runtime = job.runtime
-    model, draft = locate_model("--model", request.model), locate_model("--draft", request.draft)
+    runtime, launch = job.runtime, job.launch(request.model, request.draft, "serve")
+    model, draft = launch.model, launch.draft
     if model and not is_generated(model):
         flags = ["--speculative-draft-model-path", draft] if draft else []
         if draft and Command(runtime.user_flags).value_of(ALGORITHM) is None:
@@ -47,7 +49,7 @@ def run_server(job: ServeJob, request: ServeRequest) -> None:
     else:
         smoke = job.folders.get("smoke")
         series = load_by_location("series_smoke", smoke / "smoke.py") if smoke else stock_model
-        setup = series.prepare(Launch(runtime, model, draft, job.note, "serve"))
+        setup = series.prepare(launch)
     folder = Path(setup.model)
     tokenizer = any(folder.glob("*tokenizer*")) or not folder.is_dir()
     # This server is the user's own, so it gets all their flags, whether or not it speculates.
@@ -58,8 +60,11 @@ def run_server(job: ServeJob, request: ServeRequest) -> None:
         tokenizer=tokenizer,
         warmup=setup.warmup,
         port=request.port,
+        keyed=request.keyed,
     ) as server:
-        _follow(job, server, Serving(server.port, str(setup.model), runtime.device_name, tokenizer))
+        keys = bool(server.api_key), server.api_key if server.made_key else None
+        serving = Serving(server.port, str(setup.model), runtime.device_name, tokenizer, *keys)
+        _follow(job, server, serving)
 
 
 def is_generated(model: str) -> bool:
@@ -75,7 +80,7 @@ def _follow(job: ServeJob, server: RunningServer, serving: Serving) -> None:
         if alive:  # A secret cannot be masked in half a line.
             new = new[: max(new.rfind(b"\n"), new.rfind(b"\r")) + 1]
         if new or time.monotonic() - last > 1:
-            job.emit(new.decode(errors="replace"))
+            job.emit(server.masked(new))
             offset, last = offset + len(new), time.monotonic()
         if not alive:
             what = "the server exited" + ("" if announced else " while starting")

@@ -1,4 +1,4 @@
-"""What a server's flags say about the processes and cards that it needs."""
+"""What a server's flags say about the processes, cards and key that it takes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from patchkit.errors import BadInput
 from patchkit.remote.sglang.launch_command.command import Command, flag_values
 
 ALGORITHM = "--speculative-algorithm"
+TOKENIZER_WORKERS = "--tokenizer-worker-num"
 _TENSOR = ("--tp", "--tp-size", "--tensor-parallel-size")
 _PIPELINE = ("--pp", "--pp-size", "--pipeline-parallel-size")
 _DATA = ("--dp", "--dp-size", "--data-parallel-size")
@@ -22,6 +23,11 @@ def cards_needed(flags: Sequence[str]) -> int:
     # With data-parallel attention, the replicas share the tensor-parallel group's cards.
     replicas = 1 if "--enable-dp-attention" in flags else _size(flags, _DATA)
     return ranks(flags) * _size(flags, _PIPELINE) * replicas
+
+
+def takes_api_key(flags: Sequence[str]) -> bool:
+    """Before 1.0.1, SGLang does not start with both a key and several tokenizer processes."""
+    return Command(tuple(flags)).value_of(TOKENIZER_WORKERS) in (None, "1")
 
 
 def without_speculation(flags: Sequence[str]) -> Sequence[str]:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from patchkit.launch.smoke import Word
 from patchkit.remote import processes
 from patchkit.remote.caching import cached
 from patchkit.remote.environ import path_for, search_path
 from patchkit.remote.sglang.cpu_shim.releases import flags_against_prefill_graphs
-from patchkit.remote.sglang.flags import ALGORITHM, ranks, without_speculation
+from patchkit.remote.sglang.flags import ALGORITHM, ranks, takes_api_key, without_speculation
 from patchkit.remote.sglang.launch_command.command import Command
 from patchkit.remote.sglang.server import LOOPBACK, LaunchFailed, RunningServer, free_port
 
@@ -168,54 +171,52 @@ class Runtime:
         flags: Sequence[Word] = (),
         env: Mapping[str, str] | None = None,
         plugins: Sequence[Word] = (),
+        *,
         timeout: float | None = None,
         tokenizer: bool = False,
         warmup: bool = False,
         port: int | None = None,
+        keyed: bool | None = None,
     ) -> Iterator[RunningServer]:
-        """As `server`, but yields at once, so that other work can go on while it loads."""
+        """The tree's own `sglang.launch_server`, on loopback; stopped on the way out.
+
+        It yields at once, so that other work can go on while the server loads. Every user of the
+        machine can reach loopback, so a server whose flags hold no API key is given one, unless
+        `keyed` is False or, if that is None, the flags rule one out.
+        """
         words = self.flags(model, flags, tokenizer=tokenizer, warmup=warmup)
-        port = port or free_port()
-        words += ["--host", LOOPBACK, "--port", str(port), "--nccl-port", str(free_port())]
+        words += ["--host", LOOPBACK, "--port", str(port or free_port())]
+        words += ["--nccl-port", str(free_port())]
+        keyed = takes_api_key(words) if keyed is None else keyed
+        if made_key := keyed and not Command(tuple(words)).with_config().value_of("--api-key"):
+            words += ["--api-key", secrets.token_hex(16)]
+        if self.device == "cpu":
+            env = _cpu_server_environ(words) | dict(env or {})
         with tempfile.TemporaryDirectory(prefix="patchkit-", ignore_cleanup_errors=True) as scratch:
-            if self.device == "cpu":
-                env = _cpu_server_environ(words) | dict(env or {})
             environ = self.environ(env, plugins) | offline_for(words) | {"TMPDIR": scratch}
             # The default rendezvous is a TCP store, which listens on every interface.
             environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
-            command = [str(self.python), "-m", "patchkit.remote.sglang.cpu_shim.serve", *words]
-            log_file = Path(scratch, "server.log")
+            # Only this user can enter the folder, and anyone can read a command line.
+            flags_file, log_file = Path(scratch, "flags.json"), Path(scratch, "server.log")
+            flags_file.write_text(json.dumps(words))
+            program = [str(self.python), "-m", "patchkit.remote.sglang.cpu_shim.serve"]
             with (
                 log_file.open("w") as log,
                 processes.supervised(
-                    command, env=environ, cwd=scratch, stdout=log, stderr=log
+                    [*program, str(flags_file)], env=environ, cwd=scratch, stdout=log, stderr=log
                 ) as process,
             ):
-                server = RunningServer(process, port, log_file, timeout or self.timeout, words)
-                try:
+                command = Command(tuple(words)).with_config()
+                server = RunningServer(
+                    process, command, log_file, timeout or self.timeout, made_key
+                )
+                with closing(server):
                     yield server
-                finally:
-                    server.log()
 
     @contextmanager
-    def server(
-        self,
-        model: Word,
-        flags: Sequence[Word] = (),
-        env: Mapping[str, str] | None = None,
-        plugins: Sequence[Word] = (),
-        timeout: float | None = None,
-        tokenizer: bool = False,
-        warmup: bool = False,
-        port: int | None = None,
-    ) -> Iterator[RunningServer]:
-        """The tree's own `sglang.launch_server`, ready, on loopback; stopped on the way out.
-
-        `timeout` bounds the start and each request. `warmup` keeps SGLang's own warm-up request.
-        """
-        with self.starting_server(
-            model, flags, env, plugins, timeout, tokenizer, warmup, port
-        ) as server:
+    def server(self, *args: Any, **options: Any) -> Iterator[RunningServer]:
+        """As `starting_server`, once the server is ready."""
+        with self.starting_server(*args, **options) as server:
             server.wait_until_ready()
             yield server
 
@@ -239,5 +240,5 @@ def _paths_in(words: Sequence[str]) -> list[int]:
     return [
         at
         for at, (flag, _) in enumerate(pairwise(words), 1)
-        if flag.startswith("--") and flag.endswith(("-path", "-model"))
+        if flag.startswith("--") and flag.endswith(("-path", "-model", "--config"))
     ]

@@ -8,13 +8,16 @@ import random
 import socket
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from patchkit.launch.server import Rejected
 from patchkit.remote.logs import ProcessFailed
 from patchkit.remote.processes import Supervised
+from patchkit.remote.redact import MASK
+from patchkit.remote.sglang.key_in_path import url_with_key
 from patchkit.remote.sglang.launch_command.command import Command
 
 LOOPBACK = "127.0.0.1"
@@ -38,25 +41,32 @@ class RunningServer:
     """The client's side of a server that `Runtime` started: a `launch.server.Server`."""
 
     def __init__(
-        self,
-        process: Supervised,
-        port: int,
-        log_file: Path,
-        timeout: float,
-        flags: Sequence[str] = (),
+        self, process: Supervised, command: Command, log_file: Path, timeout: float, made_key: bool
     ) -> None:
-        self.pid, self.port, self.url = process.command_pid, port, f"http://{LOOPBACK}:{port}"
+        """`made_key` says that the API key is patchkit's, and so known to no other client."""
+        self.pid, self.port = process.command_pid, int(command.port)
+        self.api_key, self.made_key = command.value_of("--api-key"), made_key
         self._process, self._log_file, self._timeout = process, log_file, timeout
-        self._last_log, self._stopped = "", False
-        self._headers = {"Content-Type": "application/json"}
-        command = Command(tuple(flags))
+        self._last_log, self._stopped, self._proxy = "", False, ExitStack()
         self._logs_ready = (command.value_of("--log-level") or "info").lower() in ("debug", "info")
-        if api_key := command.value_of("--api-key"):
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            self._headers["Authorization"] = f"Bearer {self.api_key}"
+
+    @cached_property
+    def url(self) -> str:
+        if self.api_key and self.made_key:
+            return self._proxy.enter_context(url_with_key(LOOPBACK, self.port, self.api_key))
+        return f"http://{LOOPBACK}:{self.port}"
+
+    def close(self) -> None:
+        """Keep the log, which goes with the server's scratch folder."""
+        self.log()
+        self._proxy.close()
 
     def log(self) -> str:
-        with suppress(FileNotFoundError):  # It goes with the server's scratch folder.
-            self._last_log = self._log_file.read_text(encoding="utf-8", errors="replace")
+        with suppress(FileNotFoundError):
+            self._last_log = self.masked(self.log_from(0))
         return self._last_log
 
     def log_from(self, offset: int) -> bytes:
@@ -64,6 +74,10 @@ class RunningServer:
         with self._log_file.open("rb") as stream:
             stream.seek(offset)
             return stream.read()
+
+    def masked(self, log: bytes) -> str:
+        text = log.decode(errors="replace")
+        return text.replace(self.api_key, MASK) if self.api_key and self.made_key else text
 
     def alive(self) -> bool:
         return self._process.poll() is None

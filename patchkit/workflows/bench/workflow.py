@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -52,7 +53,7 @@ def bench(
     _require_writable(out)
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
-        progress.warn("there will be no plot: `pip install 'sglang-patchkit[plot]'` brings one.")
+        progress.warn(f"there will be no plot, since {sys.executable} has no matplotlib")
     request = BenchRequest(
         launch.model,
         launch.draft,

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from patchkit.environments.selection import runtime_for
 from patchkit.errors import BadInput, CheckFailed
-from patchkit.files import Changes, Files, write_changes
+from patchkit.files import Changes, Files, Overlay, write_changes
 from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
 from patchkit.remote.jobs.verify.launch_checks import Hardware, ServerLog, VerifyRequest, run_checks
 from patchkit.remote.redact import printable, redact
 from patchkit.series import Series
-from patchkit.workflows.jobs import STEP_TIMEOUT, Place, run_job
+from patchkit.workflows.jobs import STEP_TIMEOUT, Here, Place, run_job
 from patchkit.workflows.verify.options import LaunchOptions
 
 OnRung = Callable[[Rung], object]
@@ -61,8 +61,8 @@ def launch_locally(
     on_rung: OnRung | None = None,
 ) -> list[Rung]:
     """Run the launch rungs on this machine, for any folder that holds a patched `sglang/`."""
-    runtime = replace(runtime_for(folder), timeout=STEP_TIMEOUT)
-    return launch_at(runtime, base, changes, series, LaunchOptions(), on_rung).rungs
+    place = Here(replace(runtime_for(folder), timeout=STEP_TIMEOUT), Overlay(base, changes))
+    return launch_at(place, base, changes, series, LaunchOptions(), on_rung).rungs
 
 
 def launch_at(

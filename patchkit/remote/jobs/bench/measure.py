@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 from patchkit.errors import CheckFailed
 from patchkit.launch.server import Server
-from patchkit.launch.smoke import Launch
 from patchkit.launch.sweep import Arm, Json, Request, Sweep
 from patchkit.remote.jobs.bench.load import run_round, summarise
-from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.loading import load_by_location
 from patchkit.remote.sglang.server import LaunchFailed
@@ -40,8 +38,7 @@ class BenchRequest(NamedTuple):
 def run_sweep(job: Job[None], request: BenchRequest) -> Json:
     runtime, tokens = job.runtime, request.tokens or TOKENS[job.runtime.device]
     asked = Request(request.budgets, request.concurrency, tokens, request.texts)
-    model, draft = locate_model("--model", request.model), locate_model("--draft", request.draft)
-    launch = Launch(runtime, model, draft, job.note, "bench")
+    launch = job.launch(request.model, request.draft, "bench")
     series = load_by_location("series_smoke", job.folders["smoke"] / "bench.py")
     sweep: Sweep = series.prepare(launch, asked)
     points: list[Json] = []

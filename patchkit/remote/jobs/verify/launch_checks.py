@@ -12,7 +12,6 @@ from typing import NamedTuple
 from patchkit.errors import BadInput, CheckFailed, PatchkitError
 from patchkit.launch.smoke import Launch, Setup
 from patchkit.remote.jobs import stock_model
-from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.jobs.rungs import Rung, timed_rung
 from patchkit.remote.jobs.runner import Job
 from patchkit.remote.jobs.verify import arguments, imports
@@ -55,9 +54,7 @@ class _Test:
 
 
 def run_checks(job: VerifyJob, request: VerifyRequest) -> None:
-    runtime = job.runtime
-    model, draft = locate_model("--model", request.model), locate_model("--draft", request.draft)
-    launch = Launch(runtime, model, draft, job.note)
+    runtime, launch = job.runtime, job.launch(request.model, request.draft, "verify")
     job.emit(Hardware(runtime.device, runtime.device_name))
     modules = probe.modules_of(sorted(request.present))
     names: list[str | None] = [*request.smoke] or [None]

@@ -1,11 +1,13 @@
-"""Run `sglang.launch_server`, making sure that it uses the tree. On a CPU, start it faster."""
+"""Run the tree's `sglang.launch_server` with the flags in a JSON file."""
 
 from __future__ import annotations
 
 import gc
 import importlib
+import json
 import os
 import runpy
+import sys
 from pathlib import Path
 
 from patchkit.remote.sglang.cpu_shim.spares import keep_spares
@@ -20,6 +22,7 @@ def main() -> None:
         importlib.import_module("sglang.srt.entrypoints.http_server")
         gc.freeze()
         keep_spares(SPARES)
+    sys.argv[1:] = json.loads(Path(sys.argv[1]).read_bytes())
     runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
 
 
