@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from functools import partial
 
 from patchkit.errors import BadInput
+from patchkit.launch.server import Server
 from patchkit.launch.smoke import Launch
 from patchkit.launch.sweep import Arm, Comparison, Json, Request, Sweep
 
 from . import models, server_flags
-from .replies import judge_tokens, request, tolerance_on
+from .replies import judge_tokens, request, tolerance_for
 
 BUDGETS = (15, 31, 63)
 MAX_BUDGET = 1024
@@ -54,15 +55,19 @@ def prepare(launch: Launch, asked: Request) -> Sweep:
     arms = [arm(PLAIN, []), arm(CHAIN, chosen.flags(CHAIN))]
     arms += [arm(_tree_arm(budget), [*tree, str(budget)], budget) for budget in budgets]
 
+    def reference(server: Server, prompt: list[int]) -> Json:
+        tolerance = tolerance_for(server.get("/server_info"), toy=chosen.toy)
+        return server.post("/generate", request(prompt, asked.tokens)) | {"tolerance": tolerance}
+
     def compare(tokens: list[int], plain: Json) -> Comparison:
-        verdict = judge_tokens(tokens, plain, tolerance_on(launch.runtime.device, toy=chosen.toy))
+        verdict = judge_tokens(tokens, plain, plain["tolerance"])
         return Comparison(verdict.problem, verdict.near_tie)
 
     return Sweep(
         chosen.target,
         chosen.prompts,
         arms,
-        reference=lambda server, prompt: server.post("/generate", request(prompt, asked.tokens)),
+        reference=reference,
         compare=compare,
         recommend=partial(recommend, budgets),
         caveat=TOY_CAVEAT if chosen.toy else "" if launch.draft else FITTED_CAVEAT,

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import base64
 import io
+import math
+from dataclasses import replace
 from typing import Any
 
 from patchkit.launch.server import Server
 
-from .replies import RUNNERS_UP, Json, Tolerance, Verdict, judge
+from .replies import Json, Tolerance, Verdict, judge
 
 PATH = "/v1/chat/completions"
 
@@ -25,7 +27,7 @@ def chat_request(text: str, tokens: int, *, image: bool) -> Json:
         "temperature": 0,
         "max_tokens": tokens,
         "logprobs": True,
-        "top_logprobs": RUNNERS_UP,
+        "top_logprobs": 5,
         "ignore_eos": True,
         "separate_reasoning": False,  # A stream has no log-probabilities for reasoning.
     }
@@ -50,6 +52,7 @@ def judge_chat(reply: Json, plain: Json, tolerance: Tolerance) -> Verdict:
         best = max((top["logprob"] for top in entry["top_logprobs"]), default=None)
         if best is None or abs(best - entry["logprob"]) > tolerance.gap:
             return Verdict(f"the top_logprobs of token {at} are not that token's")
+    tolerance = replace(tolerance, runner_up=math.inf)  # Several tokens may have one text.
     return judge(_as_generated(ours), _as_generated(theirs), tolerance)
 
 

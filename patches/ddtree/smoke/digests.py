@@ -11,11 +11,11 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
-def folder_digest(folder: Path, *, without: tuple[str, ...] = ()) -> str:
-    """Covers every file but bytecode and those whose relative path starts with one of `without`."""
+def folder_digest(folder: Path) -> str:
+    """Covers every file but bytecode."""
     files = {}
     for path in folder.rglob("*"):
         name = path.relative_to(folder).as_posix()
-        if "__pycache__" not in path.parts and not name.startswith(without) and path.is_file():
+        if "__pycache__" not in path.parts and path.is_file():
             files[name] = hashlib.sha256(path.read_bytes()).hexdigest()
     return digest(files)

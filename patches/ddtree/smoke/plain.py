@@ -1,28 +1,20 @@
-"""What plain decoding answers. A server starts only for answers that are not known yet."""
+"""What plain decoding answers."""
 
 from __future__ import annotations
 
 import json
-import os
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Protocol
 
-import patchkit.launch
 from patchkit.launch.server import Server
 from patchkit.launch.smoke import Launch
 
-from .digests import digest, folder_digest
 from .replies import Json, request
 
-FORMAT = 1
 # One request at a time, computed from scratch. With overlap, 0.5.11 counts penalties a token late.
 FLAGS = ["--disable-radix-cache", "--disable-overlap-schedule"]
-# Their code runs only under DDTREE, so editing the tree's logic keeps the answers.
-DDTREE_FILES = ("srt/speculative/ddtree",)
 
 
 class Plain(Protocol):
@@ -31,52 +23,23 @@ class Plain(Protocol):
 
 @contextmanager
 def plain_decoding(
-    launch: Launch,
-    model: str,
-    flags: Sequence[str] = (),
-    *,
-    tokenizer: bool = False,
-    remember: bool = False,
+    launch: Launch, model: str, flags: Sequence[str] = (), *, tokenizer: bool = False
 ) -> Iterator[Plain]:
-    """Yield a function from a greedy request to its reply.
-
-    `remember` keeps replies on disk. It is for models small enough to hash, on a CPU: what a GPU
-    computes also depends on the card and its driver.
-    """
-    runtime = launch.runtime
+    """Yield a function from a greedy request to its reply. The first call starts the server."""
     # SGLang refuses some of a service's flags without the radix cache.
     flags = [*(FLAGS[1:] if launch.flags else FLAGS), *flags]
-    store = _store(launch, model, flags, tokenizer) if remember else None
     with ExitStack() as stack:
 
         @cache
         def server() -> Server:
             launch.note("starting a server for plain decoding")
-            return stack.enter_context(runtime.server(model, flags, tokenizer=tokenizer))
+            return stack.enter_context(launch.runtime.server(model, flags, tokenizer=tokenizer))
 
-        answers: dict[str, Json] = {}
+        @cache
+        def reply(asked: str, path: str) -> Json:
+            return server().post(path, json.loads(asked))
 
-        def reply(asked: Json, path: str = "/generate") -> Json:
-            key = digest(asked)
-            if key not in answers:
-                answers[key] = remembered(asked, path)
-            return answers[key]
-
-        def remembered(asked: Json, path: str) -> Json:
-            if store is None:
-                return server().post(path, asked)
-            file = store / f"{digest(asked)}.json"
-            try:
-                return json.loads(file.read_bytes())["reply"]
-            except (OSError, ValueError):
-                answer = server().post(path, asked)
-            store.mkdir(parents=True, exist_ok=True)
-            partial = file.with_suffix(f".{os.getpid()}")
-            partial.write_text(json.dumps({"format": FORMAT, "reply": answer}))
-            partial.replace(file)
-            return answer
-
-        yield reply
+        yield lambda asked, path="/generate": reply(json.dumps(asked, sort_keys=True), path)
 
 
 def by_prefill(plain: Plain) -> Callable[[Json], Json]:
@@ -99,21 +62,3 @@ def by_prefill(plain: Plain) -> Callable[[Json], Json]:
         return {"output_ids": tokens, "meta_info": info | {"finish_reason": finish}}
 
     return reply
-
-
-def _store(launch: Launch, model: str, flags: list[str], tokenizer: bool) -> Path:
-    """A folder named for everything that the answers depend on, apart from the request."""
-    runtime = launch.runtime
-    installed = runtime.python.parent.parent.glob("lib/python*/site-packages/*.dist-info")
-    environ = runtime.plain_environ()
-    key = digest(
-        FORMAT,
-        folder_digest(runtime.tree / "sglang", without=DDTREE_FILES),
-        folder_digest(Path(model)),
-        folder_digest(Path(patchkit.launch.__file__).parents[1] / "remote" / "sglang" / "cpu_shim"),
-        sorted(map(str, installed)),
-        runtime.flags(model, flags, tokenizer=tokenizer),
-        {name: environ[name] for name in environ if name.startswith(("SGL", "TRITON", "TORCH"))},
-        platform.machine(),
-    )
-    return runtime.cache / "smoke" / "ddtree-plain" / key

@@ -7,6 +7,7 @@ says so. If it should have run and did not, the test fails.
 from __future__ import annotations
 
 import importlib.util
+import math
 import re
 from collections.abc import Callable
 from contextlib import closing
@@ -20,15 +21,21 @@ from patchkit.launch.smoke import Launch
 from . import chat, reference
 from .models import TEXTS, Models
 from .plain import Plain
-from .replies import Json, Tolerance, Verdict, judge_sampled, request, send, tree_counters
-from .server_flags import user_set
+from .replies import FLOAT32, Json, Tolerance, Verdict, judge_sampled, request, send, tree_counters
+from .server_flags import user_numbers, user_set
 
 TREE_BATCH = 2  # Larger batches run the chain tier.
-FLAGS = ["--speculative-ddtree-schedule", f"{TREE_BATCH}:16", "--decode-log-interval", "1"]
+# The server's budget caps the tier's.
+FLAGS = ["--speculative-ddtree-schedule", f"{TREE_BATCH}:1024", "--decode-log-interval", "1"]
 _TOP_K = 3
 # It forbids few drafts, but what it allows changes with each character, and so with each node.
 _ALTERNATING = "([^A-M][^N-Z])+"
 _TIER_FLAGS = ("ddtree-schedule", "max-running-requests", "max-mamba-cache-size")
+_NO_DECODE_GRAPHS = (
+    *("--disable-cuda-graph", "--disable-decode-cuda-graph", "--debug-cuda-graph"),
+    *("--cuda-graph-backend-decode", "--cuda-graph-config"),
+)
+_GRAPH_SIZES = [f"--cuda-graph-{x}{phase}" for x in ("bs", "max-bs") for phase in ("", "-decode")]
 _DECODE_LINE = re.compile(r"Decode batch.* graph: (True|False)")
 
 
@@ -133,8 +140,14 @@ def note_tiers_and_graphs(run: PendingReplies) -> None:
     run.coverage.note("a tree tier", ran=bool(budgets - {"0"}), excused=False)
     run.coverage.note("the chain tier", ran="0" in budgets, excused=other_tiers)
     replays = set(_DECODE_LINE.findall(run.server.log()))
-    no_graphs = run.launch.runtime.device == "cpu" or user_set(run.launch, "cuda-graph", "log-")
-    run.coverage.note("CUDA graphs in every step", ran=replays == {"True"}, excused=no_graphs)
+    largest_graph = max(user_numbers(run.launch, *_GRAPH_SIZES), default=math.inf)
+    excused = (
+        run.launch.runtime.device == "cpu"
+        or user_set(run.launch, *_NO_DECODE_GRAPHS)
+        or largest_graph < len(run.chosen.prompts)
+        or (not replays and user_set(run.launch, "log-level", "decode-log-interval"))
+    )
+    run.coverage.note("CUDA graphs in every step", ran=replays == {"True"}, excused=excused)
 
 
 def compare_drafter(run: PendingReplies) -> None:
@@ -155,4 +168,6 @@ def compare_drafter(run: PendingReplies) -> None:
         replies = reference.chain_replies(run.server, run.chosen, run.tokens)
     run.server.stop()
     counts = reference.replay(run.launch, run.chosen, replies, Path(package.origin).parents[1])
-    run.coverage.covered.append(f"the drafter ({counts.conclude(run.launch.runtime.device)})")
+    run.coverage.covered.append(
+        f"the drafter ({counts.conclude(float32=run.tolerance == FLOAT32)})"
+    )

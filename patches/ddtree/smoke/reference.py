@@ -7,7 +7,6 @@ number of verify steps that a reply takes.
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,11 +31,11 @@ class StepCounts:
     reference: list[int]
     first_blocks: list[list[list[float]]]  # The reference drafter's first hidden states.
 
-    def conclude(self, device: str) -> str:
+    def conclude(self, *, float32: bool = True) -> str:
         """The summary if the drafters agree; otherwise raises."""
         apart = sum(abs(a - b) for a, b in zip(self.server, self.reference, strict=True))
         counts = f"verify steps {self.server}, and {self.reference} with Z Lab's dflash"
-        if apart > (0 if device == "cpu" else _BFLOAT16_SHARE * sum(self.reference)):
+        if apart > (0 if float32 else _BFLOAT16_SHARE * sum(self.reference)):
             raise SmokeFailed(f"the drafter is not built as its authors built it: {counts}")
         return counts
 
@@ -64,10 +63,9 @@ def replay(
         {"prompt": prompt, "reply": reply["output_ids"]}
         for prompt, reply in zip(chosen.prompts, replies, strict=True)
     ]
-    path = [launch.runtime.plain_environ()["PYTHONPATH"], *([str(package)] if package else [])]
     done = launch.runtime.run(
         [_SCRIPT, chosen.target, chosen.draft],
-        env={"PYTHONPATH": os.pathsep.join(path)},
+        env={"PYTHONPATH": str(package)} if package else None,
         input=json.dumps(texts),
     )
     if done.returncode:

@@ -1,17 +1,18 @@
 """Requests to /generate, and whether a reply says what plain decoding says.
 
 Equal tokens are a weak test: a wrong mask leaves half of the outputs unchanged. It moves their
-log-probabilities, though, so those are compared too.
+log-probabilities, though, so those are compared too. The chosen token's moves least, and in
+bfloat16 hardly more than by rounding, so the runners-up are compared as well.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 Json = dict[str, Any]
-RUNNERS_UP = 5
+RUNNERS_UP = 20
 _NEVER = 1e-9  # The chance at which a right sampler may fail a test.
 
 
@@ -22,19 +23,26 @@ class Tolerance:
     error: float  # In one token's log-probability.
     mean_error: float  # Over a reply.
     gap: float  # Between two tokens that may swap places.
+    runner_up: float  # In the log-probability of a token that was not chosen.
 
 
-FLOAT32 = Tolerance(error=1e-3, mean_error=1e-3, gap=1e-4)
+# docs/validation.md has the measurements behind these.
+FLOAT32 = Tolerance(error=1e-3, mean_error=1e-3, gap=1e-4, runner_up=1e-3)
 # Logits between 16 and 32, which is where a real model's best ones lie, are 0.125 apart.
-BFLOAT16 = Tolerance(error=0.3, mean_error=0.05, gap=0.26)
+BFLOAT16 = Tolerance(error=0.3, mean_error=0.05, gap=0.26, runner_up=1.0)
 # A toy's logits are small, and a wrong mask moves them by less than the allowance above.
-TOY_BFLOAT16 = Tolerance(error=0.1, mean_error=0.025, gap=0.1)
+TOY_BFLOAT16 = Tolerance(error=0.1, mean_error=0.025, gap=0.1, runner_up=0.1)
+# On some backends a verify step attends to its own tokens before they are rounded for the cache,
+# and a decode step after. So a narrower KV cache multiplies the errors.
+_NARROW_KV = {"fp8_e4m3": 2, "fp8_e5m2": 4}
 
 
-def tolerance_on(device: str, *, toy: bool) -> Tolerance:
-    if device == "cpu":
+def tolerance_for(settings: Json, *, toy: bool) -> Tolerance:
+    """For a server with this /server_info."""
+    if settings["dtype"] in ("float32", "float") and settings["kv_cache_dtype"] == "auto":
         return FLOAT32
-    return TOY_BFLOAT16 if toy else BFLOAT16
+    factor = _NARROW_KV.get(settings["kv_cache_dtype"], 1)
+    return Tolerance(*(factor * limit for limit in astuple(TOY_BFLOAT16 if toy else BFLOAT16)))
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Verdict:
     errors: list[float] = field(default_factory=list)  # One for each log-probability compared.
     near_tie: bool = False  # Two tokens swapped, so the rest could not be compared.
     gap: float = 0.0  # Between those two tokens' logits.
+    runner_up: float = 0.0  # The largest error among the tokens that were not chosen.
 
 
 def request(prompt: list[int], tokens: int, **sampling: Any) -> Json:
@@ -88,9 +97,15 @@ def judge_tokens(tokens: list[int], plain: Json, tolerance: Tolerance) -> Verdic
 def judge(reply: Json, plain: Json, tolerance: Tolerance) -> Verdict:
     shared = _first_difference(reply["output_ids"], plain["output_ids"])
     scores = _judge_scores(reply, plain["meta_info"]["output_token_logprobs"][:shared], tolerance)
-    if scores.problem:
-        return scores
-    return replace(judge_tokens(reply["output_ids"], plain, tolerance), errors=scores.errors)
+    tokens = judge_tokens(reply["output_ids"], plain, tolerance)
+    # Where the replies part, both still scored the same text.
+    rows = (each["meta_info"].get("output_top_logprobs") or [] for each in (reply, plain))
+    apart = list(map(_largest_difference, *rows))[: shared + 1]
+    largest, problem = max(apart, default=0.0), scores.problem or tokens.problem
+    if not problem and largest > tolerance.runner_up:
+        at = apart.index(largest)
+        problem = f"a runner-up to token {at} is off plain decoding's by {largest:.2g}"
+    return replace(tokens, problem=problem, errors=scores.errors, runner_up=largest)
 
 
 def judge_sampled(reply: Json, scored: Json, top_k: int, tolerance: Tolerance) -> Verdict:
@@ -131,6 +146,18 @@ def _judge_scores(reply: Json, wanted: list[Any], tolerance: Tolerance) -> Verdi
         problem = f"the log-probabilities are off plain decoding's by {mean:.2g} on average"
         return Verdict(problem, errors)
     return Verdict(errors=errors)
+
+
+def _largest_difference(ours: list[Any], theirs: list[Any]) -> float:
+    """Between two lists of the likeliest tokens. One that a list lacks is below all that it has."""
+    # JSON has null for the -inf of a token that a grammar forbids.
+    rows = [{t: -math.inf if v is None else v for v, t, *_ in row or ()} for row in (ours, theirs)]
+    largest = 0.0
+    for one, other in (rows, rows[::-1]):
+        for token, value in one.items():
+            if other and value > (below := other.get(token, min(other.values()))):
+                largest = max(largest, value - below)
+    return largest
 
 
 def _first_difference(ours: list[int], theirs: list[int]) -> int:

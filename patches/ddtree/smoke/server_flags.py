@@ -18,6 +18,16 @@ def user_set(launch: Launch, *parts: str) -> bool:
     return any(part in name for name in names for part in parts)
 
 
+def user_numbers(launch: Launch, *names: str) -> list[int]:
+    """The whole numbers that the user gave to these flags."""
+    flag, numbers = "", []
+    for word in " ".join(launch.flags).replace("=", " ").split():
+        flag = word if word.startswith("--") else flag
+        if flag in names and word.isdecimal():
+            numbers.append(int(word))
+    return numbers
+
+
 def for_model(launch: Launch, chosen: Models) -> list[str]:
     """For every server of these models, with or without speculation."""
     tree, flags = launch.runtime.tree, []
@@ -41,7 +51,8 @@ def for_radix_cache(launch: Launch, chosen: Models, *, wanted: bool) -> list[str
     flags = []
     if _has_field(launch.runtime.tree, "mamba_scheduler_strategy"):
         flags.append("--mamba-scheduler-strategy=extra_buffer")  # Later releases choose it.
-    if launch.runtime.device == "cpu" and not user_set(launch, "page-size", "ddtree-budget"):
+    is_slow = launch.runtime.device == "cpu" and launch.purpose == "verify"
+    if is_slow and not user_set(launch, "page-size", "ddtree-budget"):
         flags.append("--mamba-track-interval=64")  # A shorter prompt reaches a checkpoint.
     return flags
 

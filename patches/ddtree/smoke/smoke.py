@@ -14,12 +14,13 @@ from patchkit.launch.smoke import Case, Launch, Setup, SmokeFailed
 
 from . import models, production, server_flags
 from .plain import by_prefill, plain_decoding
-from .replies import Json, Verdict, judge, request, send, tolerance_on, tree_counters
+from .replies import Json, Verdict, judge, request, send, tolerance_for, tree_counters
 from .server_flags import NO_RADIX_CACHE
 
 BUDGET = "--speculative-ddtree-budget"
 # `auto` would choose tiers by their timings, and a test must not depend on those.
 PINNED = ["--speculative-ddtree-schedule", "fixed"]
+CPU_BUDGET = [BUDGET, "16"]  # Triton's interpreter pays for every node.
 
 
 def _is_full(launch: Launch) -> bool:
@@ -40,14 +41,10 @@ def _size(launch: Launch) -> tuple[int, int]:
 def prepare(launch: Launch) -> Setup:
     full = _is_full(launch)
     chosen = models.choose(launch, *_size(launch), default="hybrid" if full else "dense")
-    flags = [
-        *chosen.flags("DDTREE"),
-        BUDGET,
-        "16",
-        *PINNED,
-        *server_flags.for_model(launch, chosen),
-    ]
-    flags += server_flags.for_radix_cache(launch, chosen, wanted=full)
+    flags = [*chosen.flags("DDTREE"), *server_flags.for_model(launch, chosen)]
+    flags += server_flags.for_radix_cache(launch, chosen, wanted=full or launch.purpose == "serve")
+    if launch.purpose == "verify":
+        flags += [*PINNED, *(CPU_BUDGET if launch.runtime.device == "cpu" else ())]
     # Without the radix cache, a hybrid model needs no other flag on any release.
     tree = [*chosen.flags("DDTREE"), NO_RADIX_CACHE]
     bad_values = [
@@ -72,8 +69,7 @@ def prepare(launch: Launch) -> Setup:
 
 def smoke(launch: Launch, server: Server, setup: Setup) -> str:
     chosen: models.Models = setup.state
-    device, full = launch.runtime.device, _is_full(launch)
-    tolerance = tolerance_on(device, toy=chosen.toy)
+    full, tolerance = _is_full(launch), tolerance_for(server.get("/server_info"), toy=chosen.toy)
     run = production.PendingReplies(launch, server, chosen, _size(launch)[1], tolerance)
     warm_up = tree_counters(server)
     requests = [request(prompt, run.tokens, ignore_eos=True) for prompt in chosen.prompts]
@@ -90,9 +86,8 @@ def smoke(launch: Launch, server: Server, setup: Setup) -> str:
         production.compare_drafter(run)
     server.stop()  # A GPU may not hold the model twice.
 
-    remember = chosen.toy and device == "cpu" and not full
     flags = server_flags.for_model(launch, chosen)
-    with plain_decoding(launch, chosen.target, flags, tokenizer=full, remember=remember) as plain:
+    with plain_decoding(launch, chosen.target, flags, tokenizer=full) as plain:
         greedy = by_prefill(plain) if chosen.sliding else plain
         verdicts = {
             name: judge(reply, greedy(asked), tolerance)
@@ -108,8 +103,9 @@ def conclude(
     """The summary of a run that showed exactness; any other run raises."""
     errors = [error for each in verdicts.values() for error in each.errors]
     problems = [f"{name}: {each.problem}" for name, each in verdicts.items() if each.problem]
+    spread = _spread(errors, max(each.runner_up for each in verdicts.values())) if errors else ""
     if problems:
-        seen = [f"log-probabilities: {_spread(errors)}"] if errors else []
+        seen = [f"log-probabilities: {spread}"] if spread else []
         raise SmokeFailed("\n".join(["DDTree changed what the model says:", *problems, *seen]))
     steps, off_chain = counters.get("steps", 0), counters.get("off_chain_steps", 0)
     if not steps:
@@ -125,7 +121,7 @@ def conclude(
     if coverage and coverage.missed:
         raise SmokeFailed(f"the output was right, but did not test {', '.join(coverage.missed)}")
     summary = (
-        f"{len(errors)} tokens equal plain decoding's (log-probabilities: {_spread(errors)}); "
+        f"{len(errors)} tokens equal plain decoding's (log-probabilities: {spread}); "
         f"{off_chain} of {steps} steps left the chain"
     )
     if gaps := [each.gap for each in verdicts.values() if each.near_tie]:
@@ -136,5 +132,6 @@ def conclude(
     return summary + str(coverage or "")
 
 
-def _spread(errors: list[float]) -> str:
-    return f"largest error {max(errors):.1e}, mean {sum(errors) / len(errors):.1e}"
+def _spread(errors: list[float], runner_up: float) -> str:
+    mean = sum(errors) / len(errors)
+    return f"largest error {max(errors):.1e}, mean {mean:.1e}, among runners-up {runner_up:.1e}"

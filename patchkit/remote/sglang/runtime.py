@@ -106,11 +106,11 @@ class Runtime:
             "PATCHKIT_SHIM_BYTECODE": str(self.cache / "bytecode"),
             "PATCHKIT_SHIM_PLUGINS": os.pathsep.join(map(os.path.abspath, plugins)),
         }
-        environ = self.plain_environ() | shim | dict(env or {})
+        plain, env = self.plain_environ(), dict(env or {})
+        path = search_path(str(SITE), env.get("PYTHONPATH"), plain["PYTHONPATH"])
+        environ = plain | shim | env | {"PYTHONPATH": path}
         if self.small_pools and self.device != "cpu":
             environ = _SMALL_POOLS_ENVIRON | environ
-        if env and "PYTHONPATH" in env:
-            environ["PYTHONPATH"] = os.pathsep.join([str(SITE), env["PYTHONPATH"]])
         return environ
 
     def flags(

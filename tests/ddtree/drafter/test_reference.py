@@ -66,7 +66,7 @@ def test_the_comparison_fails_with_the_stock_drafter_restored(kind, tmp_path):
     comparison = compared(release, kind, tmp_path, env=STOCK)
     assert comparison.error > 0.1
     with pytest.raises(SmokeFailed, match="not built as its authors built it"):
-        comparison.steps.conclude("cpu")
+        comparison.steps.conclude()
 
 
 @launch
@@ -133,13 +133,13 @@ def test_the_replay_counts_the_steps_of_the_packages_own_loop(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("device", "server", "agrees"),
-    [("cpu", [20, 21], False), ("cuda", [19, 21], True), ("cuda", [18, 22], False)],
+    ("float32", "server", "agrees"),
+    [(True, [20, 21], False), (False, [19, 21], True), (False, [18, 22], False)],
 )
-def test_only_bfloat16_may_move_a_step(device, server, agrees):
+def test_only_bfloat16_may_move_a_step(float32, server, agrees):
     steps = reference.StepCounts(server, [20, 20], [])
     if agrees:
-        assert "[20, 20] with Z Lab's" in steps.conclude(device)
+        assert "[20, 20] with Z Lab's" in steps.conclude(float32=float32)
     else:
         with pytest.raises(SmokeFailed):
-            steps.conclude(device)
+            steps.conclude(float32=float32)

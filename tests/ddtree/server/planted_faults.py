@@ -2,40 +2,30 @@
 
 import dataclasses
 import os
+import runpy
 from pathlib import Path
 
-import torch
-
 from patchkit.remote.sglang.cpu_shim.hooks import after_import
+
+KIT_FAULTS = Path(__file__).parents[3] / "gpu_kit" / "runner" / "planted_faults.py"
 
 
 def is_on(fault):
     return Path(os.environ["DDTREE_PROBE_SWITCHES"], fault).exists()
 
 
-def spoil_layout(module):
-    write = module.TreeLayout.write
+def plant(_worker):
+    """The kit's faults, and a subtler one that a CUDA graph would not replay."""
+    from sglang.srt.speculative.ddtree.layout import TreeLayout
 
-    def spoilt(self, tree, prefix_lens, *args, **kwargs):
-        layout = write(self, tree, prefix_lens, *args, **kwargs)
-        if is_on("no-tree-mask"):
-            return dataclasses.replace(layout, mask=None)
-        if is_on("positions-by-index"):
-            by_index = prefix_lens[:, None] + torch.arange(tree.depths.shape[1])
-            layout.positions.copy_(by_index.view(-1))
-        return layout
+    runpy.run_path(KIT_FAULTS)["plant"](is_on)
+    write = TreeLayout.write
 
-    module.TreeLayout.write = spoilt
+    def write_without_mask(*args, **kwargs):
+        layout = write(*args, **kwargs)
+        return dataclasses.replace(layout, mask=None) if is_on("causal-mask") else layout
 
-
-def spoil_move(module):
-    move = module.KVMover.move
-
-    def spoilt(self, path, *args, **kwargs):
-        return move(self, path.clamp(max=0) if is_on("wrong-kv-kept") else path, *args, **kwargs)
-
-    module.KVMover.move = spoilt
+    TreeLayout.write = write_without_mask
 
 
-after_import("sglang.srt.speculative.ddtree.layout", spoil_layout)
-after_import("sglang.srt.speculative.ddtree.kernels.move_kv", spoil_move)
+after_import("sglang.srt.speculative.ddtree.worker", plant)

@@ -1,5 +1,6 @@
 """A DDTree server beside the plain decoding of stock SGLang, and the ways to compare them."""
 
+import json
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from patches.ddtree.smoke.digests import digest, folder_digest
 from patches.ddtree.smoke.models import toy_pair, toy_prompt
-from patches.ddtree.smoke.plain import Plain, by_prefill, plain_decoding
+from patches.ddtree.smoke.plain import FLAGS, Plain, by_prefill, plain_decoding
 from patches.ddtree.smoke.replies import FLOAT32, judge, request, send, tree_counters
+from patchkit.files import write_atomically
 from patchkit.launch.server import Rejected, Server
 from patchkit.launch.smoke import Launch
-from tests.support.launch import runtime
+from patchkit.remote.sglang.runtime import SITE
+from tests.support.launch import TREES, runtime
 
 CONTEXT = 192
 PROBES = Path(__file__).with_name("probes.py")
@@ -95,6 +99,23 @@ class Rig:
 
 
 @contextmanager
+def stock_answers(version, model, flags=(), *, tokenizer=False):
+    """As `plain_decoding` on a stock release. It starts only for answers that no test has had."""
+    stock = runtime(version, series=())
+    words = stock.flags(model, flags, tokenizer=tokenizer)
+    key = digest(str(stock.python), FLAGS, words, folder_digest(SITE.parent))
+    with plain_decoding(Launch(stock), model, flags, tokenizer=tokenizer) as plain:
+
+        def answer(asked, path="/generate"):
+            file = TREES / "answers" / version / key / digest(asked, path)
+            if not file.exists():
+                write_atomically(file, json.dumps(plain(asked, path)).encode())
+            return json.loads(file.read_bytes())
+
+        yield answer
+
+
+@contextmanager
 def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=(), shared=()):
     """A patched server for the toy model `kind`. Plain decoding gets the `shared` flags too."""
     stock = Launch(runtime(version, series=()))
@@ -111,7 +132,7 @@ def running(version, kind, flags, switches, *, algorithm="DDTREE", plugins=(), s
         "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
     }
     with (
-        plain_decoding(stock, target, shared, tokenizer=tokenizer, remember=True) as plain,
+        stock_answers(version, target, shared, tokenizer=tokenizer) as plain,
         runtime(version).server(
             target, words, environ, [PROBES, *plugins], tokenizer=tokenizer
         ) as server,

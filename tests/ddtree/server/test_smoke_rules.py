@@ -1,15 +1,18 @@
-"""What the smoke test passes and fails, and when it asks plain decoding again."""
+"""What the smoke test passes and fails."""
 
-import shutil
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import pytest
 
 from patches.ddtree.smoke import chat, models, production, server_flags
-from patches.ddtree.smoke.plain import plain_decoding
-from patches.ddtree.smoke.replies import BFLOAT16, FLOAT32, Verdict, judge, judge_sampled
+from patches.ddtree.smoke.replies import (
+    BFLOAT16,
+    FLOAT32,
+    Verdict,
+    judge,
+    judge_sampled,
+    tolerance_for,
+)
 from patches.ddtree.smoke.smoke import conclude
 from patchkit.errors import BadInput
 from patchkit.launch.smoke import Launch, SmokeFailed
@@ -40,6 +43,7 @@ def test_rounding_is_no_difference():
         (reply([1, 2, 3], shift=0.03), "log-probability of token 0"),
         (reply([1, 2, 3], shift=None), "log-probability of token 0"),
         (reply([1, 2, 3], shift=float("nan")), "log-probability of token 0"),
+        (reply([1, 2, 3], gap=1.03), "a runner-up to token 0"),
         (reply([1, 102, 3]), "token 1 is 102, but plain decoding gives 2"),
         (reply([1, 7, 3]), "outside its best 2"),
         (reply([1, 2]), "2 tokens came"),
@@ -52,11 +56,27 @@ def test_a_difference_is_named(got, says):
 
 
 def test_bfloat16_may_swap_two_tokens_only_where_their_logits_nearly_tie():
-    swapped = reply([1, 102, 9])
+    swapped = reply([1, 102, 9], gap=0.125)
     close = judge(swapped, reply([1, 2, 3], gap=0.125), BFLOAT16)
-    assert close == Verdict(None, [0.0], near_tie=True, gap=0.125)
+    assert close == Verdict(None, [0.0], near_tie=True, gap=0.125, runner_up=0.125)
     assert judge(swapped, reply([1, 2, 3], gap=0.5), BFLOAT16).problem
     assert judge(swapped, reply([1, 2, 3], gap=0.125), FLOAT32).problem
+
+
+def test_a_runner_up_that_one_list_lacks_is_off_by_at_least_its_lead_over_that_lists_last():
+    ours, plain = reply([1]), reply([1])
+    ours["meta_info"]["output_top_logprobs"][0][1] = [-2, 7, None]
+    assert judge(ours, plain, FLOAT32).problem is None
+    ours["meta_info"]["output_top_logprobs"][0][1] = [-1.5, 7, None]
+    assert judge(ours, plain, FLOAT32).runner_up == 0.5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv", "error"),
+    [("float32", "auto", 1e-3), ("auto", "auto", 0.1), ("float32", "fp8_e4m3", 0.2)],
+)
+def test_the_tolerance_follows_the_servers_precision(dtype, kv, error):
+    assert tolerance_for({"dtype": dtype, "kv_cache_dtype": kv}, toy=True).error == error
 
 
 def test_bfloat16_does_not_excuse_an_error_on_every_token():
@@ -143,6 +163,11 @@ def test_a_stream_may_lose_the_scores_of_a_character_that_spans_tokens():
         ("16 0", "True False", (), "CUDA graphs"),
         ("16 0", "", (), "CUDA graphs"),
         ("16 0", "False", ("--disable-cuda-graph",), None),
+        ("16 0", "False", ("--disable-piecewise-cuda-graph",), "CUDA graphs"),
+        ("16 0", "False", ("--cuda-graph-bs-prefill", "1", "--log-level", "info"), "CUDA graphs"),
+        ("16 0", "True False", ("--cuda-graph-max-bs", "8", "--tp", "2"), "CUDA graphs"),
+        ("16 0", "True False", ("--cuda-graph-max-bs-decode=2",), None),
+        ("16 0", "", ("--log-level", "warning"), None),
         ("16", "True", ("--tp", "2"), "the chain tier"),
         ("16", "True", ("--max-running-requests=1",), None),
         ("0", "True", ("--speculative-ddtree-schedule", "chain"), "a tree tier"),
@@ -155,7 +180,7 @@ def test_a_gpu_run_fails_for_a_tier_or_graph_that_no_flag_rules_out(
     log = "\n".join(f"Decode batch, #token: 9, cuda graph: {used}" for used in graphs.split())
     server = SimpleNamespace(get=lambda path: info, log=lambda: log)
     launch = Launch(Runtime(tmp_path, tmp_path, tmp_path, "cuda", user_flags=flags))
-    run = production.PendingReplies(launch, server, None, 4, BFLOAT16)
+    run = production.PendingReplies(launch, server, SimpleNamespace(prompts=[[1]] * 4), 4, BFLOAT16)
     production.note_tiers_and_graphs(run)
     result = {"prompt 1": Verdict(errors=[0.0])}, {"steps": 1, "off_chain_steps": 1}, run.coverage
     if missed:
@@ -178,68 +203,3 @@ def test_a_toy_on_a_gpu_captures_no_prefill_graphs(tmp_path, release, flag):
 def test_an_unknown_toy_model_is_refused_with_the_choices():
     with pytest.raises(BadInput, match="toy:dense, toy:hybrid, toy:sliding"):
         models.choose(Launch(None, "toy:huge"), 1, 4)
-
-
-@dataclass(frozen=True)
-class CountingRuntime(Runtime):
-    starts: list = field(default_factory=list)
-
-    @contextmanager
-    def server(self, *args, **kwargs):
-        self.starts.append(args)
-        yield SimpleNamespace(post=lambda path, body: {"echo": body})
-
-
-@pytest.fixture
-def ask(tmp_path):
-    """Ask plain decoding twice, and return whether that started a server."""
-    for path in ("tree/sglang/srt/server_args.py", "model/model.safetensors"):
-        (tmp_path / path).parent.mkdir(parents=True)
-        (tmp_path / path).write_text("old")
-
-    def ask(flags=(), body="a request"):
-        runtime = CountingRuntime(
-            tmp_path / "env/bin/python", tmp_path / "tree", tmp_path / "cache"
-        )
-        with plain_decoding(
-            Launch(runtime), str(tmp_path / "model"), flags, remember=True
-        ) as plain:
-            assert plain(body) == plain(body) == {"echo": body}
-        assert len(runtime.starts) <= 1
-        return bool(runtime.starts)
-
-    assert ask()
-    return ask
-
-
-@pytest.mark.parametrize(
-    ("path", "asks_again"),
-    [
-        ("tree/sglang/srt/server_args.py", True),
-        ("tree/sglang/srt/speculative/spec_info.py", True),
-        ("model/model.safetensors", True),
-        ("env/lib/python3.12/site-packages/torch-9.dist-info/RECORD", True),
-        ("tree/sglang/srt/speculative/ddtree/worker.py", False),
-        ("tree/sglang/srt/__pycache__/server_args.pyc", False),
-    ],
-)
-def test_remembered_answers_last_until_something_they_depend_on_changes(
-    ask, tmp_path, path, asks_again
-):
-    (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / path).write_text("new")
-    assert ask() == asks_again
-
-
-def test_other_flags_requests_and_settings_are_asked_anew(ask, monkeypatch):
-    assert ask(flags=["--page-size", "4"]) and ask(body="another")
-    monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", "1")
-    assert ask()
-
-
-def test_a_damaged_or_deleted_answer_is_asked_anew(ask, tmp_path):
-    (answer,) = (tmp_path / "cache").rglob("*.json")
-    answer.write_text("{")
-    assert ask() and not ask()
-    shutil.rmtree(tmp_path / "cache")
-    assert ask()

@@ -3,10 +3,10 @@
 import pytest
 
 from patches.ddtree.smoke.models import toy_pair
-from patches.ddtree.smoke.plain import FLAGS, plain_decoding
+from patches.ddtree.smoke.plain import FLAGS
 from patchkit.launch.server import Rejected
 from patchkit.launch.smoke import Launch
-from tests.ddtree.server.rig import CONTEXT, greedy, running
+from tests.ddtree.server.rig import CONTEXT, greedy, running, stock_answers
 from tests.support.launch import runtime
 
 pytestmark = [pytest.mark.launch, pytest.mark.releases]
@@ -29,7 +29,7 @@ def test_dflash_takes_the_same_steps_and_refuses_the_same_requests(release, tmp_
     flags += ["--speculative-draft-model-path", str(pair / "draft")]
     with (
         running(release, "dense", FLAGS, tmp_path, algorithm="DFLASH") as rig,
-        plain_decoding(stock, str(pair / "target"), flags, remember=True) as stock_dflash,
+        stock_answers(release, str(pair / "target"), flags) as stock_dflash,
     ):
         for seed in (0, 1):
             one = greedy(seed, 24) | {"return_logprob": False, "top_logprobs_num": 0}
