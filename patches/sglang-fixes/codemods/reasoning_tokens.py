@@ -1,0 +1,13 @@
+"""Count the reasoning tokens that the first worker's verify step accepts."""
+
+from patchkit.codemods import Tree
+
+COUNT = """
+if req.require_reasoning and batch.model_config.think_end_id is not None:
+    req.update_reasoning_tokens(token_id, batch.model_config.think_end_id)
+"""
+
+
+def apply(tree: Tree) -> None:
+    verify = tree.find_function("DFlashVerifyInput.verify")
+    verify.insert_after("req.output_ids.append(token_id)", COUNT)
