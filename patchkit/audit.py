@@ -1,7 +1,7 @@
 """A structure check for any series: every place that tests for a name is covered or recorded.
 
 A series that adds a case to a dispatch can apply and compile and still be wrong, because upstream
-tests for the old case somewhere that the series never saw. docs/audit.md describes the record.
+tests for the old case somewhere that the series never saw. docs/codemods.md describes the record.
 """
 
 from __future__ import annotations
