@@ -29,7 +29,7 @@ _LOG_LINES = 100
 
 
 def deployment_options(command: Callable[..., None]) -> Callable[..., None]:
-    force = "Replace hand edits, keeping a copy there, and override `protect`."
+    force = "Replace hand edits, keeping a copy there, and take off others' work."
     for decorate in (
         json_option,
         click.option("--no-restart", is_flag=True, help="Leave the service running as it is."),
@@ -90,7 +90,7 @@ def push(
 def rollback(
     workspace: Workspace, hosts: tuple[str, ...], original: bool, as_json: bool, **options: Any
 ) -> None:
-    """Take hosts back one deployment, files and flags."""
+    """Undo the latest push among hosts, files and flags."""
     from patchkit.cli.host_reports import print_results
     from patchkit.workflows.deploy.rollback import rollback
 
@@ -187,11 +187,13 @@ def bundle(workspace: Workspace, role: str, skip_launch: bool) -> None:
     click.echo(f"wrote the role {role}: {what}, {count(len(release['files']), 'file')}")
 
 
-def show_host_status(workspace: Workspace, specs: Sequence[str], as_json: bool) -> None:
+def show_host_status(
+    workspace: Workspace, specs: Sequence[str], as_json: bool, check: bool = False
+) -> None:
     from patchkit.cli.host_reports import print_statuses
     from patchkit.workflows.deploy.host_status import host_status
 
-    print_statuses(host_status(workspace, specs), as_json)
+    print_statuses(host_status(workspace, specs), as_json, check)
 
 
 def verify_live(workspace: Workspace, as_json: bool, options: dict[str, Any]) -> None:

@@ -59,7 +59,7 @@ def print_results(results: Sequence[HostResult], command: str, as_json: bool) ->
     _raise_errors(results)
 
 
-def print_statuses(statuses: Sequence[HostStatus], as_json: bool) -> None:
+def print_statuses(statuses: Sequence[HostStatus], as_json: bool, check: bool) -> None:
     if as_json:
         _emit(statuses)
     else:
@@ -68,6 +68,8 @@ def print_statuses(statuses: Sequence[HostStatus], as_json: bool) -> None:
                 echo(f"{status.host}: sglang {status.version} in {status.package}")
                 echo(indent(_status_lines(status), limit=200))
     _raise_errors(statuses)
+    if check and (found := [f"{s.host}: {what}" for s in statuses for what in s.differences]):
+        raise CheckFailed(f"not as this workspace would leave it\n{indent(found, len(found))}")
 
 
 def print_live_report(report: LiveReport, as_json: bool) -> None:
@@ -110,7 +112,9 @@ def _result_lines(result: HostResult, command: str, alone: bool) -> Iterator[str
         return
     runs, files = _runs(result.series, result.scratch), count(len(result.files), "file")
     planned = result.outcome == "planned"
-    if planned:
+    if result.spared:
+        yield f"{result.host}: spared, since it does not have the latest push; it keeps {runs}"
+    elif planned:
         yield f"{result.host}: would change {files} in {result.package}, and then has {runs}"
         yield from (f"  {action} {path}" for path, action in result.files.items())
     elif alone and result.outcome == "unchanged":
@@ -140,7 +144,13 @@ def _row(result: HostResult) -> list[str]:
     if result.outcome in ("failed", "skipped"):
         return [result.host, result.outcome, "-", "-", "-"]
     files = str(len(result.files))
-    return [result.host, result.outcome, _runs(result.series), files, _service(result)]
+    return [
+        result.host,
+        result.outcome,
+        _runs(result.series, result.scratch),
+        files,
+        _service(result),
+    ]
 
 
 def _service(result: HostResult) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import os
 import signal
@@ -21,6 +20,8 @@ from patchkit.remote.redact import redact
 from patchkit.remote.session import Session
 from patchkit.remote.values import parse
 
+LEAST_PATIENCE = 10
+
 
 class _Line:
     """The pair of file descriptors that carry requests in and replies out."""
@@ -30,6 +31,8 @@ class _Line:
         self.writing, self.busy = threading.Lock(), threading.Event()
 
     def send(self, kind: str, value: Any) -> None:
+        if kind in ("note", "warning"):
+            value = redact(value)
         rest = memoryview(framing.encode([kind, value]))
         with self.writing, suppress(OSError):  # A push goes on if the connection drops.
             while rest:
@@ -41,7 +44,7 @@ class _Line:
     def _read(self, size: int) -> bytes:
         data = self._requests.read(size)
         if len(data) < size:
-            os._exit(0)
+            raise EOFError
         return data
 
 
@@ -51,7 +54,6 @@ def serve() -> None:
     os.dup2(2, 1)  # From here on a stray print goes to stderr and cannot garble a message.
     # A no-op handler, not SIG_IGN, which the service that we restart would inherit.
     signal.signal(signal.SIGHUP, lambda *_: None)
-    gc.set_threshold(100_000)  # Listings are many small objects, with no cycles.
     session = Session(line.send, line=0)
 
     def beat() -> None:
@@ -71,16 +73,17 @@ def serve_parent(descriptor: int) -> None:
     _answer_all(Session(line.send), line)
 
 
-def begin(session: Session, name: str, timeout: float) -> str:
-    """The first operation of every command. Returns the path of this Python."""
+def begin(session: Session, name: str, timeout: float) -> tuple[str, bool]:
+    """The first operation of every command.
+
+    Returns the path of this Python, and whether a deployment may have been cut short.
+    """
     session.name = name
     session.heartbeat = min(timeout / 4, 2)
+    session.patience = max(timeout, LEAST_PATIENCE)
     with suppress(PatchkitError):  # An environment without SGLang can still be looked at.
-        if session.install.has_leftovers():
-            from patchkit.remote.deploy.recovery import recover_if_idle
-
-            recover_if_idle(session)
-    return sys.executable
+        return sys.executable, session.install.has_leftovers()
+    return sys.executable, False
 
 
 def become(session: Session, python: str, code: str, nonce: str) -> None:
@@ -90,7 +93,7 @@ def become(session: Session, python: str, code: str, nonce: str) -> None:
 
 def _answer_all(session: Session, line: _Line) -> None:
     while True:
-        request = Call(*line.receive())
+        request = _next_request(session, line)
         if (request.module, request.function) == (__name__, become.__name__):
             line.writing.acquire()
             os.dup2(line.replies, 1)
@@ -98,6 +101,30 @@ def _answer_all(session: Session, line: _Line) -> None:
         line.busy.set()
         _answer(session, request)
         line.busy.clear()
+
+
+def _next_request(session: Session, line: _Line) -> Call:
+    """Wait for it. If the sender leaves or falls silent, what it left unfinished is undone."""
+
+    def abandon(reason: str) -> None:
+        if session.unfinished:
+            session.unfinished.abandon(reason)
+
+    silence = f"it heard nothing from patchkit for {session.patience:g} seconds"
+    deadline = threading.Timer(session.patience, abandon, [silence])
+    if session.unfinished:
+        deadline.start()
+    request = None
+    with suppress(EOFError, OSError, KeyboardInterrupt):
+        request = Call(*line.receive())
+    deadline.cancel()
+    if deadline.is_alive():
+        line.busy.set()
+        deadline.join()
+    if request is None:
+        abandon("the connection dropped")
+        os._exit(0)
+    return request
 
 
 def _answer(session: Session, request: Call) -> None:
@@ -108,8 +135,6 @@ def _answer(session: Session, request: Call) -> None:
         arguments = {name: parse(kinds[name], value) for name, value in request.arguments.items()}
         result = operation(session, **arguments)
         if not isinstance(result, GeneratorType):
-            # One message. Without a terminal, ssh holds a second back until the first is
-            # acknowledged, which takes 40 ms.
             session.send("result", result)
             return
         for item in result:
@@ -118,4 +143,4 @@ def _answer(session: Session, request: Call) -> None:
         session.send("done", None)
     except Exception as caught:
         error = as_error(caught)
-        session.send("error", [kind_of(error), redact(error.message), error.hint or ""])
+        session.send("error", [kind_of(error), redact(error.message), redact(error.hint or "")])

@@ -5,10 +5,17 @@ from __future__ import annotations
 import select
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from patchkit.errors import CheckFailed
-from patchkit.remote.site.install import Install, locate
+from patchkit.remote.site.install import Install
+from patchkit.remote.site.site import Site
+
+
+class Unfinished(Protocol):
+    """Work that spans several requests, and is undone if the next one does not come."""
+
+    def abandon(self, reason: str) -> None: ...
 
 
 class Session:
@@ -19,18 +26,25 @@ class Session:
         self.name = "HOST"
         self.heartbeat = 0.25
         self.warnings: list[str] = []
-        self.completed_rollback = False
-        # A fleet's hosts are checked first and changed later. These come from that first pass:
-        # what each import check found, and the history that a rollback saw.
+        self.unfinished: Unfinished | None = None
+        self.patience = 30.0  # Seconds that it waits for that request.
+        self.abandoned: str | None = None  # What became of work that waited in vain.
+        # The push whose interrupted rollback this command has completed.
+        self.just_undone: str | None = None
+        # What each import check found. A fleet's hosts are checked first and changed later.
         self.tried: dict[object, list[str] | None] = {}
-        self.first_history: object = None
         # The descriptor that requests arrive on. Mid-operation, readable means closed.
         self.line = line
 
     @cached_property
+    def site(self) -> Site:
+        """Raises a PatchkitError if this Python has no SGLang."""
+        return Site()
+
+    @property
     def install(self) -> Install:
-        """The SGLang that this Python imports. Raises a PatchkitError if there is none."""
-        return locate()
+        """The SGLang that this Python imports."""
+        return self.site.main
 
     def note(self, text: str) -> None:
         self.send("note", text)

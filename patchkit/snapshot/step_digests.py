@@ -7,10 +7,17 @@ before it changes the lines nearby.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from patchkit.snapshot.record import AppliedStep
-from patchkit.snapshot.snapshot import Snapshot
+from patchkit.workspace import Workspace
 
+if TYPE_CHECKING:
+    from patchkit.snapshot.snapshot import Snapshot
+
+_HELD = "held"
 _COMMIT = b"commit "
 _CHANGE = (b"+", b"-", b"diff ", b"new ")  # The last two name a file and give its mode.
 
@@ -29,3 +36,23 @@ def step_digests(snapshot: Snapshot) -> list[tuple[AppliedStep, str]]:
         (step, hashlib.sha256(b"\n".join(sorted(changed[commit]))).hexdigest())
         for commit, step in snapshot.step_commits().items()
     ]
+
+
+def remember_steps(snapshot: Snapshot) -> None:
+    """Note that the workspace has held what is applied. Call it before that is replaced."""
+    if snapshot.record.steps:
+        digests = [digest for _, digest in step_digests(snapshot)]
+        remember_held(snapshot.workspace, [snapshot.tree_id, *digests])
+
+
+def remember_held(workspace: Workspace, digests: Iterable[str]) -> None:
+    """A push may take these off a host, even if someone else deployed them."""
+    if new := sorted(set(digests) - recall_held(workspace)):
+        with suppress(OSError), (workspace.state / _HELD).open("a") as stream:
+            stream.write("\n".join(["", *new]))
+
+
+def recall_held(workspace: Workspace) -> set[str]:
+    with suppress(OSError):
+        return set((workspace.state / _HELD).read_text(errors="replace").split())
+    return set()

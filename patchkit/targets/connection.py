@@ -11,6 +11,7 @@ from typing import Any
 from patchkit import errors, progress
 from patchkit.errors import PatchkitError
 from patchkit.remote import agent, framing, shipping
+from patchkit.remote.deploy import recovery
 from patchkit.remote.protocol import Call, Caller
 from patchkit.remote.redact import printable
 from patchkit.remote.service import discover
@@ -49,7 +50,9 @@ class Connection(Caller):
             python = self.call(discover.choose, host.name, host.service or "")
             self.start(agent.become, python, bootstrap.LOADER, _NONCE)
             self._start_agent(OLDEST_PYTHON)
-        self.python = self.call(agent.begin, host.name, host.timeout)
+        self.python, has_leftovers = self.call(agent.begin, host.name, host.timeout)
+        if has_leftovers:
+            self.call(recovery.recover_if_idle)
 
     def bad_reply(self, what: str) -> errors.Unreachable:
         return errors.Unreachable(

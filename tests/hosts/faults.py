@@ -16,8 +16,7 @@ import sys
 from pathlib import Path
 
 from patchkit.errors import PatchkitError
-from patchkit.remote import agent
-from patchkit.remote.deploy import exchange, import_check, operations
+from patchkit.remote.deploy import exchange, import_check, operations, phases, recovery
 from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.service import servers, systemd
@@ -69,7 +68,7 @@ def unknown_flags(source, flags):
 def try_tree(session, changes, flags, **_):
     """The real one writes nothing on the host, and takes most of the time."""
     changed = {change.path: change.data for change in changes}
-    source = changed.get(ARGUMENTS) or (SITE / "sglang" / ARGUMENTS).read_bytes()
+    source = changed.get(f"sglang/{ARGUMENTS}") or (SITE / "sglang" / ARGUMENTS).read_bytes()
     return unknown_flags(source.decode(), flags)
 
 
@@ -102,14 +101,23 @@ def session():
 
 
 def act(action):
+    """As the agent does it, for a sender that drives it through every phase."""
+    host = session()
+    result = prepare(host, action)
+    return phases.carry_out(lambda phase: phase(host)) if host.unfinished else result
+
+
+def prepare(host, action):
     services = (Service("sglang", flags=tuple(action["flags"])),) if "flags" in action else ()
-    request = DeployRequest("a test", services, restart=False)
+    request = DeployRequest("a test", services=services, restart=False)
     if "undo" in action:
-        return operations.undo_scratch(session(), request)
+        return operations.prepare_undo(host, request)
+    if action.get("original"):
+        return operations.prepare_original(host, request)
     if "release" not in action:
-        return operations.rollback(session(), action["original"], request)
+        return operations.prepare_rollback(host, operations.standing(host).pushes[-1], request)
     sent = {digest: text.encode() for digest, text in action["contents"].items()}
-    return operations.push(session(), parse(Release, action["release"]), sent, None, request)
+    return operations.prepare_push(host, parse(Release, action["release"]), sent, None, request)
 
 
 def can_start():
@@ -169,7 +177,8 @@ def host():
 
 
 def next_command():
-    agent.begin(session(), "host", 30)
+    if (host := session()).install.has_leftovers():
+        recovery.recover_if_idle(host)
 
 
 def main():

@@ -1,6 +1,4 @@
-import pytest
-
-from patchkit.remote.deploy import disk
+from patchkit.remote.site import disk
 
 
 def test_a_wide_tree_is_removed_whole_and_its_links_are_not_followed(tmp_path):
@@ -13,11 +11,3 @@ def test_a_wide_tree_is_removed_whole_and_its_links_are_not_followed(tmp_path):
         folder.chmod(0o500)
     disk.remove_tree(tmp_path / "tree")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["kept", "outside"]
-
-
-def test_one_failure_among_many_syncs_is_not_lost(tmp_path):
-    paths = [tmp_path / str(number) for number in range(20)]
-    for path in paths[:-1]:
-        path.touch()
-    with pytest.raises(FileNotFoundError):
-        disk.sync_files(paths)

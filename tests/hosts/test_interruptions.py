@@ -262,7 +262,8 @@ def test_a_server_that_started_after_an_interrupted_push_still_has_to_be_healthy
     service.set_flags("")
     service.host.run(f"{service.script} >/dev/null 2>&1")
     wait_until(lambda: not report(toy, "status", "ct200")["unchecked_restart"])
-    assert "Rolled back." in toy("push", "ct200", status=1).stderr
+    assert "No file was changed." in toy("push", "ct200", status=1).stderr
+    toy("rollback", "ct200")
     assert service.answer() == "stock"
 
 
@@ -272,10 +273,10 @@ def test_repeating_an_interrupted_rollback_does_not_go_back_twice(toy, local):
     toy("push", local.root)
     configure(toy, "box", exec=["env"], python=local.root, restart=["sh", "-c", "kill -9 $PPID"])
     toy("rollback", "box", status=4)
-    assert "now complete" in toy("rollback", local.root, status=3).stderr
+    assert "completed a rollback" in toy("rollback", "box", "--no-restart").stderr
     assert mood(local) == "toyed"
 
-    toy("push", local.root)
+    toy("push", "box", "--no-restart")
     toy("rollback", "box", status=4)
     configure(toy, "mended", exec=["env"], python=local.root, restart=["true"])
     assert report(toy, "rollback", "mended")["restart"]

@@ -194,7 +194,7 @@ def test_a_damaged_original_is_never_put_back(toy, local):
 def test_a_history_of_a_later_format_is_left_alone(toy, local):
     pushed(toy, local)
     history = local.site / ".patchkit/state.json"
-    history.write_text(json.dumps({**json.loads(history.read_text()), "format": 3}))
+    history.write_text(json.dumps({**json.loads(history.read_text()), "format": 4}))
     assert rolled_back(toy, local).error.hint == "upgrade patchkit."
 
 

@@ -46,23 +46,7 @@ def test_protect_lets_people_take_off_their_own_steps_only(toy, local):
     toy("rollback", "box", env=BOB, status=3)
     use_series(toy, {"srt/engine.py": "MOOD = 'other'\n"})
     assert "another version of it" in toy("try", "box", env=BOB, status=3).stderr
-    assert 'takes off\n  step "toy" of toy' in toy("push", "box", env=ALICE).stderr
-
-
-def test_a_history_without_steps_is_compared_line_by_line(toy, local):
-    def push(**lines):
-        text = FILES["srt/long.py"] + "".join(f"{name} = {n}\n" for name, n in lines.items())
-        use_series(toy, {"srt/long.py": text})
-        said = toy("push", local.root).stderr
-        history = json.loads((file := local.site / ".patchkit/state.json").read_text())
-        for key in ("steps", "flags", "scratch"):
-            del history["deployments"][-1][key]
-        file.write_text(json.dumps(history))
-        return said
-
-    push(ONE=1)
-    assert push(ONE=1, TWO=2) == ""
-    assert "changes of toy to srt/long.py" in push(TWO=2)
+    assert 'replaces\n  step "toy" of toy' in toy("push", "box", env=ALICE).stderr
 
 
 def test_a_patched_package_is_known_as_such_after_its_history_is_lost(toy, local, tiny_wheel):

@@ -7,13 +7,15 @@ import shutil
 from typing import TypedDict
 
 from patchkit.errors import Refused
-from patchkit.remote.deploy.package_state import PackageState
+from patchkit.remote import nvidia_smi
+from patchkit.remote.deploy.package_state import PackageState, listed
 from patchkit.remote.deploy.store import DeployedFile, OfferedStep
 from patchkit.remote.errors import indent
 from patchkit.remote.service.live import LiveTest
 from patchkit.remote.session import Session
 from patchkit.remote.site import manifest
 from patchkit.remote.site.manifest import Manifest
+from patchkit.remote.site.site import short
 
 
 class Release(TypedDict):
@@ -27,6 +29,8 @@ class Release(TypedDict):
     steps: list[OfferedStep]
     enabled_by: dict[str, str]
     live_tests: list[LiveTest]
+    # Marks of the steps and flags that the workspace holds or has held. See `ownership`.
+    held: list[str]
     scratch: bool
     files: dict[str, DeployedFile]
     # Why the receipt does not cover a GPU. None if the tree was launched on one.
@@ -61,7 +65,7 @@ def check_base(
         if base is None:
             raise Refused("its SGLang changed while this push began", "push again.")
         base = manifest.portable(base)
-        undone = manifest.overlaid(state.found, state.side("original"))
+        undone = manifest.portable(manifest.overlaid(state.found, state.side("original")))
         unlike = manifest.differences(base, undone)
         strays = {path: kind for path, kind in unlike.items() if path not in touched}
         if state.install.record:
@@ -70,13 +74,12 @@ def check_base(
             if other and (not force or other & touched):
                 raise Refused(
                     f"it has another build of SGLang {release['version']} than the snapshot; "
-                    f"these files differ\n{indent(sorted(other), 10)}",
+                    f"these files differ\n{indent(map(short, sorted(other)), 10)}",
                     f"nothing was changed. `patchkit upgrade --to {session.name}` takes the "
                     "host's build as the base.",
                 )
     if strays:
-        listed = indent((f"{kind}: {path}" for path, kind in strays.items()), 10)
-        session.warn(f"these differ from the verified tree, and stay as they are\n{listed}")
+        session.warn(f"these differ from the verified tree, and stay as they are\n{listed(strays)}")
 
 
 def check_receipt(session: Session, release: Release, required: bool) -> None:
@@ -101,8 +104,6 @@ def check_receipt(session: Session, release: Release, required: bool) -> None:
 
 def _other_cards(card: str) -> str | None:
     """The host's GPU models, if a receipt's `card` is none of them."""
-    from patchkit.remote import nvidia_smi
-
     names = dict.fromkeys(row["name"] for row in nvidia_smi.query("index", "name").rows)
     shown = {name.partition(" MIG ")[0] for name in card.split(" and ")}
     return " and ".join(names) if shown.isdisjoint(names) else None

@@ -9,7 +9,7 @@ import zipfile
 from typing import Any
 
 from patchkit.errors import BadInput
-from patchkit.remote.deploy import operations, recovery
+from patchkit.remote.deploy import operations, phases, recovery
 from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.messages import DeployRequest, for_host
 from patchkit.remote.errors import as_error
@@ -58,7 +58,9 @@ def _push(
 ) -> dict[str, Any]:
     request = _request(given)
     release = parse(Release, document["release"])
-    result = operations.push(session, release, contents, document["manifest"], request)
+    result = operations.prepare_push(session, release, contents, document["manifest"], request)
+    if result["outcome"] == "prepared":
+        result = phases.carry_out(lambda phase: phase(session))
     return for_host(result, next(iter(request.services), None))
 
 

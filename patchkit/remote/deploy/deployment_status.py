@@ -12,7 +12,7 @@ from patchkit.errors import PatchkitError
 from patchkit.remote.deploy import lock, recovery
 from patchkit.remote.deploy.messages import OldServer
 from patchkit.remote.deploy.package_state import PackageState
-from patchkit.remote.deploy.store import Deployment, read_history
+from patchkit.remote.deploy.store import Deployment, read_history, stamp
 from patchkit.remote.redact import redact_flags
 from patchkit.remote.service import live, servers
 from patchkit.remote.service.flag_files import FlagFile
@@ -20,6 +20,7 @@ from patchkit.remote.service.live import LiveResult, LiveTest
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 from patchkit.remote.site.install import STATE, Install
+from patchkit.remote.site.site import short
 
 
 class StepSummary(TypedDict):
@@ -71,7 +72,7 @@ class StatusReply(TypedDict):
 
 def status(session: Session, service: Service) -> StatusReply:
     install = session.install
-    state = PackageState(install)
+    state = PackageState(session.site)
     locked_by = lock.holder(install)
     drift = state.drift()
     wiped = state.wiped or (None if state.current else _shadowed_deployment(install))
@@ -102,7 +103,7 @@ def status(session: Session, service: Service) -> StatusReply:
         history=[_summary(earlier) for earlier in state.history.deployments[-2::-1]],
         wiped=_summary(wiped) if wiped else None,
         history_lost=bool(state.unrecorded()),
-        drift=drift,
+        drift={short(path): kind for path, kind in drift.items()},
         flags=_flag_statuses(state, service, state.current or wiped),
         running=bool(running),
         switched_on=switched_on,
@@ -128,7 +129,7 @@ def run_live_tests(session: Session, service: Service, tests: list[LiveTest]) ->
 def last_change(install: Install, edited: Iterable[str] = ()) -> float:
     """When a deployment, pip or one of the `edited` files last changed the package."""
     changed = read_history(install.state).switched
-    paths = [install.package / path for path in edited if path.endswith(".py")]
+    paths = [install.root / path for path in edited if path.endswith(".py")]
     if install.dist_info:  # Its time is that of the last `pip install`.
         paths.append(install.dist_info / "INSTALLER")
     for path in paths:
@@ -196,12 +197,12 @@ def _summary(deployment: Deployment) -> DeploymentSummary:
         version=deployment["version"],
         tree=deployment["tree"],
         tree_hash=deployment["tree_hash"],
-        when=deployment["when"],
+        when=stamp(deployment["time"]),
         by=deployment["by"],
         files=len(deployment["files"]),
         scratch=deployment["scratch"],
         steps=[
             StepSummary(series=s["series"], name=s["name"], by=s["by"], when=s["when"])
-            for s in deployment["steps"] or ()
+            for s in deployment["steps"]
         ],
     )

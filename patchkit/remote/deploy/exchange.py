@@ -7,7 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
-from patchkit.remote.deploy.disk import Rights
+from patchkit.remote.site.disk import Rights
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2

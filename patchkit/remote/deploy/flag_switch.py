@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from patchkit.remote.deploy import disk
 from patchkit.remote.service import systemd
 from patchkit.remote.sglang.launch_command.command import flag_groups
-from patchkit.remote.site import manifest
+from patchkit.remote.site import disk, manifest
 
 
 class FlagChange(NamedTuple):

@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import TypeVar
 
 from patchkit.errors import CheckFailed
+from patchkit.packages import SGLANG
 from patchkit.remote import shipping
 from patchkit.remote.deploy.plan import FileChange
 from patchkit.remote.environ import environ_with, transferable
@@ -21,7 +22,7 @@ from patchkit.remote.session import Session
 from patchkit.remote.sglang import probe
 from patchkit.remote.sglang.probe import Raised
 from patchkit.remote.site import bytecode, manifest
-from patchkit.remote.site.install import PACKAGE
+from patchkit.remote.site.site import Site, short
 from patchkit.remote.worker import Worker, WorkerEnded
 
 TIMEOUT = 600
@@ -33,13 +34,13 @@ def require_compiling(session: Session, changes: Sequence[FileChange]) -> None:
     problems = []
     for change in changes:
         if change.data is not None and change.path.endswith(".py"):
-            target = str(session.install.package / change.path)
+            target = str(session.site.file(change.path))
             result = bytecode.compiled(change.data, target)
             # A fault that the host's file has already is not the deployment's.
             if isinstance(result, str) and isinstance(
                 bytecode.compiled(manifest.read(target) or b"", target), bytes
             ):
-                problems.append(f"{change.path}: {result}")
+                problems.append(f"{short(change.path)}: {result}")
     if problems:
         version = "{}.{}".format(*sys.version_info)
         raise CheckFailed(
@@ -65,7 +66,7 @@ def try_tree(
     if not modules and not flags:
         return []
     session.note("importing the changed modules" if modules else "checking the service's flags")
-    incoming = _with_bytecode(session.install.package, changes)
+    incoming = _with_bytecode(session.site, changes)
     with _probe_of(session, incoming, env) as new, _probe_of(session, {}, env) as old:
         broken = {module: raised for module in modules if (raised := new.try_import(module))}
         # A new module is compared with how `import sglang` went in the old tree.
@@ -77,7 +78,7 @@ def settings_of(
     session: Session, changes: Sequence[FileChange], flags: list[str], env: Mapping[str, str]
 ) -> dict[str, str]:
     """The setting that each of `flags` writes in the incoming tree, as far as its parser tells."""
-    with _probe_of(session, _with_bytecode(session.install.package, changes), env) as new:
+    with _probe_of(session, _with_bytecode(session.site, changes), env) as new:
         return new.ask(lambda worker: worker.call(probe.settings_of, flags)) or {}
 
 
@@ -114,7 +115,7 @@ def _probe_of(
             scratch = stack.enter_context(closing(Scratch()))
             tree = scratch.folder
             scratch.write(shipping.files_for(probe.__name__))
-            _shadow(session.install.package, tree / PACKAGE, files)
+            _shadow(session.install.package, tree / SGLANG.name, files)
             environ = environ_with(transferable(env), tree) | {"PYTHONDONTWRITEBYTECODE": "1"}
             return stack.enter_context(
                 probe.probing(
@@ -168,20 +169,20 @@ def _judge(session: Session, broken: Mapping[str, tuple[str, Raised | None, Rais
 
 def _modules(changes: Sequence[FileChange]) -> dict[str, str]:
     """The modules to import, each with the module of the old tree to compare a failure with."""
-    changed = {change.path: change for change in changes if change.path.endswith(".py")}
-    modules = {PACKAGE: PACKAGE} if changed else {}
+    changed = {short(change.path): change for change in changes if change.path.endswith(".py")}
+    modules = {SGLANG.name: SGLANG.name} if changed else {}
     for path, name in probe.modules_of(changed).items():
         if changed[path].data is not None:
-            modules[name] = name if changed[path].now else PACKAGE
+            modules[name] = name if changed[path].now else SGLANG.name
     return modules
 
 
-def _with_bytecode(package: Path, changes: Sequence[FileChange]) -> dict[str, bytes | None]:
+def _with_bytecode(site: Site, changes: Sequence[FileChange]) -> dict[str, bytes | None]:
     """The changed files, plus the same bytecode that the switch will put beside them."""
-    files = {change.path: change.data for change in changes}
+    files = {short(change.path): change.data for change in changes}
     for change in changes:
         if change.path.endswith(".py"):
-            files[bytecode.cache_of(change.path)] = change.pyc(package)
+            files[bytecode.cache_of(short(change.path))] = change.pyc(site)
     return files
 
 

@@ -8,18 +8,18 @@ repeated any number of times.
 from __future__ import annotations
 
 import errno
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from patchkit.errors import CheckFailed, Refused
-from patchkit.remote.deploy import disk, exchange, flag_switch
+from patchkit.remote.deploy import exchange, flag_switch, migrations
 from patchkit.remote.deploy.flag_switch import FlagChange
-from patchkit.remote.deploy.store import FORMAT, FORMAT_WITH_FLAGS, read_document
-from patchkit.remote.site import bytecode, manifest
+from patchkit.remote.deploy.store import encode, read_document
+from patchkit.remote.site import bytecode, disk, manifest
 from patchkit.remote.site.install import Install
+from patchkit.remote.site.site import Site, short
 
 Side = Literal["old", "new"]
 
@@ -32,7 +32,7 @@ class Replacement(NamedTuple):
 
 
 class FileSwitch(NamedTuple):
-    """`path` is relative to the package's parent; `old` and `new` are as `state_of` gives them."""
+    """`path` starts at site-packages; `old` and `new` are as `state_of` gives them."""
 
     number: int
     path: str
@@ -41,8 +41,10 @@ class FileSwitch(NamedTuple):
 
 
 class Purpose(NamedTuple):
+    """`undoes` is the push that a rollback takes off, and None for any other transaction."""
+
     restarts: bool
-    is_rollback: bool
+    undoes: str | None
 
 
 def state_of(path: Path) -> str | None:
@@ -55,57 +57,57 @@ class SwitchJournal:
     def __init__(
         self,
         install: Install,
+        packages: Sequence[str],
         steps: Sequence[FileSwitch],
         flags: Sequence[FlagChange],
         purpose: Purpose,
     ) -> None:
         self.purpose = purpose
         self._flags = flags
-        self._root = install.package.parent
-        self._package = install.package
+        self._root = install.root
         self._work = install.state / "work"
-        self._twin = self._work / "twin"
-        inside = f"{install.package.name}/"
-        self._files = [step for step in steps if step.path.startswith(inside)]
-        # RECORD and the history lie outside the package, and follow it.
-        self._metadata = [step for step in steps if not step.path.startswith(inside)]
+        self._packages = {
+            package: [step for step in steps if step.path.startswith(f"{package}/")]
+            for package in packages
+        }
+        self._files = [step for files in self._packages.values() for step in files]
+        # RECORD and the history lie outside the packages, and follow them.
+        inside = set(self._files)
+        self._metadata = [step for step in steps if step not in inside]
 
     @classmethod
     def begin(
         cls,
-        install: Install,
+        site: Site,
         changes: Sequence[Replacement],
         flags: Sequence[FlagChange],
         purpose: Purpose,
     ) -> SwitchJournal:
-        work = install.state / "work"
+        root, work = site.main.root, site.main.state / "work"
+        packages = [os.path.relpath(install.package, root) for install in site.installs.values()]
         steps = [
-            FileSwitch(
-                number,
-                os.path.relpath(change.target, install.package.parent),
-                *_stage(change, work, number),
-            )
+            FileSwitch(number, os.path.relpath(change.target, root), *_stage(change, work, number))
             for number, change in enumerate(changes)
         ]
         disk.sync_files(work.glob("*.new*"))
         document = {
-            "format": FORMAT_WITH_FLAGS if flags else FORMAT,
+            "packages": packages,
             **purpose._asdict(),
             "steps": [step._asdict() for step in steps],
             "flags": [change._asdict() for change in flags],
         }
-        disk.write(work / "journal.json", json.dumps(document).encode())
+        disk.write(work / "journal.json", encode(document))
         disk.sync_folder(work)
-        return cls(install, steps, flags, purpose)
+        return cls(site.main, packages, steps, flags, purpose)
 
     @classmethod
     def find(cls, install: Install) -> SwitchJournal | None:
         for name in ("journal.json", "undo.json"):
-            if document := read_document(install.state / "work" / name):
+            if document := read_document(install.state / "work" / name, migrations.journal):
                 steps = [FileSwitch(**step) for step in document["steps"]]
-                flags = [FlagChange(**change) for change in document.get("flags", ())]
-                purpose = Purpose(document["restarts"], document["is_rollback"])
-                return cls(install, steps, flags, purpose)
+                flags = [FlagChange(**change) for change in document["flags"]]
+                purpose = Purpose(document["restarts"], document["undoes"])
+                return cls(install, document["packages"], steps, flags, purpose)
         return None
 
     @property
@@ -113,7 +115,7 @@ class SwitchJournal:
         return (self._work / "undo.json").exists()
 
     def reached_new(self) -> bool:
-        """Whether the whole package is on the new side. A file edited since counts for neither."""
+        """Whether every package is on the new side. A file edited since counts for neither."""
         states = [
             (step, state_of(self._root / step.path)) for step in self._files or self._metadata
         ]
@@ -126,74 +128,85 @@ class SwitchJournal:
     def forward(self) -> str:
         """Switch to the new side. Returns the kind of switch: "exchange" or "journal"."""
         self._put_flags_between("new")
-        folder = self._exchange("new")
+        exchanged: dict[str, Path] = {}
         try:
-            self._switch_rest("new", exchanged=folder is not None)
+            self._switch("new", exchanged)
             for step in (*self._files, *self._metadata):
                 if state_of(self._root / step.path) != step.new:
                     raise changed_meanwhile(step.path)
             flag_switch.put(self._flags, "new")
         except OSError:
-            if folder:  # The old folder is still whole, and putting it back needs no space.
+            # The old folders are still whole, and putting them back needs no space.
+            for package, folder in exchanged.items():
                 self._put_flags_between("old")
-                exchange.exchange(self._twin, folder)
+                exchange.exchange(self._twin(package), folder)
             raise
-        return "exchange" if folder else "journal"
+        return "exchange" if exchanged else "journal"
 
     def back(self) -> None:
         # A rename needs no free space.
         if not self.undoing:
             os.rename(self._work / "journal.json", self._work / "undo.json")
         self._put_flags_between("old")
-        self._switch_rest("old", exchanged=self._exchange("old") is not None)
+        self._switch("old", {})
         flag_switch.put(self._flags, "old")
 
     def complete(self) -> None:
         """Bring RECORD, the history and the flags up to a package that has `reached_new`."""
-        self._switch_rest("new", exchanged=False)
+        self._switch("new", {})
         flag_switch.put(self._flags, "new")
 
     def _put_flags_between(self, side: Side) -> None:
         """Before the files switch to `side`, give each service flags that both sides accept."""
-        if not self._files_are(side):
+        if not self._are(self._files, side):
             due = [f for f in self._flags if f.between != (f.old if side == "new" else f.new)]
             flag_switch.put(due, "between")
-
-    def _files_are(self, side: Side) -> bool:
-        return all(state_of(self._root / step.path) == getattr(step, side) for step in self._files)
-
-    def _switch_rest(self, side: Side, *, exchanged: bool) -> None:
-        """Switch, one file at a time, whatever an exchange has not switched."""
-        if exchanged:
-            self._prune(side, self._package, self._package)
-        else:
-            self._put_all(side, self._package, self._package)
-        for step in self._metadata:
-            self._put(step, side, self._root / step.path)
-        for folder in {(self._root / step.path).parent for step in (*self._files, *self._metadata)}:
-            disk.sync_folder(folder)
 
     def close(self) -> None:
         """End the transaction. What is left in the work folder can be deleted."""
         for name in ("journal.json", "undo.json"):
             disk.remove(self._work / name)
 
-    def _exchange(self, side: Side) -> Path | None:
-        """Swap the changed folder atomically.
+    def _are(self, files: Sequence[FileSwitch], side: Side) -> bool:
+        return all(state_of(self._root / step.path) == getattr(step, side) for step in files)
 
-        Return it, or None if no swap was needed or possible.
+    def _switch(self, side: Side, exchanged: dict[str, Path]) -> None:
+        """Switch each package in one step where that can be done, and note it in `exchanged`."""
+        for package, files in self._packages.items():
+            top = self._root / package
+            if folder := self._exchange(package, side):
+                exchanged[package] = folder
+                self._prune(files, side, top, top)
+            else:
+                self._put_all(files, side, top, top)
+        for step in self._metadata:
+            self._put(step, side, self._root / step.path)
+        for folder in {(self._root / step.path).parent for step in (*self._files, *self._metadata)}:
+            disk.sync_folder(folder)
+
+    def _twin(self, package: str) -> Path:
+        return self._work / f"twin-{os.path.basename(package)}"
+
+    def _exchange(self, package: str, side: Side) -> Path | None:
+        """Swap the package's changed folder, and return it. None if that is not needed or possible.
+
+        It is never a folder above the package: site-packages holds the work folder, and files that
+        others may be installing.
         """
-        if self._files_are(side):
+        files, twin = self._packages[package], self._twin(package)
+        # A file that someone has edited since is on neither side, and stays.
+        other: Side = "old" if side == "new" else "new"
+        if not any(self._are([step], other) and step.old != step.new for step in files):
             return None
         # The smallest folder that holds every change makes the fewest links.
-        folder = self._root / os.path.commonpath([os.path.dirname(s.path) for s in self._files])
-        while not folder.is_dir():
+        folder = self._root / os.path.commonpath([os.path.dirname(step.path) for step in files])
+        while not folder.is_dir() and folder != self._root / package:
             folder = folder.parent
         try:
-            disk.remove_tree(self._twin)
-            exchange.make_twin(folder, self._twin)
-            self._put_all(side, folder, self._twin)
-            exchange.exchange(self._twin, folder)
+            disk.remove_tree(twin)
+            exchange.make_twin(folder, twin)
+            self._put_all(files, side, folder, twin)
+            exchange.exchange(twin, folder)
         except OSError as error:
             if side == "new" and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -201,20 +214,20 @@ class SwitchJournal:
         disk.sync_folder(folder.parent)
         return folder
 
-    def _put_all(self, side: Side, folder: Path, place: Path) -> None:
-        """Switch the files of `folder`. They lie under `place`, which is the folder or its twin."""
+    def _put_all(self, files: Sequence[FileSwitch], side: Side, folder: Path, place: Path) -> None:
+        """Switch `files` of `folder`. They lie under `place`, which is the folder or its twin."""
         # Removals go first: a file may give way to a folder of the same name.
-        for step in self._files:
+        for step in files:
             if getattr(step, side) is None:
                 self._put(step, side, place / (self._root / step.path).relative_to(folder))
-        self._prune(side, folder, place)
-        for step in self._files:
+        self._prune(files, side, folder, place)
+        for step in files:
             if getattr(step, side) is not None:
                 self._put(step, side, place / (self._root / step.path).relative_to(folder))
 
-    def _prune(self, side: Side, folder: Path, place: Path) -> None:
+    def _prune(self, files: Sequence[FileSwitch], side: Side, folder: Path, place: Path) -> None:
         """Remove emptied folders, which would still import as namespace packages."""
-        for step in self._files:
+        for step in files:
             if getattr(step, side) is None:
                 emptied = (self._root / step.path).parent.relative_to(folder)
                 disk.prune(place / emptied / "__pycache__", place)
@@ -240,7 +253,7 @@ class SwitchJournal:
 
 
 def changed_meanwhile(path: str) -> Refused:
-    return Refused(f"{path} changed during the deployment", "run the command again.")
+    return Refused(f"{short(path)} changed during the deployment", "run the command again.")
 
 
 def _stage(change: Replacement, work: Path, number: int) -> tuple[str | None, str | None]:

@@ -10,7 +10,8 @@ from patchkit.remote.deploy import recovery
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.limits import MAX_FILE_BYTES
 from patchkit.remote.session import Session
-from patchkit.remote.site import manifest
+from patchkit.remote.site import manifest, record
+from patchkit.remote.site.site import short
 
 _PIECE = 4 << 20
 
@@ -32,7 +33,7 @@ class Listing(NamedTuple):
 
 def listing(session: Session) -> Listing:
     recovery.require_settled(session)
-    state = PackageState(session.install)
+    state = PackageState(session.site)
     package = session.install.package
     found = manifest.walk(package)
     for path in [path for path, info in found.items() if info.st_size > MAX_FILE_BYTES]:
@@ -40,9 +41,9 @@ def listing(session: Session) -> Listing:
         del found[path]
     files = {path: digest for path in found if (digest := manifest.file_hash(f"{package}/{path}"))}
     if state.original_record is None:
-        pristine = manifest.overlaid(files, state.side("original"))
+        pristine = manifest.overlaid(files, _inside(state.side("original")))
     else:
-        pristine = state.pristine
+        pristine = record.hashes(state.original_record)
     stored = {
         content["sha256"]: content["executable"]
         for file in state.files.values()
@@ -54,11 +55,15 @@ def listing(session: Session) -> Listing:
         executable={path for path in files if manifest.is_executable(found[path])},
         size=sum(info.st_size for info in found.values()),
         pristine=pristine,
-        deployed=state.side("new"),
+        deployed=_inside(state.side("new")),
         record=state.original_record,
         series=state.current["series"] if state.current else [],
         stored=stored,
     )
+
+
+def _inside(hashes: dict[str, str | None]) -> dict[str, str | None]:
+    return {short(path): digest for path, digest in hashes.items()}
 
 
 def contents(
@@ -69,7 +74,7 @@ def contents(
     Yields lists of (bytes, ends a file), so that small files share a message and large ones span
     several.
     """
-    store = PackageState(session.install).store
+    store = PackageState(session.site).store
     batch: list[tuple[bytes, bool]] = []
     size = 0
     for path, digest in wanted:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from patchkit.errors import Refused
-from patchkit.remote.deploy import disk
-from patchkit.remote.deploy.store import FORMAT, now
+from patchkit.remote.deploy.store import FORMAT, stamp
+from patchkit.remote.site import disk
 from patchkit.remote.site.install import Install
 
 _ATTEMPTS = 5  # `holder` takes the lock for an instant.
@@ -25,7 +25,7 @@ class Locked(Refused):
 def locked(install: Install, by: str) -> Iterator[None]:
     descriptor = _acquire(install)
     try:
-        holder = {"format": FORMAT, "by": by, "pid": os.getpid(), "since": now()}
+        holder = {"format": FORMAT, "by": by, "pid": os.getpid(), "since": stamp()}
         with suppress(OSError):  # A full disk must not stand in the way of a recovery.
             os.ftruncate(descriptor, 0)
             os.write(descriptor, json.dumps(holder).encode())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypedDict
 
-from patchkit.remote.deploy.steps import TakenOff
+from patchkit.remote.deploy.ownership import TakenOff
 from patchkit.remote.service.live import LiveResult
 from patchkit.remote.service.settings import Service
 
@@ -13,6 +13,10 @@ class DeployRequest(NamedTuple):
     """`services` are those of every named host that has this environment."""
 
     by: str
+    # Names this command on all of its hosts. Empty where each host has a command of its own.
+    push: str = ""
+    # False for a host that is not in patchkit.toml, which keeps the settings of one that was.
+    configured: bool = True
     services: tuple[Service, ...] = ()
     # False for --no-restart, True for --restart, and None to restart where that is due.
     restart: bool | None = None
@@ -49,7 +53,7 @@ class ServiceResult(TypedDict):
 
 
 class DeployResult(TypedDict):
-    """`outcome` is "done", "unchanged" or "planned". `services` is by `Service.key`."""
+    """`outcome` is "done", "unchanged", "planned" or "prepared". `services` is by key."""
 
     outcome: str
     package: str
@@ -69,6 +73,8 @@ def for_host(result: DeployResult, service: Service | None) -> dict[str, Any]:
     no_service = ServiceResult(
         restart=False, healthy=None, stopped=False, health=None, flags=[], flags_before=[], live=[]
     )
-    own = result["services"][service.key] if service else no_service
+    # A host with no service of its own may have inherited one.
+    services = result["services"]
+    own = services[service.key] if service else next(iter(services.values()), no_service)
     shared = {key: value for key, value in result.items() if key != "services"}
     return {**shared, **own, "live": [test._asdict() for test in own["live"]]}

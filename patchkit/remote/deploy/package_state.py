@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Literal
 
-from patchkit.errors import CheckFailed, PatchkitError
+from patchkit.errors import CheckFailed, PatchkitError, Refused
 from patchkit.remote.deploy.store import (
+    HISTORY,
     DeployedFile,
     Deployment,
     History,
@@ -14,22 +15,35 @@ from patchkit.remote.deploy.store import (
     hash_of,
     read_history,
 )
+from patchkit.remote.errors import indent
 from patchkit.remote.site import manifest, record
-from patchkit.remote.site.install import Install
 from patchkit.remote.site.manifest import Manifest
+from patchkit.remote.site.site import Site, short
 
 
 class PackageState:
-    def __init__(self, install: Install) -> None:
-        self.install = install
+    """`wiped` is the deployment that a reinstall took away. Paths start at site-packages."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.install = install = site.main
         self.store = Store(install)
         self._record = install.record.read_bytes() if install.record else None
-        history = read_history(install.state)
-        last = history.last
-        self.wiped = last if last and self._is_wiped(last) else None
-        self.history = History([]) if self.wiped else history
-        self.current = None if self.wiped else last
+        self.stored = history = read_history(install.state)
+        if (last := history.last) and self._is_wiped(last):
+            history = History([], wiped=history.without_scratch().last or history.wiped or last)
+        self.history, self.current, self.wiped = history, history.last, history.wiped
         self.files: dict[str, DeployedFile] = self.current["files"] if self.current else {}
+
+    def one_back(self) -> History:
+        earlier = self.history.deployments[:-1]
+        if self.history.trimmed and not earlier:
+            problem = f"the history holds {HISTORY} deployments, and the one before is forgotten"
+        elif earlier and earlier[-1]["version"] != self.install.version:
+            problem = "the deployment before this one was for another release"
+        else:
+            return self.history._replace(deployments=earlier)
+        raise Refused(problem, "`rollback --original` goes back to what was installed.")
 
     def side(self, which: Literal["new", "original"]) -> dict[str, str | None]:
         return {path: hash_of(file[which]) for path, file in self.files.items()}
@@ -53,29 +67,40 @@ class PackageState:
         """The files that are patched although the history of their deployment is lost."""
         if self.current or self._record is None or self._record == self.original_record:
             return []
-        patched = manifest.differences(self.pristine, record.hashes(self._record))
-        return [path for path in patched if self.found.get(path) != self.pristine.get(path)]
+        patched = manifest.differences(self.pristine, self._recorded(self._record))
+        return [path for path in patched if self._hash(path) != self.pristine.get(path)]
 
     @cached_property
     def found(self) -> Manifest:
-        """The hashes of the files as they are now, without the compiled ones."""
-        return manifest.scan(self.install.package)
+        """The hashes of the files as they are now. Of the compiled ones, only those deployed."""
+        scanned = self._from_site(manifest.scan(self.install.package))
+        deployed = {path: self._hash(path) for path in self.files}
+        return manifest.overlaid(scanned, deployed)
 
     @cached_property
     def pristine(self) -> Manifest:
         """What was installed. Without a RECORD, that is whatever patchkit did not put there."""
         if self.original_record is None:
             return manifest.overlaid(self.found, self.side("original"))
-        return record.hashes(self.original_record)
+        return self._recorded(self.original_record)
 
     def drift(self) -> dict[str, str]:
         """How the files differ from the installation with the deployment on it."""
-        expected = manifest.overlaid(self.pristine, self.side("new"))
-        return manifest.differences(manifest.portable(expected), self.found)
+        expected = manifest.overlaid(manifest.portable(self.pristine), self.side("new"))
+        return manifest.differences(expected, self.found)
+
+    def _hash(self, path: str) -> str | None:
+        return manifest.file_hash(self.site.file(path))
+
+    def _recorded(self, data: bytes) -> Manifest:
+        return self._from_site(record.hashes(data, self.install.of))
+
+    def _from_site(self, hashes: Manifest) -> Manifest:
+        return {self.install.of.path(path): digest for path, digest in hashes.items()}
 
     def _is_wiped(self, deployment: Deployment) -> bool:
         files = deployment["files"]
-        now = {path: manifest.file_hash(self.install.package / path) for path in files}
+        now = {path: self._hash(path) for path in files}
         intact = [now[path] == hash_of(file["new"]) for path, file in files.items()]
         moved_on = deployment["version"] != self.install.version
         if self._record is None:
@@ -88,6 +113,10 @@ class PackageState:
 
 def lost_content(path: str) -> PatchkitError:
     return CheckFailed(
-        f"the stored copy of {path} is missing or damaged",
+        f"the stored copy of {short(path)} is missing or damaged",
         "reinstall SGLang with pip, and push again.",
     )
+
+
+def listed(drift: dict[str, str]) -> str:
+    return indent((f"{kind}: {short(path)}" for path, kind in drift.items()), 10)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import CheckFailed, Refused
-from patchkit.remote.deploy.disk import Rights
 from patchkit.remote.deploy.package_state import PackageState, lost_content
 from patchkit.remote.deploy.store import DeployedFile, Store, hash_of
 from patchkit.remote.errors import indent
 from patchkit.remote.session import Session
 from patchkit.remote.site import bytecode, manifest
-from patchkit.remote.site.install import PACKAGE, Install
+from patchkit.remote.site.disk import Rights
+from patchkit.remote.site.site import Site, short
+from patchkit.remote.text import decode
 
 _DIFF_LINES = 60
 
@@ -37,11 +39,11 @@ class FileChange(NamedTuple):
     def action(self) -> str:
         return "remove" if self.data is None else "replace" if self.now else "add"
 
-    def pyc(self, package: Path) -> bytes | None:
+    def pyc(self, site: Site) -> bytes | None:
         """The incoming file's bytecode, if it is a module that compiles."""
         if self.data is None or not self.path.endswith(".py"):
             return None
-        result = bytecode.compiled(self.data, str(package / self.path))
+        result = bytecode.compiled(self.data, str(site.file(self.path)))
         return result if isinstance(result, bytes) else None
 
 
@@ -57,7 +59,7 @@ class Contents:
         if data is None:
             data = self._state.store.get(digest)
         if data is None:
-            data = manifest.read(self._state.install.package / path)
+            data = manifest.read(self._state.site.file(path))
         return data if data is not None and manifest.sha256(data) == digest else None
 
     def get(self, path: str, digest: str | None) -> bytes | None:
@@ -66,7 +68,7 @@ class Contents:
         if (data := self.find(path, digest)) is not None:
             return data
         if digest in self._sent:
-            raise CheckFailed(f"{path} arrived damaged", "nothing was changed. Push again.")
+            raise CheckFailed(f"{short(path)} arrived damaged", "nothing was changed. Push again.")
         raise lost_content(path)
 
 
@@ -79,7 +81,7 @@ def changes_to(
         deployed, incoming = state.files.get(path), files.get(path)
         expected = deployed["new"] if deployed else files[path]["original"]
         wanted = incoming["new"] if incoming else state.files[path]["original"]
-        target = _inside(state.install.package, path)
+        target = _inside(state.site, path)
         now = manifest.file_hash(target)
         stored = deployed["rights"] if deployed else None
         rights = Rights.of(target) if now else Rights(*stored) if stored else Rights.beside(target)
@@ -94,11 +96,12 @@ def changes_to(
     return changes
 
 
-def _inside(package: Path, path: str) -> Path:
-    target = package / path
-    if os.path.realpath(target.parent) != str(target.parent) or not target.is_relative_to(package):
+def _inside(site: Site, path: str) -> Path:
+    target = site.file(path)
+    is_ours = any(target.is_relative_to(install.package) for install in site.installs.values())
+    if os.path.realpath(target.parent) != str(target.parent) or not is_ours:
         raise Refused(
-            f"{path} lies behind a symlink, outside the package",
+            f"{short(path)} lies behind a symlink, outside the package",
             "replace the link with a copy of the folder that it points to.",
         )
     return target
@@ -111,15 +114,15 @@ def refuse_drift(session: Session, changes: list[FileChange], contents: Contents
     lines = []
     for change in drifted[:5]:
         expected = contents.find(change.path, change.expected) if change.expected else None
-        found = manifest.read(session.install.package / change.path)
+        found = manifest.read(session.site.file(change.path))
         lines.append(indent(_diff(change.path, expected, found), _DIFF_LINES))
-    names = indent(change.path for change in drifted)
+    names = indent(short(change.path) for change in drifted)
     message = f"files that this would replace were changed by hand\n{names}\n" + "\n".join(lines)
     hint = (
         f"nothing was changed. `patchkit adopt {session.name}` turns the edits into a step; "
         "--force replaces them and keeps a copy on the host."
     )
-    if copied := [change.path for change in drifted if change.expected is None]:
+    if copied := [short(change.path) for change in drifted if change.expected is None]:
         message += (
             f"\n{copied[0]} is a file that the series adds, and the host has its own already: "
             "an earlier form of this patch seems to have been copied there by hand"
@@ -132,19 +135,18 @@ def refuse_drift(session: Session, changes: list[FileChange], contents: Contents
 
 
 def _diff(path: str, expected: bytes | None, found: bytes | None) -> list[str]:
-    import difflib
-
     if b"\0" in (expected or b"") + (found or b""):
-        return [f"{path} is binary"]
-    sides = [(data or b"").decode(errors="replace").splitlines() for data in (expected, found)]
-    names = (f"expected/{PACKAGE}/{path}", f"host/{PACKAGE}/{path}")
+        return [f"{short(path)} is binary"]
+    sides = [decode(data or b"", "replace").splitlines() for data in (expected, found)]
+    names = (f"expected/{path}", f"host/{path}")
     lines = list(difflib.unified_diff(sides[0], sides[1], *names, lineterm=""))
-    return lines or [f"{path} differs only in its line endings"]
+    return lines or [f"{short(path)} differs only in its line endings"]
 
 
-def require_writable(install: Install, paths: list[str]) -> None:
-    targets = [install.package / path for path in paths]
-    metadata = [Store(install).history_file, *([install.record] if install.record else [])]
+def require_writable(site: Site, paths: list[str]) -> None:
+    targets = [site.file(path) for path in paths]
+    records = [install.record for install in site.installs.values() if install.record]
+    metadata = [Store(site.main).history_file, *records]
     caches = [Path(bytecode.cache_of(str(path))) for path in targets if path.suffix == ".py"]
     hint = "connect as the package's owner or as root (`sudo = true`), on a writable filesystem."
     for target in (*targets, *metadata, *caches):

@@ -109,7 +109,7 @@ def try_health(session: Session, each: ServicePlan, *, insist: bool) -> str | No
 
 def check_tree(session: Session, planned: DeploymentPlan, request: DeployRequest) -> CheckedTree:
     """Compile and import the incoming tree, and check every service's flags against it."""
-    plan.require_writable(session.install, [change.path for change in planned.changes])
+    plan.require_writable(session.site, [change.path for change in planned.changes])
     for each in planned.services:
         folder = next(parent for parent in each.file.path.parents if parent.is_dir())
         if each.changes_flags and not os.access(folder, os.W_OK):

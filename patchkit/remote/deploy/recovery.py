@@ -38,9 +38,9 @@ def recover(session: Session) -> None:
         else:
             journal.back()
         journal.close()
-        what = "rollback" if journal.purpose.is_rollback else "deployment"
+        what = "deployment" if journal.purpose.undoes is None else "rollback"
         session.warn(f"{'completed' if complete else 'undid'} a {what} that was interrupted")
-        session.completed_rollback = complete and journal.purpose.is_rollback
+        session.just_undone = journal.purpose.undoes if complete else None
     store.tidy()
 
 

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from patchkit.errors import CheckFailed, Refused
-from patchkit.remote.deploy import disk
-from patchkit.remote.site import manifest
+from patchkit.remote.deploy import migrations
+from patchkit.remote.redact import redact_flags
+from patchkit.remote.service.live import LiveTest
+from patchkit.remote.site import disk, manifest
 from patchkit.remote.site.install import Install
+from patchkit.remote.site.site import short
+from patchkit.remote.values import parse
 
-FORMAT = 1
-# For files that hold flags or a scratch deployment. A patchkit that knows only format 1 refuses
-# them, where it would otherwise take the files back and leave their flags.
-FORMAT_WITH_FLAGS = 2
+FORMAT = 3
 HISTORY = 10
 
 
@@ -35,12 +36,13 @@ class DeployedFile(TypedDict):
 
 
 class OfferedStep(TypedDict):
-    """`digest` is a hash of the lines that the step adds and removes."""
+    """`digest` is a hash of the lines that it adds and removes. `sources` mark its own files."""
 
     series: str
     name: str
     digest: str
     paths: list[str]
+    sources: list[str]
 
 
 class DeployedStep(OfferedStep):
@@ -56,14 +58,16 @@ class Deployment(TypedDict):
     tree: str
     tree_hash: str | None
     series: list[str]
-    # None for a deployment from before steps were recorded.
-    steps: list[DeployedStep] | None
+    steps: list[DeployedStep]
     enabled_by: dict[str, str]
+    live_tests: list[LiveTest]
     # By `Service.key`.
     flags: dict[str, list[str]]
     # Made by `try`. Only the last deployment can be one.
     scratch: bool
-    when: str
+    # The same on every host that one command changed.
+    push: str
+    time: float
     by: str
     files: dict[str, DeployedFile]
     # The hashes of RECORD as the installer wrote it, and as this deployment left it.
@@ -72,11 +76,15 @@ class Deployment(TypedDict):
 
 
 class History(NamedTuple):
-    """`trimmed`: older deployments were forgotten. `switched`: when the files last changed."""
+    """`trimmed`: older deployments were forgotten. `switched`: when the files last changed.
+
+    `wiped` is the deployment that a reinstall took away, until a push takes its place.
+    """
 
     deployments: list[Deployment]
     trimmed: bool = False
     switched: float = 0
+    wiped: Deployment | None = None
 
     @property
     def last(self) -> Deployment | None:
@@ -88,46 +96,59 @@ class History(NamedTuple):
     def with_added(self, deployment: Deployment) -> History:
         deployments = [*self.deployments, deployment]
         kept = deployments if deployment["scratch"] else deployments[-HISTORY:]
-        return History(kept, self.trimmed or len(kept) < len(deployments))
+        return self._replace(deployments=kept, trimmed=self.trimmed or len(kept) < len(deployments))
 
-    def encode(self) -> bytes:
-        is_plain = not any(d["flags"] or d["scratch"] for d in self.deployments)
-        number = FORMAT if is_plain else FORMAT_WITH_FLAGS
-        return json.dumps({"format": number, **self._asdict()}).encode()
+    def holds_secrets(self) -> bool:
+        everything = [*self.deployments, *filter(None, [self.wiped])]
+        return any(redact_flags(f) != f for each in everything for f in each["flags"].values())
 
 
-def now() -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+def stamp(seconds: float | None = None) -> str:
+    """A time as it is shown, by default the present."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def encode(document: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **document}).encode()
 
 
 def hash_of(content: Content | None) -> str | None:
     return content["sha256"] if content else None
 
 
-def read_document(path: Path) -> dict[str, Any] | None:
-    data = manifest.read(path)
-    if data is None:
-        return None
+def read_document(
+    path: Path, migrate: Callable[[dict[str, Any]], dict[str, Any]] = dict
+) -> dict[str, Any] | None:
+    """One of the host's JSON files, in today's format. `migrate` converts an earlier one."""
     try:
+        if (data := manifest.read(path)) is None:
+            return None
         document = json.loads(data)
-        found = document.pop("format")
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise CheckFailed(
-            f"{path} is damaged",
-            "reinstall SGLang with pip, remove the folder that holds that file, and push again.",
+        if (found := document.pop("format")) > FORMAT:
+            raise Refused(f"{path} has format {found}, from a later patchkit", "upgrade patchkit.")
+        return document if found == FORMAT else migrate(document)
+    except PermissionError:
+        raise Refused(
+            f"this user may not read {path}",
+            "connect as the package's owner or as root (`sudo = true`).",
         ) from None
-    if found not in (FORMAT, FORMAT_WITH_FLAGS):
-        raise Refused(f"{path} has format {found}, from another patchkit", "upgrade patchkit.")
-    return document
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise _damaged(path) from None
 
 
 def read_history(state: Path) -> History:
-    document = read_document(state / "state.json") or {"deployments": []}
-    for deployment in document["deployments"]:
-        # The first release wrote none of these.
-        absent: dict[str, Any] = {"tree_hash": None, "steps": None, "flags": {}, "scratch": False}
-        deployment.update({**absent, **deployment})
-    return History(**document)
+    document = read_document(state / "state.json", migrations.history)
+    try:
+        return parse(History, document or {"deployments": []})
+    except ValueError:
+        raise _damaged(state / "state.json") from None
+
+
+def _damaged(path: Path) -> CheckFailed:
+    return CheckFailed(
+        f"{path} is damaged",
+        "reinstall SGLang with pip, remove the folder that holds that file, and push again.",
+    )
 
 
 class Store:
@@ -138,10 +159,13 @@ class Store:
         # Exists until the service is seen to come up after a restart.
         self.unchecked = self.folder / "unchecked"
         self._objects = self.folder / "objects"
+        self._kept = self.folder / "kept"
 
     def get(self, digest: str) -> bytes | None:
-        data = manifest.read(self._objects / digest)
-        return data if data is not None and manifest.sha256(data) == digest else None
+        with suppress(PermissionError):  # They are private, and others may still ask for `status`.
+            data = manifest.read(self._objects / digest)
+            return data if data is not None and manifest.sha256(data) == digest else None
+        return None
 
     def put(self, contents: Iterable[bytes]) -> None:
         """Store contents by hash.
@@ -149,6 +173,7 @@ class Store:
         One that a power cut truncated fails its hash and is rewritten.
         """
         by_hash = {manifest.sha256(data): data for data in contents}
+        self._make_private(self._objects)
         for digest, data in by_hash.items():
             if self.get(digest) is None:
                 disk.write(self._objects / digest, data, sync=False)
@@ -170,17 +195,22 @@ class Store:
             disk.remove(self.unchecked)
 
     def open_work(self) -> None:
-        disk.make_folders(self.work)
+        self._make_private(self.work)
         if not (self.folder / ".gitignore").exists():  # An editable install lies in a checkout.
             disk.write(self.folder / ".gitignore", b"*\n")
 
+    def _make_private(self, folder: Path) -> None:
+        """Create a folder for copies of files, which may be ones that others cannot read."""
+        disk.make_folders(folder)
+        disk.Rights.of(folder).private().give(folder)
+
     def keep(self, files: Mapping[str, Path]) -> Path:
         """Copy hand edits to a folder that nothing ever cleans."""
-        stamp = now().replace(":", "")
-        kept = self.folder / "kept"
-        folder = kept / f"{stamp}-{len(list(kept.glob(f'{stamp}-*'))) + 1}"
+        name = stamp().replace(":", "")
+        folder = self._kept / f"{name}-{len(list(self._kept.glob(f'{name}-*'))) + 1}"
+        self._make_private(self._kept)
         for path, source in files.items():
-            disk.write(folder / path, manifest.read(source) or b"", disk.Rights.of(source))
+            disk.write(folder / short(path), manifest.read(source) or b"", disk.Rights.of(source))
         return folder
 
     def tidy(self) -> None:

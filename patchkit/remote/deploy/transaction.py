@@ -1,27 +1,28 @@
-"""Carry out a planned deployment: stage, switch, restart, and go back if any of it fails."""
+"""One deployment on one host, from staging to its confirmation or its undoing."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from patchkit.errors import CheckFailed, PatchkitError
-from patchkit.remote.deploy import disk
+from patchkit.remote.deploy import deployment_status, guards
 from patchkit.remote.deploy.flag_switch import FlagChange
 from patchkit.remote.deploy.journal import Purpose, Replacement, SwitchJournal, changed_meanwhile
-from patchkit.remote.deploy.package_state import PackageState
+from patchkit.remote.deploy.messages import DeployRequest, DeployResult
+from patchkit.remote.deploy.package_state import PackageState, listed
 from patchkit.remote.deploy.plan import Contents, FileChange
 from patchkit.remote.deploy.service_plan import ServicePlan
-from patchkit.remote.deploy.store import History, hash_of
+from patchkit.remote.deploy.store import History, encode, hash_of
 from patchkit.remote.errors import as_error
 from patchkit.remote.service import live
 from patchkit.remote.service.live import LiveResult, LiveTest
 from patchkit.remote.service.restart import restart
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
-from patchkit.remote.site import manifest, record
+from patchkit.remote.site import disk, manifest, record
 
 
 class DeploymentPlan(NamedTuple):
@@ -36,82 +37,150 @@ class DeploymentPlan(NamedTuple):
     is_rollback: bool
 
     @property
+    def switches(self) -> bool:
+        is_new = self.history._replace(switched=0) != self.state.history._replace(switched=0)
+        return is_new or bool(self.changes) or any(each.changes_flags for each in self.services)
+
+    @property
     def to_restart(self) -> list[ServicePlan]:
         return [each for each in self.services if each.restarts]
 
 
-class Restarted(NamedTuple):
-    """`healthy`: a health address answered."""
+class Transaction:
+    """It is the session's unfinished work, and holds the host's lock, until it ends.
 
-    healthy: bool
-    live: list[LiveResult]
+    One that only restarts has no journal. `way_back` may then say what to do if that fails.
+    """
 
+    def __init__(
+        self, session: Session, plan: DeploymentPlan, request: DeployRequest, result: DeployResult
+    ) -> None:
+        self._session, self._plan, self._request, self._result = session, plan, request, result
+        self._store = plan.state.store
+        self._journal: SwitchJournal | None = None
+        self._touched: list[ServicePlan] = []
+        self._is_up = False
+        self.lock = ExitStack()
+        self.way_back: Callable[[], str] | None = None
 
-class CarriedOut(NamedTuple):
-    switch: str | None
-    kept: str | None
-    restarted: dict[str, Restarted]
-    restart_seconds: float
+    def stage(self, flag_changes: Sequence[FlagChange]) -> None:
+        """Put both versions of every file beside the package, which stays as it is."""
+        plan = self._plan
+        if plan.switches:
+            outgoing = plan.state.current["push"] if plan.state.current else ""
+            purpose = Purpose(bool(plan.to_restart), outgoing if plan.is_rollback else None)
+            try:
+                self._store.open_work()
+                self._result["kept"] = _keep_drifted(plan)
+                files = _replacements(plan)
+                self._journal = SwitchJournal.begin(plan.state.site, files, flag_changes, purpose)
+            except (OSError, PatchkitError) as error:
+                with suppress(OSError):
+                    self._store.tidy()
+                raise _with_outcome(error, "nothing was changed") from error
+        self._session.unfinished = self
 
-
-def carry_out(
-    session: Session, plan: DeploymentPlan, flag_changes: Sequence[FlagChange]
-) -> CarriedOut:
-    """Stage, switch and restart, and roll back on failure. Call with the lock held."""
-    store = plan.state.store
-    try:
-        store.open_work()
-        kept = _keep_drifted(plan)
-        replacements = _stage(plan)
-        session.require_connection()  # The last point at which Ctrl-C calls it off.
-        purpose = Purpose(bool(plan.to_restart), plan.is_rollback)
-        journal = SwitchJournal.begin(session.install, replacements, flag_changes, purpose)
-    except (OSError, PatchkitError) as error:
-        with suppress(OSError):
-            store.tidy()
-        raise _with_outcome(error, "nothing was changed") from error
-    try:
-        switch = journal.forward()
-    except (OSError, PatchkitError) as error:
-        _go_back(session, journal, error)
-        _finish(plan, journal)
-        raise _with_outcome(error, "the host is as it was") from error
-    began = time.monotonic()
-    restarted: dict[str, Restarted] = {}
-    try:
-        _restart_each(session, plan, restarted)
-    except PatchkitError as failure:
-        session.note("going back")
-        _go_back(session, journal, failure)
-        outcome = _restart_as_before(session, plan, plan.to_restart[: len(restarted) + 1])
-        _finish(plan, journal)
-        hint = "the log shows why. --no-restart switches the files and leaves the service alone."
-        raise CheckFailed(f"{failure.message}\n{outcome}", failure.hint or hint) from failure
-    seconds = time.monotonic() - began
-    _finish(plan, journal)
-    return CarriedOut(switch if plan.changes else None, kept, restarted, seconds)
-
-
-def restart_alone(session: Session, plan: DeploymentPlan) -> dict[str, Restarted]:
-    """Restart with no switch. If that fails or is cut short, `status` says so."""
-    restarted: dict[str, Restarted] = {}
-    session.require_connection()
-    plan.state.store.mark_unchecked()
-    _restart_each(session, plan, restarted)
-    return restarted
-
-
-def _restart_each(session: Session, plan: DeploymentPlan, restarted: dict[str, Restarted]) -> None:
-    """One service at a time. Those that came up are in `restarted`, even if a later one fails."""
-    for service in (each.service for each in plan.to_restart):
-        session.note(f"restarting {service.name}, and waiting until it is up")
+    def switch(self) -> None:
+        if self._journal is None:
+            return
         try:
-            healthy = restart(session, service)
-            restarted[service.key] = Restarted(healthy, _test_live(session, plan, service))
-        except Exception as error:  # Whatever it is, the caller must get to go back.
-            raise as_error(error) from error
-    if restarted:
-        plan.state.store.clear_unchecked()
+            kind = self._journal.forward()
+        except (OSError, PatchkitError) as error:
+            try:
+                self.abort()
+            except PatchkitError as worse:
+                message = f"{as_error(error).message}\n{worse.message}"
+                raise CheckFailed(message, worse.hint) from error
+            raise _with_outcome(error, "the host is as it was") from error
+        self._result["switch"] = kind if self._plan.changes else None
+
+    def restart(self) -> None:
+        """One service at a time. If this fails or is cut short, `status` says so."""
+        began = time.monotonic()
+        for each in self._plan.to_restart:
+            service, result = each.service, self._result["services"][each.service.key]
+            self._session.note(f"restarting {service.name}, and waiting until it is up")
+            self._touched.append(each)
+            self._store.mark_unchecked()
+            result["healthy"] = restart(self._session, service) or None
+            result["live"] = _test_live(self._session, self._plan, service)
+        if self._touched:
+            self._store.clear_unchecked()
+        self._is_up = True
+        self._result["seconds"]["restart"] = time.monotonic() - began
+
+    def confirm(self) -> DeployResult:
+        session, plan = self._session, self._plan
+        with self._ending():
+            self._close_journal()
+            if not plan.is_rollback:
+                try:
+                    guards.remember(plan.state, session.name, self._request)
+                except OSError as error:
+                    session.warn(f"could not keep its settings: {as_error(error).message}")
+        if (
+            plan.is_rollback
+            and not plan.history.last
+            and (left := PackageState(session.site).drift())
+        ):
+            session.warn(f"changes that are no part of a deployment remain\n{listed(left)}")
+        self._result["outcome"] = "done"
+        self._result["old_servers"] = deployment_status.old_servers(plan.state.install)
+        return self._result
+
+    def abort(self) -> str:
+        with self._ending():
+            if self._journal is None:
+                has_failed = self._touched and not self._is_up
+                return self.way_back() if self.way_back and has_failed else "No file was changed."
+            self._session.note("going back")
+            try:
+                self._journal.back()
+            except (OSError, PatchkitError) as error:
+                raise CheckFailed(
+                    f"Going back failed too: {as_error(error).message}",
+                    f"fix that; `patchkit status {self._session.name}` then finishes going back.",
+                ) from error
+            outcome = self._restart_as_before() if self._touched else "Nothing was changed."
+            self._close_journal()
+            return outcome
+
+    def abandon(self, reason: str) -> None:
+        self._session.line = None  # Going back waits for nobody.
+        try:
+            outcome = self.abort()
+        except PatchkitError as error:
+            outcome = error.message
+        self._session.abandoned = f"it gave up, since {reason}\n{outcome}"
+
+    def _ending(self) -> ExitStack:
+        """End the transaction. The lock is free after the block."""
+        self._session.unfinished = None
+        return self.lock
+
+    def _close_journal(self) -> None:
+        if self._journal:
+            with suppress(OSError):  # The next command would do the same.
+                self._journal.close()
+                self._store.tidy()
+
+    def _restart_as_before(self) -> str:
+        """Restart on the previous files and flags, and say how that went."""
+        problems, healthy = [], True
+        undone = "The rollback was undone" if self._plan.is_rollback else "Rolled back"
+        self._store.mark_unchecked()
+        for each in self._touched:
+            try:
+                healthy &= restart(self._session, each.service, inspect=False)
+            except Exception as error:  # Whatever it is, the other services must get their turn.
+                problems.append(as_error(error).message)
+        if problems:
+            return f"{undone}, but THE SERVICE MAY BE DOWN: " + "\n".join(problems)
+        self._store.clear_unchecked()
+        changes_flags = any(each.changes_flags for each in self._plan.services)
+        what = "files and flags" if changes_flags else "files"
+        state = "is up again" if healthy else "was restarted; no health check is set"
+        return f"{undone}: the previous {what} are in place, and the service {state}."
 
 
 def _test_live(session: Session, plan: DeploymentPlan, service: Service) -> list[LiveResult]:
@@ -130,54 +199,17 @@ def _test_live(session: Session, plan: DeploymentPlan, service: Service) -> list
     return results
 
 
-def _restart_as_before(
-    session: Session, plan: DeploymentPlan, touched: Sequence[ServicePlan]
-) -> str:
-    """Restart on the previous files and flags, and say how that went."""
-    problems, healthy = [], True
-    undone = "The rollback was undone" if plan.is_rollback else "Rolled back"
-    for each in touched:
-        try:
-            healthy &= restart(session, each.service, inspect=False)
-        except Exception as error:
-            problems.append(as_error(error).message)
-    if problems:
-        plan.state.store.mark_unchecked()
-        return f"{undone}, but THE SERVICE MAY BE DOWN: " + "\n".join(problems)
-    plan.state.store.clear_unchecked()
-    what = "files and flags" if any(each.changes_flags for each in plan.services) else "files"
-    state = "is up again" if healthy else "was restarted; no health check is set"
-    return f"{undone}: the previous {what} are in place, and the service {state}."
-
-
-def _go_back(session: Session, journal: SwitchJournal, cause: Exception) -> None:
-    try:
-        journal.back()
-    except (OSError, PatchkitError) as error:
-        raise CheckFailed(
-            f"{as_error(cause).message}\nGoing back failed too: {as_error(error).message}",
-            f"fix that; `patchkit status {session.name}` then finishes going back.",
-        ) from error
-
-
-def _finish(plan: DeploymentPlan, journal: SwitchJournal) -> None:
-    with suppress(OSError):  # The next command would do the same.
-        journal.close()
-        plan.state.store.tidy()
-
-
 def _with_outcome(error: Exception, outcome: str) -> PatchkitError:
     failure = as_error(error)
     return type(failure)(failure.message, f"{outcome}; {failure.hint}")
 
 
 def _keep_drifted(plan: DeploymentPlan) -> str | None:
-    package = plan.state.install.package
-    drifted = {c.path: package / c.path for c in plan.changes if c.drifted and c.now}
+    drifted = {c.path: plan.state.site.file(c.path) for c in plan.changes if c.drifted and c.now}
     return str(plan.state.store.keep(drifted)) if drifted else None
 
 
-def _stage(plan: DeploymentPlan) -> list[Replacement]:
+def _replacements(plan: DeploymentPlan) -> list[Replacement]:
     """Store what a rollback will need, and list every file that the switch replaces."""
     state = plan.state
     install, store = state.install, state.store
@@ -189,10 +221,10 @@ def _stage(plan: DeploymentPlan) -> list[Replacement]:
     store.put(data for data in needed if data is not None)
     replacements = []
     for change in plan.changes:
-        target = install.package / change.path
+        target = state.site.file(change.path)
         if manifest.file_hash(target) != change.now:
             raise changed_meanwhile(change.path)
-        pyc = change.pyc(install.package)
+        pyc = change.pyc(state.site)
         replacements.append(Replacement(target, change.data, change.rights, pyc))
     if install.record and state.original_record is not None:
         copy, rights = record.copy_beside(install.record), disk.Rights.of(install.record)
@@ -204,4 +236,6 @@ def _stage(plan: DeploymentPlan) -> list[Replacement]:
             deployment["record"] = manifest.sha256(rewritten)
     switched = time.time() if plan.changes else state.history.switched
     history = plan.history._replace(switched=switched)
-    return [*replacements, Replacement(store.history_file, history.encode())]
+    rights = disk.Rights.beside(store.history_file)
+    rights = rights.private() if history.holds_secrets() else rights
+    return [*replacements, Replacement(store.history_file, encode(history._asdict()), rights)]

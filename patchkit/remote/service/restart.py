@@ -8,13 +8,13 @@ import time
 from contextlib import suppress
 
 from patchkit.errors import CheckFailed
-from patchkit.remote.deploy import disk
 from patchkit.remote.errors import indent
 from patchkit.remote.service import client, discover, log, servers, systemd
 from patchkit.remote.service.flag_files import VARIABLE
 from patchkit.remote.service.servers import ServerProcess
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.site import disk
 from patchkit.remote.site.install import Install
 
 

@@ -1,1 +1,1 @@
-"""The installed SGLang package: where it is, which files it has, and its RECORD."""
+"""The packages that a Python has installed: where they are, their files, and their RECORDs."""

@@ -1,4 +1,4 @@
-"""The SGLang that this Python really imports, which need not be the one in site-packages."""
+"""A package as this Python really imports it, which need not be from site-packages."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import BadInput
+from patchkit.packages import SGLANG, Package
 
-PACKAGE = "sglang"
+PACKAGE = SGLANG.name
 STATE = ".patchkit"
 
 
 class Install(NamedTuple):
+    of: Package
     package: Path
     version: str
     # The installer's folder for this package, if it left one.
@@ -24,9 +26,14 @@ class Install(NamedTuple):
     record: Path | None
 
     @property
+    def root(self) -> Path:
+        """site-packages, or the folder of an editable install that stands in for it."""
+        return self.package.parent
+
+    @property
     def state(self) -> Path:
         """patchkit's state folder, beside the package: same filesystem, but safe from pip."""
-        return self.package.parent / STATE
+        return self.root / STATE
 
     def has_leftovers(self) -> bool:
         """Whether a deployment is under way, or was cut short."""
@@ -36,44 +43,46 @@ class Install(NamedTuple):
             return False
 
 
-def locate() -> Install:
-    spec = importlib.util.find_spec(PACKAGE)
+def locate(package: Package) -> Install:
+    spec = importlib.util.find_spec(package.name)
     if spec is None:
         raise BadInput(
-            f"{sys.executable} has no SGLang",
+            f"{sys.executable} has no {package.name}",
             "name the environment that has it, as HOST:/path/to/venv.",
         )
     if not spec.origin:
         folders = ", ".join(spec.submodule_search_locations or ())
         raise BadInput(
-            f"{sys.executable} takes {folders} for SGLang, but it has no __init__.py",
+            f"{sys.executable} takes {folders} for {package.name}, but it has no __init__.py",
             "that folder is left over from an earlier install: remove it.",
         )
     imported = Path(spec.origin).parent
-    package = imported.resolve()
-    written = _written_version(package)
-    beside = [path for path in _dist_infos(imported.parent) if _lists_package(path)]
+    folder = imported.resolve()
+    written = _written_version(folder)
+    beside = [path for path in _dist_infos(package, imported.parent) if _lists(path, package)]
     if beside:
         # An interrupted pip can leave two.
         dist_info = next((path for path in beside if _version(path) == written), beside[0])
-        return Install(package, _version(dist_info), dist_info, dist_info / "RECORD")
+        return Install(package, folder, _version(dist_info), dist_info, dist_info / "RECORD")
     editable = [
         path
-        for folder in sys.path
-        for path in _dist_infos(Path(folder))
-        if not _lists_package(path)
+        for entry in sys.path
+        for path in _dist_infos(package, Path(entry))
+        if not _lists(path, package)
     ]
     version = written or (_version(editable[0]) if editable else "0.0.0.dev0")
-    return Install(package, version, editable[0] if editable else None, None)
+    return Install(package, folder, version, editable[0] if editable else None, None)
 
 
-def _dist_infos(folder: Path) -> list[Path]:
-    return sorted(folder.glob(f"{PACKAGE}-*.dist-info"))
+def _dist_infos(package: Package, folder: Path) -> list[Path]:
+    names = (name.replace("-", "_") for name in package.distributions)
+    return sorted(path for name in names for path in folder.glob(f"{name}-*.dist-info"))
 
 
-def _lists_package(dist_info: Path) -> bool:
+def _lists(dist_info: Path, package: Package) -> bool:
+    row = f"\n{package.path('__init__.py')},".encode()
     try:
-        return f"\n{PACKAGE}/__init__.py,".encode() in b"\n" + (dist_info / "RECORD").read_bytes()
+        return row in b"\n" + (dist_info / "RECORD").read_bytes()
     except OSError:
         return False
 

@@ -16,7 +16,7 @@ from patchkit.remote.limits import check_size
 from patchkit.remote.site.walk import files_in
 
 Manifest = typing.Dict[str, str]  # noqa: UP006 - discovery imports this on Python 3.8.
-"""SHA-256 in hex, by path inside the package."""
+"""SHA-256 in hex, by path."""
 
 _COMPILED = re.compile(r"\.so(\.\d+)*$")
 

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import base64
 import csv
-import functools
 import io
 from collections.abc import Mapping
 from pathlib import Path
 
+from patchkit.packages import SGLANG, Package
 from patchkit.remote.site import bytecode
-from patchkit.remote.site.install import PACKAGE
 from patchkit.remote.site.manifest import Manifest, sha256
 
-_PREFIX = f"{PACKAGE}/"
 
-
-@functools.lru_cache(1)
-def hashes(record: bytes) -> Manifest:
+def hashes(record: bytes, package: Package = SGLANG) -> Manifest:
+    """By path inside the package."""
     return {
-        path[len(_PREFIX) :]: base64.urlsafe_b64decode(digest[len("sha256=") :] + "=").hex()
+        inside: base64.urlsafe_b64decode(digest[len("sha256=") :] + "=").hex()
         for path, digest, *_ in _rows(record)
-        if path.startswith(_PREFIX) and digest.startswith("sha256=") and "/__pycache__/" not in path
+        if (inside := package.inside(path))
+        and digest.startswith("sha256=")
+        and "/__pycache__/" not in path
     }
 
 
@@ -52,8 +51,7 @@ def rewritten(record: bytes, files: Mapping[str, bytes | None], copy: Path) -> b
     if not files:
         return record
     rows = {row[0]: row for row in _rows(record)}
-    for path, data in files.items():
-        name = _PREFIX + path
+    for name, data in files.items():
         names = [name, bytecode.cache_of(name)] if name.endswith(".py") else [name]
         for stale in names:
             rows.pop(stale, None)
@@ -66,7 +64,6 @@ def rewritten(record: bytes, files: Mapping[str, bytes | None], copy: Path) -> b
     return text.getvalue().encode(errors="surrogateescape")
 
 
-@functools.lru_cache(1)
 def _rows(record: bytes) -> list[list[str]]:
     text = io.StringIO(record.decode(errors="surrogateescape"), newline="")
     return [row for row in csv.reader(text) if len(row) >= 2]

@@ -11,6 +11,7 @@ from patchkit.remote.limits import check_size
 from patchkit.remote.session import Session
 from patchkit.remote.site import manifest
 from patchkit.remote.site.walk import files_in
+from patchkit.remote.text import decode
 
 MAX_MATCHES = 10_000
 MAX_LINE = 1000
@@ -37,7 +38,7 @@ def matching_lines(package: Path, pattern: str, globs: list[str]) -> list[tuple[
     found = []
     anywhere, in_line = re.compile(pattern, re.MULTILINE).search, re.compile(pattern).search
     for path, data in _text_files(package, globs):
-        text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+        text = decode(data, "replace").replace("\r\n", "\n")
         lines = text.removesuffix("\n").split("\n") if anywhere(text) else []
         for number, line in enumerate(lines, 1):
             if in_line(line):

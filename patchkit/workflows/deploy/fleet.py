@@ -5,15 +5,15 @@ from __future__ import annotations
 import getpass
 import os
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from patchkit.errors import BadInput, PatchkitError
-from patchkit.remote.deploy import operations
+from patchkit.remote.deploy import operations, phases
 from patchkit.remote.deploy.messages import DeployRequest, DeployResult, OldServer, for_host
-from patchkit.remote.deploy.steps import TakenOff
+from patchkit.remote.deploy.ownership import TakenOff
 from patchkit.remote.service.settings import Service
 from patchkit.targets.connection import Connection, connect
 from patchkit.targets.host import Host
@@ -32,13 +32,17 @@ class RolloutOptions:
 
 @dataclass(frozen=True)
 class HostResult:
-    """`outcome` is "done", "unchanged", "planned" (a dry run), "failed" or "skipped"."""
+    """`outcome` is "done", "unchanged", "planned" (a dry run), "failed" or "skipped".
+
+    `spared`: a rollback left it alone, since it does not have the push that was undone.
+    """
 
     host: str
     outcome: str
     package: str | None = None
     series: list[str] = field(default_factory=list)
     scratch: bool = False
+    spared: bool = False
     files: dict[str, str] = field(default_factory=dict)
     taken_off: list[TakenOff] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
@@ -55,77 +59,103 @@ class HostResult:
     error: PatchkitError | None = None
 
 
-Operation = Callable[[Connection, DeployRequest], DeployResult]
+Prepare = Callable[[Connection, DeployRequest], DeployResult]
+"""The first phase of a command's transaction."""
 Group = tuple[Host, ...]
 """Hosts that are one environment on one machine. One transaction serves them all."""
+Reply = TypeVar("Reply")
 
 
-def roll_out(
-    hosts: Sequence[Host], operation: Operation, options: RolloutOptions
-) -> list[HostResult]:
-    if options.restart and (bare := [h.name for h in hosts if not h.service_settings()]):
-        raise BadInput(f"{bare[0]} has nothing to restart", "give it a `service` or a `restart`.")
+def roll_out(hosts: Sequence[Host], prepare: Prepare, options: RolloutOptions) -> list[HostResult]:
+    with connected(hosts, options) as fleet:
+        return fleet.change(fleet.groups, prepare)
+
+
+@contextmanager
+def connected(hosts: Sequence[Host], options: RolloutOptions) -> Iterator[Fleet]:
     with ExitStack() as stack:
-        rollout = _Rollout(operation, options, stack)
-        stack.callback(rollout.stop.set)
-        groups = rollout.connect(hosts)
-        if options.dry_run or len(hosts) == 1:
-            rollout.run(groups, options.dry_run)
-        else:
-            rollout.run(groups, dry_run=True)
-            due = [group for group in groups if rollout.results[group[0]].outcome == "planned"]
-            rollout.run(due[:1], dry_run=False)
-            rollout.run(due[1:], dry_run=False)
-        return [rollout.results[host] for host in hosts]
+        yield Fleet(hosts, options, stack)
 
 
-class _Rollout:
-    def __init__(self, operation: Operation, options: RolloutOptions, stack: ExitStack) -> None:
-        self._operation, self._options, self._stack = operation, options, stack
+class Fleet:
+    """A connection to each host. After the first failure, no further host starts to change."""
+
+    def __init__(self, hosts: Sequence[Host], options: RolloutOptions, stack: ExitStack) -> None:
+        self._options, self._push = options, os.urandom(8).hex()
         self._connections: dict[Host, Connection] = {}
-        self.results: dict[Host, HostResult] = {}
-        self.stop = threading.Event()
+        self._stop = threading.Event()
+        self.results = {host: HostResult(host.name, "skipped") for host in hosts}
+        stack.callback(self._stop.set)
 
-    def connect(self, hosts: Sequence[Host]) -> list[Group]:
-        """Log in to each host, and group those that answer."""
+        def place_of(group: Group) -> str:
+            connection = self._connections[group[0]] = stack.enter_context(connect(group[0]))
+            return connection.call(operations.place) if len(hosts) > 1 else ""
 
-        def place_of(host: Host) -> str:
-            self._connections[host] = self._stack.enter_context(connect(host))
-            return self._connections[host].call(operations.place) if len(hosts) > 1 else ""
+        places: dict[str, Group] = {}
+        for alone, place in self._each([(host,) for host in hosts], place_of).items():
+            places[place] = places.get(place, ()) + alone
+        self.groups = list(places.values())
 
-        groups: dict[str, list[Host]] = {}
-        for host, place in zip(hosts, each(hosts, place_of, self._options.parallel), strict=True):
-            if isinstance(place, PatchkitError):
-                self._fail((host,), place)
-            else:
-                groups.setdefault(place, []).append(host)
-        return [tuple(group) for group in groups.values()]
+    def ask(self, question: Callable[[Connection], Reply]) -> dict[Group, Reply]:
+        return self._each(self.groups, lambda group: question(self._connections[group[0]]))
 
-    def run(self, groups: Sequence[Group], dry_run: bool) -> None:
-        each(groups, lambda group: self._run(group, dry_run), self._options.parallel)
+    def change(self, groups: Sequence[Group], prepare: Prepare) -> list[HostResult]:
+        """Take `groups` through their transactions, in waves. Returns every host's result."""
+        waves = [groups]
+        if self._options.dry_run or len(groups) > 1:
+            plans = self._each(groups, lambda group: self._prepare(group, prepare, dry_run=True))
+            for group, plan in plans.items():
+                if self._options.dry_run or plan["outcome"] == "unchanged":
+                    self._report(group, plan)
+            canary = [group for group in plans if plans[group]["outcome"] == "planned"][:1]
+            waves = [canary, [group for group in plans if group not in canary]]
+        for wave in () if self._options.dry_run else waves:
+            self._each(wave, lambda group: self._transact(group, prepare))
+        return list(self.results.values())
 
-    def _run(self, group: Group, dry_run: bool) -> None:
-        if self.stop.is_set() and not dry_run:
-            self.results.update({host: HostResult(host.name, "skipped") for host in group})
-            return
-        try:
-            request = _request(group, self._options, dry_run)
-            reply = self._operation(self._connections[group[0]], request)
-        except PatchkitError as error:
-            self._fail(group, error)
-            return
+    def _transact(self, group: Group, prepare: Prepare) -> None:
+        if not self._stop.is_set():
+            result = self._prepare(group, prepare, dry_run=False)
+            if result["outcome"] == "prepared":
+                result = phases.carry_out(self._connections[group[0]].call)
+            self._report(group, result)
+
+    def _prepare(self, group: Group, prepare: Prepare, *, dry_run: bool) -> DeployResult:
+        request = DeployRequest(
+            by=_sender(),
+            push=self._push,
+            configured=any(host.configured for host in group),
+            services=_services(group),
+            restart=self._options.restart,
+            force=self._options.force,
+            dry_run=dry_run,
+            require_gpu_receipt=any(host.require_gpu_receipt for host in group),
+            protect=any(host.protect for host in group),
+            env=tuple(dict(group[0].env).items()),
+        )
+        return prepare(self._connections[group[0]], request)
+
+    def _report(self, group: Group, result: DeployResult) -> None:
         for host in group:
-            result = HostResult(host.name, **for_host(reply, host.service_settings()))
-            # The compiling and importing was done in the first pass.
-            checked = self.results[host].seconds if host in self.results else {}
-            self.results[host] = replace(result, seconds={**result.seconds, **checked})
+            self.results[host] = HostResult(host.name, **for_host(result, host.service_settings()))
 
-    def _fail(self, group: Group, error: PatchkitError) -> None:
-        self.stop.set()
-        self.results.update({host: HostResult(host.name, "failed", error=error) for host in group})
+    def _each(self, groups: Sequence[Group], work: Callable[[Group], Reply]) -> dict[Group, Reply]:
+        """Work on the groups side by side. Those that fail are reported, and left out."""
+        replies = {}
+
+        def attempt(group: Group) -> None:
+            try:
+                replies[group] = work(group)
+            except PatchkitError as error:
+                self._stop.set()
+                for host in group:
+                    self.results[host] = HostResult(host.name, "failed", error=error)
+
+        each(groups, attempt, self._options.parallel)
+        return {group: replies[group] for group in groups if group in replies}
 
 
-def _request(group: Group, options: RolloutOptions, dry_run: bool) -> DeployRequest:
+def _services(group: Group) -> tuple[Service, ...]:
     services: dict[str, Service] = {}
     for host in group:
         service = host.service_settings()
@@ -135,16 +165,11 @@ def _request(group: Group, options: RolloutOptions, dry_run: bool) -> DeployRequ
                 "their services apart",
                 "give each its own `service`, or a `health` address with its own port.",
             )
+    return tuple(services.values())
+
+
+def _sender() -> str:
     user = str(os.getuid())
     with suppress(KeyError, OSError):  # A container's user may have no name.
         user = getpass.getuser()
-    return DeployRequest(
-        by=f"{user}@{os.uname().nodename}",
-        services=tuple(services.values()),
-        restart=options.restart,
-        force=options.force,
-        dry_run=dry_run,
-        require_gpu_receipt=any(host.require_gpu_receipt for host in group),
-        protect=any(host.protect for host in group),
-        env=tuple(dict(group[0].env).items()),
-    )
+    return f"{user}@{os.uname().nodename}"

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from patchkit.errors import PatchkitError
 from patchkit.remote.deploy import deployment_status
 from patchkit.remote.deploy.deployment_status import DeploymentSummary, FlagStatus, StatusReply
 from patchkit.remote.deploy.messages import OldServer
+from patchkit.remote.redact import redact_flags
 from patchkit.remote.service.settings import Service
+from patchkit.snapshot import Snapshot
 from patchkit.targets.config import find_hosts
 from patchkit.targets.connection import connect
 from patchkit.targets.host import Host
 from patchkit.targets.parallel import each
+from patchkit.workflows.deploy.live import tests_named
+from patchkit.workflows.deploy.offer import tree_id_with
+from patchkit.workflows.tree_state import require_current
 from patchkit.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class HostStatus:
-    """`has_this_tree` is None where this workspace has no up-to-date tree to compare."""
+    """`has_this_tree` is None where this workspace has no up-to-date tree to compare.
+
+    `differences` are all that `status HOST --check` fails on.
+    """
 
     host: str
     python: str | None = None
@@ -42,6 +49,7 @@ class HostStatus:
     old_servers: list[OldServer] = field(default_factory=list)
     unchecked_restart: bool = False
     locked_by: str | None = None
+    differences: list[str] = field(default_factory=list)
     error: PatchkitError | None = None
 
 
@@ -54,31 +62,52 @@ class _OurTree:
 
 
 def host_status(workspace: Workspace, specs: Sequence[str]) -> list[HostStatus]:
-    hosts = find_hosts(workspace, specs)
-    with ThreadPoolExecutor(1) as background:
-        ours = background.submit(_our_tree, workspace)
-        results = each(hosts, lambda host: _ask(workspace, host, ours))
+    hosts, ours = find_hosts(workspace, specs), _our_tree(workspace)
+    results = each(hosts, lambda host: _ask(workspace, host, ours))
     return [
         HostStatus(host.name, error=result) if isinstance(result, PatchkitError) else result
         for host, result in zip(hosts, results, strict=True)
     ]
 
 
-def _ask(workspace: Workspace, host: Host, ours: Future[_OurTree | None]) -> HostStatus:
+def _ask(workspace: Workspace, host: Host, ours: _OurTree | None) -> HostStatus:
     service = host.service_settings() or Service()
     with connect(host) as connection:
         reply = connection.call(deployment_status.status, service)
         summaries = {}
-        if reply["running"] and (
-            names := [n for n, is_on in reply["switched_on"].items() if is_on]
-        ):
-            from patchkit.workflows.deploy.live import tests_named
-
+        if reply["running"] and (names := [n for n, on in reply["switched_on"].items() if on]):
             with suppress(PatchkitError):  # A broken series here says nothing about the host.
                 if tests := tests_named(workspace, names):
                     summaries = connection.call(deployment_status.summaries, service, tests)
-    has_this_tree = _has(reply, tree) if (tree := ours.result()) else None
-    return HostStatus(host.name, **reply, has_this_tree=has_this_tree, summaries=summaries)
+    status = HostStatus(
+        host.name, **reply, has_this_tree=_has(reply, ours) if ours else None, summaries=summaries
+    )
+    return replace(status, differences=_differences(workspace, host, status))
+
+
+def _differences(workspace: Workspace, host: Host, status: HostStatus) -> list[str]:
+    service = host.service_settings()
+    flags = [
+        entry["flags"] for entry in status.flags if service and entry["service"] == service.key
+    ]
+    found = {
+        "a deployment is under way": status.locked_by,
+        "a reinstall wiped its deployment": status.wiped,
+        "its history is lost": status.history_lost,
+        "it runs a scratch deployment": status.deployment and status.deployment["scratch"],
+        "its files have drifted": status.drift,
+        "it does not have this workspace's tree": status.has_this_tree is False,
+        "this workspace has no up-to-date tree to compare; run `patchkit pull` and `apply`": (
+            status.has_this_tree is None and (workspace.snapshot / "lock.toml").exists()
+        ),
+        "its flags are not the configured ones": (
+            any(entry["problem"] for entry in status.flags)
+            or next(iter(flags), []) != redact_flags(host.flags)
+        ),
+        "its service is not running": host.service and not status.running,
+        "a restart is due": status.restart_due,
+    }
+    return [difference for difference, holds in found.items() if holds]
 
 
 def _has(reply: StatusReply, ours: _OurTree) -> bool:
@@ -92,10 +121,6 @@ def _has(reply: StatusReply, ours: _OurTree) -> bool:
 def _our_tree(workspace: Workspace) -> _OurTree | None:
     if not (workspace.snapshot / "tree").is_dir():
         return None
-    from patchkit.snapshot import Snapshot
-    from patchkit.workflows.deploy.offer import tree_id_with
-    from patchkit.workflows.tree_state import require_current
-
     with suppress(PatchkitError):
         snapshot = Snapshot.open(workspace)
         edits = require_current(snapshot).edits

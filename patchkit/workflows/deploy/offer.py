@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from patchkit.files import Changes, File
+from patchkit.packages import SGLANG
 from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.store import Content, DeployedFile, OfferedStep
 from patchkit.remote.site import manifest
 from patchkit.snapshot import Snapshot
 from patchkit.snapshot.step_digests import step_digests
-from patchkit.targets import memo
+from patchkit.targets.host import Host
+from patchkit.workflows.deploy.held import held_marks, sources_of
 from patchkit.workflows.deploy.live import tests_of
 from patchkit.workflows.tree_state import TreeState, require_current
 from patchkit.workflows.verify.gate import require_static_pass, require_verified
@@ -33,7 +36,7 @@ class Offer:
     manifest: dict[str, str]
 
 
-def make_offer(workspace: Workspace, *, skip_launch: bool) -> Offer:
+def make_offer(workspace: Workspace, hosts: Sequence[Host] = (), *, skip_launch: bool) -> Offer:
     """Offer the verified tree. Refuses unsaved edits, or a tree without the receipt it needs."""
     snapshot = Snapshot.open(workspace)
     state = require_current(snapshot, whole=True)
@@ -44,15 +47,15 @@ def make_offer(workspace: Workspace, *, skip_launch: bool) -> Offer:
     elif receipt.device != "cuda":
         unproven = f"this tree was launched only on a CPU, which does not show {CPU_DOES_NOT_SHOW}"
     card = receipt.card or (receipt.device_name if receipt.device == "cuda" else None)
-    return _offer(snapshot, state, unproven, scratch=False, card=card)
+    return _offer(snapshot, state, hosts, unproven, scratch=False, card=card)
 
 
-def make_scratch_offer(workspace: Workspace) -> Offer:
+def make_scratch_offer(workspace: Workspace, hosts: Sequence[Host] = ()) -> Offer:
     """The tree as it stands, unsaved edits included, once it has passed the static checks."""
     snapshot = Snapshot.open(workspace)
     state = require_current(snapshot)
     require_static_pass(snapshot, state)
-    return _offer(snapshot, state, NEVER_LAUNCHED, scratch=True)
+    return _offer(snapshot, state, hosts, NEVER_LAUNCHED, scratch=True)
 
 
 def tree_id_with(snapshot: Snapshot, edits: Changes) -> str:
@@ -67,6 +70,7 @@ def tree_id_with(snapshot: Snapshot, edits: Changes) -> str:
 def _offer(
     snapshot: Snapshot,
     state: TreeState,
+    hosts: Sequence[Host],
     unproven: str | None,
     *,
     scratch: bool,
@@ -84,17 +88,21 @@ def _offer(
         return Content(sha256=digest, executable=file.executable)
 
     files = {
-        path: DeployedFile(new=content(file), original=content(original), rights=None)
+        SGLANG.path(path): DeployedFile(new=content(file), original=content(original), rights=None)
         for path, file in {**head.changes, **edits}.items()
         if file != (original := head.base.get(path))
     }
-    hashes = memo.hash_base(workspace, head.base, snapshot.lock.content_hash)
-    base = {path: digest for path, (digest, _) in hashes.items()}
-    steps = _steps(snapshot)
+    base = {
+        SGLANG.path(path): manifest.sha256(file.data)
+        for path in head.base.paths()
+        if (file := head.base.get(path))
+    }
+    steps = [
+        _step(step.series, step.step, digest, step.paths, sources_of(step, stack))
+        for step, digest in step_digests(snapshot)
+    ]
     if edits:
-        steps.append(
-            OfferedStep(series="", name="unsaved edits", digest=_digest(edits), paths=sorted(edits))
-        )
+        steps.append(_step("", "unsaved edits", _digest(edits), sorted(edits), []))
     release = Release(
         version=snapshot.lock.version,
         base=manifest.summary(base),
@@ -104,6 +112,7 @@ def _offer(
         steps=steps,
         enabled_by={series.name: series.enabled_by for series in stack if series.enabled_by},
         live_tests=tests_of(stack),
+        held=held_marks(workspace, stack, [host.flags for host in hosts]),
         scratch=scratch,
         files=files,
         unproven=unproven,
@@ -112,15 +121,11 @@ def _offer(
     return Offer(release, contents, base)
 
 
-def _steps(snapshot: Snapshot) -> list[OfferedStep]:
-    key = snapshot.applied_files().commit
-    if (steps := memo.recall(snapshot.workspace, "steps", key)) is None:
-        steps = [
-            OfferedStep(series=step.series, name=step.step, digest=digest, paths=list(step.paths))
-            for step, digest in step_digests(snapshot)
-        ]
-        memo.keep(snapshot.workspace, "steps", key, steps)
-    return steps
+def _step(
+    series: str, name: str, digest: str, paths: Sequence[str], sources: list[str]
+) -> OfferedStep:
+    whole = [SGLANG.path(path) for path in paths]
+    return OfferedStep(series=series, name=name, digest=digest, paths=whole, sources=sources)
 
 
 def _digest(edits: Changes) -> str:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from patchkit.errors import Refused
 from patchkit.remote.deploy import operations
@@ -13,10 +11,8 @@ from patchkit.targets.config import find_host, find_hosts
 from patchkit.targets.connection import Connection
 from patchkit.targets.host import Host
 from patchkit.workflows.deploy.fleet import HostResult, RolloutOptions, roll_out
+from patchkit.workflows.deploy.offer import Offer, make_offer, make_scratch_offer
 from patchkit.workspace import Workspace
-
-if TYPE_CHECKING:
-    from patchkit.workflows.deploy.offer import Offer
 
 
 def push(
@@ -26,12 +22,8 @@ def push(
     *,
     skip_launch: bool = False,
 ) -> list[HostResult]:
-    def read_tree() -> Offer:
-        from patchkit.workflows.deploy.offer import make_offer
-
-        return make_offer(workspace, skip_launch=skip_launch)
-
-    return _deploy(find_hosts(workspace, specs), read_tree, options)
+    hosts = find_hosts(workspace, specs)
+    return _deploy(hosts, make_offer(workspace, hosts, skip_launch=skip_launch), options)
 
 
 def try_on(workspace: Workspace, spec: str, options: RolloutOptions) -> list[HostResult]:
@@ -41,30 +33,14 @@ def try_on(workspace: Workspace, spec: str, options: RolloutOptions) -> list[Hos
             f"{host.name} requires a GPU receipt, and `try` deploys without one",
             f"nothing was changed. Save, run `patchkit verify --launch --on {spec}`, and push.",
         )
-
-    def read_tree() -> Offer:
-        from patchkit.workflows.deploy.offer import make_scratch_offer
-
-        return make_scratch_offer(workspace)
-
-    return _deploy([host], read_tree, options)
+    return _deploy([host], make_scratch_offer(workspace, [host]), options)
 
 
-def _deploy(
-    hosts: Sequence[Host], read_tree: Callable[[], Offer], options: RolloutOptions
-) -> list[HostResult]:
-    def deploy(connection: Connection, request: DeployRequest) -> DeployResult:
-        if not coming.done():
-            connection.call(operations.prepare)
-        offer = coming.result()
+def _deploy(hosts: Sequence[Host], offer: Offer, options: RolloutOptions) -> list[HostResult]:
+    def prepare(connection: Connection, request: DeployRequest) -> DeployResult:
         needs = connection.call(operations.needs, offer.release)
         contents = {digest: offer.contents[digest] for digest in needs.contents}
         manifest = offer.manifest if needs.manifest else None
-        return connection.call(operations.push, offer.release, contents, manifest, request)
+        return connection.call(operations.prepare_push, offer.release, contents, manifest, request)
 
-    # git loads and the tree is read while ssh logs in. No host changes before that is done.
-    with ThreadPoolExecutor(1) as background:
-        coming = background.submit(read_tree)
-        results = roll_out(hosts, deploy, options)
-        coming.result()  # A fault of the tree outranks those of the hosts.
-        return results
+    return roll_out(hosts, prepare, options)

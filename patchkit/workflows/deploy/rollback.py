@@ -1,30 +1,37 @@
-"""rollback and `try --undo`: take a host back. Neither needs a snapshot."""
+"""rollback and `try --undo`: take hosts back. Neither needs a snapshot."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from patchkit.remote.deploy import operations
-from patchkit.remote.deploy.messages import DeployRequest, DeployResult
+from patchkit.remote.deploy.pushes import to_undo
 from patchkit.targets.config import find_host, find_hosts
-from patchkit.targets.connection import Connection
-from patchkit.workflows.deploy.fleet import HostResult, RolloutOptions, roll_out
+from patchkit.workflows.deploy.fleet import HostResult, RolloutOptions, connected, roll_out
 from patchkit.workspace import Workspace
 
 
 def rollback(
     workspace: Workspace, specs: Sequence[str], options: RolloutOptions, *, original: bool = False
 ) -> list[HostResult]:
-    """One deployment back or, with `original`, to what was installed."""
-
-    def go_back(connection: Connection, request: DeployRequest) -> DeployResult:
-        return connection.call(operations.rollback, original, request)
-
-    return roll_out(find_hosts(workspace, specs), go_back, options)
+    """Undo the latest push among the hosts or, with `original`, go back to what was installed."""
+    hosts = find_hosts(workspace, specs)
+    if original:
+        return roll_out(hosts, lambda to, ask: to.call(operations.prepare_original, ask), options)
+    with connected(hosts, options) as fleet:
+        standings = fleet.ask(lambda to: to.call(operations.standing))
+        push, due = to_undo(list(standings.values())), []
+        for group, has in standings.items():
+            if push is None or has.pushes[-1:] == [push] or has.just_undone is not None:
+                due.append(group)
+                continue
+            for host in group:
+                fleet.results[host] = HostResult(
+                    host.name, "unchanged", has.package, has.series, has.scratch, spared=True
+                )
+        return fleet.change(due, lambda to, ask: to.call(operations.prepare_rollback, push, ask))
 
 
 def undo_try(workspace: Workspace, spec: str, options: RolloutOptions) -> list[HostResult]:
-    def undo(connection: Connection, request: DeployRequest) -> DeployResult:
-        return connection.call(operations.undo_scratch, request)
-
-    return roll_out([find_host(workspace, spec)], undo, options)
+    host = find_host(workspace, spec)
+    return roll_out([host], lambda to, ask: to.call(operations.prepare_undo, ask), options)

@@ -6,13 +6,10 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
-
-_FEW = 8
-_AT_ONCE = 16
+from typing import NamedTuple
 
 
 class Rights(NamedTuple):
@@ -32,6 +29,9 @@ class Rights(NamedTuple):
         """The rights for a new file: its folder's, whatever this login's umask and user are."""
         folder = cls.of(next(parent for parent in path.parents if parent.is_dir()))
         return folder._replace(mode=folder.mode & 0o666)
+
+    def private(self) -> Rights:
+        return self._replace(mode=self.mode & ~0o077)
 
     def with_execute(self, executable: bool) -> Rights:
         plain = self.mode & ~0o111
@@ -127,13 +127,11 @@ def remove(path: Path) -> None:
 
 
 def remove_tree(folder: Path) -> None:
-    levels: dict[int, list[str]] = {}
     for parent, _, _ in os.walk(folder):
-        levels.setdefault(parent.count(os.sep), []).append(parent)
         if not os.access(parent, os.W_OK):  # A twin copies the modes of the package's folders.
             os.chmod(parent, 0o700)
-    for depth in sorted(levels, reverse=True):
-        _in_threads(shutil.rmtree, levels[depth])
+    if folder.is_dir():
+        shutil.rmtree(folder)
 
 
 def prune(folder: Path, root: Path) -> None:
@@ -148,7 +146,8 @@ def prune(folder: Path, root: Path) -> None:
 
 
 def sync_files(paths: Iterable[Path]) -> None:
-    _in_threads(_sync, list(paths))
+    for path in paths:
+        _sync(path)
 
 
 def sync_folder(folder: Path) -> None:
@@ -162,15 +161,3 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _in_threads(action: Callable[[Any], None], paths: Sequence[Path | str]) -> None:
-    """Run `action` on the paths in threads, since each fsync or rmdir waits for the disk."""
-    if len(paths) < _FEW:
-        for path in paths:
-            action(path)
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        list(pool.map(action, paths))

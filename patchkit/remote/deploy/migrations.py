@@ -1,0 +1,77 @@
+"""Convert what earlier releases stored on a host. No other module knows their formats.
+
+A file is converted as it is read, and is written in today's format by the next transaction. So a
+command that only looks leaves a host usable for a colleague who has not upgraded yet.
+
+| format | differs from the next |
+|---|---|
+| 1 | A deployment may lack steps, flags and the hash of its tree. |
+| 2 | Paths start inside SGLang. Nothing tells which hosts took one push. |
+"""
+
+from __future__ import annotations
+
+import calendar
+import time
+from typing import Any
+
+from patchkit.packages import SGLANG
+from patchkit.remote.deploy.marks import series_mark
+from patchkit.remote.deploy.pushes import push_by_content
+
+Document = dict[str, Any]
+# Nothing recorded where a step came from. These came with patchkit, so they are nobody's own work,
+# and whoever has their series may replace them.
+_BUNDLED = "ddtree"
+_BUNDLED_STEPS = """
+kernels tree-step own-sampling compat-arguments compat-hf-config compat-device
+compat-drafter-classes compat-names compat-recurrence compat-sampling-info compat-acceptor
+compat-requests compat-graph-mask compat-host-plan compat-draft-head compat-logprobs
+compat-runtime compat-verify-plan algorithm plugin-algorithms algorithm-choice flags
+dflash-arguments validation request-refusals command-line min-p seeds draft-window lora
+recurrent-decode lazy-checkpoints hidden-state-relay forward-pass-metrics v1-files
+v1-chosen-tokens inputs v1-worker v1-runner mask-policy tree-window latent-attention tree-planner
+tree-recurrence keep-state-on-verify pad-window-slots server-info v2-files v2-verify-tree
+v2-track-state v2-accept-path v2-grammar-chain v2-logprobs v2-graphs v2-logits-rows v2-node-states
+v2-state-budget v2-gathered-logits v2-draft-logits v2-pair-logits split-kv-files split-kv
+stateless-nodes v2-row-headroom drafter-rope drafter-layers drafter-window-slots drafter-causality
+drafter-two-sided-window drafter-mask-token drafter-embedding-scale streamed-top-logprobs
+"""
+_WHOLE = "all steps"
+
+
+def history(old: Document) -> Document:
+    deployments: list[Document] = []
+    for entry in old["deployments"]:
+        deployments.append(_deployment(entry, [earlier["tree"] for earlier in deployments]))
+    return {**old, "deployments": deployments}
+
+
+def journal(old: Document) -> Document:
+    """The history that it has staged stays as it is, and is converted once it is in place."""
+    undoes = "" if old.pop("is_rollback") else None
+    return {"flags": [], **old, "packages": [SGLANG.name], "undoes": undoes}
+
+
+def _deployment(old: Document, earlier_trees: list[str]) -> Document:
+    when, steps = old.pop("when"), old.get("steps")
+    if steps is None:
+        whole = {"series": ", ".join(old["series"]), "name": _WHOLE, "digest": old["tree"]}
+        steps = [{**whole, "paths": list(old["files"]), "by": old["by"], "when": when}]
+    return {
+        "tree_hash": None,
+        "flags": {},
+        "scratch": False,
+        **old,
+        "steps": [_step(step) for step in steps],
+        "live_tests": [],
+        "push": push_by_content(old["tree"], old["by"], earlier_trees),
+        "time": calendar.timegm(time.strptime(when, "%Y-%m-%dT%H:%M:%SZ")),
+        "files": {SGLANG.path(path): file for path, file in old["files"].items()},
+    }
+
+
+def _step(old: Document) -> Document:
+    is_bundled = old["series"] == _BUNDLED and old["name"] in (_WHOLE, *_BUNDLED_STEPS.split())
+    sources = [series_mark(_BUNDLED)] if is_bundled else []
+    return {**old, "paths": [SGLANG.path(path) for path in old["paths"]], "sources": sources}

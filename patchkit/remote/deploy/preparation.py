@@ -1,0 +1,136 @@
+"""Plan the way from a host's history to another, check it, and open the transaction."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+from patchkit.errors import PatchkitError
+from patchkit.remote.deploy import (
+    deployment_status,
+    guards,
+    ownership,
+    phases,
+    plan,
+    preflight,
+    service_plan,
+)
+from patchkit.remote.deploy.base_check import Release
+from patchkit.remote.deploy.messages import DeployRequest, DeployResult, ServiceResult
+from patchkit.remote.deploy.package_state import PackageState
+from patchkit.remote.deploy.plan import Contents
+from patchkit.remote.deploy.service_plan import ServicePlan
+from patchkit.remote.deploy.store import History
+from patchkit.remote.deploy.transaction import DeploymentPlan, Transaction
+from patchkit.remote.redact import redact_flags
+from patchkit.remote.service import servers, systemd
+from patchkit.remote.session import Session
+from patchkit.remote.site.site import short
+
+
+def prepare(
+    session: Session,
+    state: PackageState,
+    history: History,
+    request: DeployRequest,
+    release: Release | None = None,
+    sent: Mapping[str, bytes] | None = None,
+) -> DeployResult:
+    """Prepare to make `history` the host's, with the files and flags of its last deployment.
+
+    Without a `release`, it is a rollback.
+    """
+    incoming, contents = history.last, Contents(state, sent or {})
+    changes = plan.changes_to(state, incoming["files"] if incoming else {}, contents)
+    if not request.force:
+        plan.refuse_drift(session, changes, contents)
+    lost = ownership.losses(state, incoming, contents, request.by)
+    if not request.force:
+        ownership.refuse_others(lost, request.by, release and release["held"], request.protect)
+    flags = incoming["flags"] if incoming else {}
+    services = service_plan.plan_services(state, flags, request, files_change=bool(changes))
+    tests = source["live_tests"] if (source := release or incoming) else []
+    planned = DeploymentPlan(state, contents, changes, history, services, tests, not release)
+    result = DeployResult(
+        outcome="done" if session.just_undone is not None and not release else "unchanged",
+        package=str(state.install.package),
+        series=incoming["series"] if incoming else [],
+        scratch=bool(incoming and incoming["scratch"]),
+        files={short(change.path): change.action for change in changes},
+        taken_off=[loss.step for loss in lost if loss.step],
+        switch=None,
+        kept=None,
+        old_servers=deployment_status.old_servers(state.install, all_of_them=bool(changes)),
+        seconds={},
+        services={
+            each.service.key: _check_service(session, planned, each, request)
+            for each in services
+            if each.is_named
+        },
+    )
+    if not (planned.switches or planned.to_restart):
+        if request.services and request.restart is None and not request.dry_run:
+            state.store.clear_unchecked()  # Every service has now been seen to be up.
+        if release:
+            guards.remember(state, session.name, request)
+        return result
+    flag_changes, result["seconds"] = preflight.check_tree(session, planned, request)
+    ownership.warn_of(session, lost, request.by, is_rollback=not release)
+    _warn_of_other_services(session, services)
+    result["outcome"] = "planned" if request.dry_run else "prepared"
+    if not request.dry_run:
+        transaction = Transaction(session, planned, request, result)
+        if release and not planned.switches and _has_never_run(planned):
+            transaction.way_back = lambda: _roll_back(session, state, request)
+        transaction.stage(flag_changes)
+    return result
+
+
+def _has_never_run(planned: DeploymentPlan) -> bool:
+    """Whether the servers still run what was there before this deployment, as after --no-restart.
+
+    Only then may a failed restart take it off. One that has served is good, and the cause of the
+    failure lies elsewhere.
+    """
+    current, running = planned.state.current, servers.running_from(planned.state.install)
+    own = [server for each in planned.to_restart for server in each.running]
+    return bool(current and own and all(s.started < current["time"] for s in (*running, *own)))
+
+
+def _roll_back(session: Session, state: PackageState, request: DeployRequest) -> str:
+    try:
+        prepare(session, state, state.one_back(), request._replace(restart=True))
+        phases.carry_out(lambda phase: phase(session))
+    except PatchkitError as failure:
+        return f"Rolling back failed too: {failure.message}"
+    return "Rolled back."
+
+
+def _warn_of_other_services(session: Session, services: Sequence[ServicePlan]) -> None:
+    def listed(flags: Sequence[str]) -> str:
+        return shlex.join(redact_flags(flags)) or "its own"
+
+    for each in services:
+        if not each.is_named and each.old_flags != each.new_flags:
+            session.warn(
+                f"this also changes the flags of {each.service.key}, which is not restarted: from "
+                f"{listed(each.old_flags)} to {listed(each.new_flags)}"
+            )
+
+
+def _check_service(
+    session: Session, planned: DeploymentPlan, each: ServicePlan, request: DeployRequest
+) -> ServiceResult:
+    service = each.service
+    preflight.check_service(session, planned, each)
+    insist = not (request.force or planned.is_rollback)
+    asks = each.restarts or request.dry_run
+    return ServiceResult(
+        restart=each.restarts,
+        healthy=None,
+        stopped=bool(service.unit and not each.running and systemd.show(service.unit).is_down),
+        health=preflight.try_health(session, each, insist=insist) if asks else None,
+        flags=redact_flags(each.new_flags),
+        flags_before=redact_flags(each.old_flags),
+        live=[],
+    )

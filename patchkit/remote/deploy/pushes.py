@@ -1,0 +1,47 @@
+"""Tell which push is the latest among several hosts, so that a rollback undoes only that one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+
+class Standing(NamedTuple):
+    """What a host has. `pushes` are those in its history, the latest last.
+
+    `age` is that of the latest in seconds, by the host's own clock: hosts' clocks need not agree.
+    `just_undone` is a push whose interrupted rollback this command has completed.
+    """
+
+    pushes: list[str]
+    age: float
+    just_undone: str | None
+    package: str
+    series: list[str]
+    scratch: bool
+
+
+def push_by_content(tree: str, by: str, earlier_trees: Sequence[str]) -> str:
+    """A name for a push that its sender did not name, which hosts that took it will agree on.
+
+    A change of flags alone repeats the tree, so the repeats are counted.
+    """
+    repeats = len(list(takewhile(tree.__eq__, reversed(earlier_trees))))
+    return f"{tree} {by} {repeats}"
+
+
+def to_undo(hosts: Sequence[Standing]) -> str | None:
+    """The latest push that one of the hosts still has."""
+    for host in hosts:
+        if (
+            host.just_undone is not None
+        ):  # Whoever repeats a command does not mean to go back twice.
+            return host.just_undone
+    deployed = [host for host in hosts if host.pushes]
+
+    def is_superseded(push: str) -> bool:
+        return any(push in host.pushes and push != host.pushes[-1] for host in deployed)
+
+    latest = min(deployed, key=lambda h: (is_superseded(h.pushes[-1]), h.age), default=None)
+    return latest.pushes[-1] if latest else None
