@@ -2,11 +2,14 @@
 
 from patchkit.codemods import Tree
 
-TRACK = "prepare_mamba_track_for_verify"
+TRACK = """
+if not batch.forward_mode.is_idle():
+    from sglang.srt.speculative import spec_utils
+
+    spec_utils.prepare_mamba_track_for_verify(batch)
+"""
 
 
 def apply(tree: Tree) -> None:
-    forward = tree.find_function("DFlashWorkerV2.forward_batch_generation")
-    batch = forward.node.args.args[1].arg  # 0.5.14 has another name for it.
-    forward.insert_before("verify_input = DFlashVerifyInput(...)", f"{TRACK}({batch})")
-    forward.import_from("sglang.srt.speculative.spec_utils", TRACK)
+    prepare = tree.find_function("DFlashVerifyInput.prepare_for_verify")
+    prepare.insert_before("verify_forward_batch = ForwardBatch.init_new(...)", TRACK)
