@@ -1,10 +1,12 @@
-"""A package's files, wherever they are kept.
+"""The files of installed packages, wherever they are kept.
 
-Paths are POSIX strings relative to the package, such as `srt/server_args.py`.
+Paths are POSIX strings that start at site-packages, such as `sglang/srt/server_args.py`. People
+leave SGLang's own folder out, in a series and on the command line, and `shown` does the same.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import stat
@@ -15,11 +17,11 @@ from pathlib import Path
 from typing import Protocol
 
 from patchkit.errors import BadInput, DoesNotFit
+from patchkit.packages import SGLANG, Package
 from patchkit.remote.limits import MAX_FILE_BYTES as MAX_FILE_BYTES
 from patchkit.remote.limits import check_size as check_size
 from patchkit.remote.site.walk import files_in, is_source
 
-PACKAGE = "sglang"
 # The name of a file while it is being written. If the process is killed, the tilde makes what is
 # left count as an editor's backup.
 PARTIAL = ".patchkit-*~"
@@ -122,6 +124,60 @@ class Overlay:
                 self.changes[path] = file
 
 
+class Inside:
+    """One package of `site`, by paths inside it."""
+
+    def __init__(self, site: Files, package: Package) -> None:
+        self._site, self._package = site, package
+
+    @functools.cached_property
+    def _paths(self) -> Collection[str]:
+        return dict.fromkeys(filter(None, map(self._package.inside, self._site.paths()))).keys()
+
+    def paths(self) -> Collection[str]:
+        return self._paths
+
+    def get(self, path: str) -> File | None:
+        return self._site.get(self._package.path(path))
+
+
+class Installed:
+    """The reverse: a package's `files`, at their paths from site-packages."""
+
+    def __init__(self, files: Files, package: Package) -> None:
+        self._files, self._package = files, package
+        self._paths = dict.fromkeys(map(package.path, files.paths()))
+
+    def paths(self) -> Collection[str]:
+        return self._paths.keys()
+
+    def get(self, path: str) -> File | None:
+        return self._files.get(self._package.inside(path) or "") if path in self._paths else None
+
+
+def inside(site: Files, package: Package = SGLANG) -> Overlay:
+    """`Inside`, with the changes of `site` as its own. Writing to it leaves `site` alone."""
+    changes: Changes = {}
+    while isinstance(site, Overlay):
+        changes, site = site.changes | changes, site.base
+    own = {name: file for path, file in changes.items() if (name := package.inside(path))}
+    return Overlay(_same_view(site, package), own)
+
+
+# Codemods keep what they have read of a base, so every step must get the same view of it.
+_same_view = functools.lru_cache(2)(Inside)
+
+
+def installed(changes: Changes, package: Package = SGLANG) -> Changes:
+    """Changes by paths inside `package`, as changes by paths from site-packages."""
+    return {package.path(path): file for path, file in changes.items()}
+
+
+def shown(path: str) -> str:
+    """A path as people write it, and as results name it: `srt/server_args.py`."""
+    return SGLANG.inside(path) or path
+
+
 def belongs_in_package(path: str) -> bool:
     """False for bytecode and for git's own files, which no snapshot holds."""
     return all(map(is_source, path.split("/")))
@@ -149,12 +205,14 @@ def check_folders(changes: Changes, tree: Files) -> None:
         folder = path
         while folder := folder.rpartition("/")[0]:
             if folder in paths:
-                raise DoesNotFit(f"{path} needs a folder where the file {folder} exists")
+                raise DoesNotFit(
+                    f"{shown(path)} needs a folder where the file {shown(folder)} exists"
+                )
 
 
 def package_path(spelled: str) -> str:
     """The path inside the package, given one as a shell, a traceback or upstream spells it."""
-    return re.sub(rf"^((.*/)?{PACKAGE}|\.)(/|$)", "", spelled).rstrip("/")
+    return re.sub(rf"^((.*/)?{SGLANG.name}|\.)(/|$)", "", spelled).rstrip("/")
 
 
 def write_atomically(path: Path, data: bytes, *, executable: bool = False) -> None:

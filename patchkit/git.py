@@ -4,40 +4,143 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any, Self
 
 from patchkit.errors import PatchkitError
+from patchkit.files import File
+
+if shutil.which("git") is None:  # GitPython would say so with a traceback.
+    raise PatchkitError("git is not installed", "install it: patchkit keeps the snapshot in git.")
+
+import git
+
+COMMITTER = "patchkit"
+# With a fixed author and time, a commit's id depends on its content alone.
+AUTHOR = b"%s <> 946684800 +0000" % COMMITTER.encode()
+# Format 0 means SHA-1 and refs in files, whatever the defaults of the git that is installed.
+_CONFIG = """\
+[core]
+\trepositoryformatversion = 0
+\tbare = false
+\tfilemode = true
+\tautocrlf = false
+\thooksPath = /dev/null
+\texcludesFile = /dev/null
+\tattributesFile = /dev/null
+\tfsmonitor = false
+[pack]
+\tcompression = 0
+[checkout]
+\tworkers = 0
+[gc]
+\tauto = 0
+"""
+# This file outranks every .gitattributes that a package ships.
+_ATTRIBUTES = "* -text -eol -filter -ident -working-tree-encoding\n*.py diff=python\n"
 
 
-def sealed_environment() -> dict[str, str]:
-    """An environment for git without HOME, so that it finds none of the user's configuration."""
-    return {
-        "PATH": os.environ.get("PATH", os.defpath),
-        "LC_ALL": "C",
-        "GIT_CONFIG_NOSYSTEM": "1",
-        "GIT_ATTR_NOSYSTEM": "1",
-        "GIT_LITERAL_PATHSPECS": "1",
-    }
+class Git(git.Git):
+    advice = "check the free space there, or set TMPDIR to another folder."
 
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.root, self.folder = root, root / ".git"
 
-def run_git(folder: Path, *arguments: str, stdin: bytes = b"", ok: tuple[int, ...] = (0,)) -> bytes:
-    """Run git in a scratch `folder`, which is also its repository if it needs one."""
-    environment = sealed_environment() | {"GIT_DIR": str(folder)}
-    try:
-        done = subprocess.run(
-            ["git", *arguments], cwd=folder, env=environment, input=stdin, capture_output=True
+    @classmethod
+    def create(cls, root: Path) -> Self:
+        """Write an empty repository directly: what `git init` makes depends on its version."""
+        repository = cls(root)
+        for name in ("objects/pack", "refs/heads", "refs/tags", "info"):
+            (repository.folder / name).mkdir(parents=True)
+        (repository.folder / "HEAD").write_text("ref: refs/heads/main\n")
+        (repository.folder / "config").write_text(_CONFIG)
+        (repository.folder / "info" / "attributes").write_text(_ATTRIBUTES)
+        return repository
+
+    def execute(self, command: Any, *args: Any, **kwargs: Any) -> Any:
+        # GitPython can add to the environment but not empty it. Without HOME, git finds no config.
+        variables = [
+            f"PATH={os.environ.get('PATH', os.defpath)}",
+            *("LC_ALL=C", "GIT_CONFIG_NOSYSTEM=1", "GIT_ATTR_NOSYSTEM=1"),
+            *("GIT_LITERAL_PATHSPECS=1", f"GIT_DIR={self.folder}", f"GIT_WORK_TREE={self.root}"),
+        ]
+        return super().execute(["env", "-i", *variables, *command], *args, **kwargs)
+
+    def run(self, *arguments: str, ok: Iterable[int] = (0,)) -> bytes:
+        status, output, errors = self.execute(
+            ["git", *arguments],
+            with_extended_output=True,
+            with_exceptions=False,
+            stdout_as_string=False,
+            strip_newline_in_stdout=False,
         )
-    except FileNotFoundError:
-        raise PatchkitError("git is not installed", "install it: patchkit needs it.") from None
-    if done.returncode not in ok:
-        raise PatchkitError(
-            f"git failed in {folder}: {done.stderr.decode(errors='replace').strip()}",
-            "check the free space there, or set TMPDIR to another folder.",
-        )
-    return done.stdout
+        if status not in ok:
+            raise self._failure(arguments[0], errors)
+        return output
+
+    def line(self, *arguments: str) -> str:
+        """A command's output as text, without its last newline."""
+        return self.run(*arguments).decode(errors="replace").rstrip("\n")
+
+    def names(self, command: str, *arguments: str) -> list[str]:
+        """Run a git command with -z, and return the names that it prints."""
+        return os.fsdecode(self.run(command, "-z", *arguments)).split("\0")[:-1]
+
+    def blob(self, name: str) -> bytes:
+        try:
+            return self.get_object_data(name)[3]
+        except ValueError as error:
+            raise self._failure("cat-file", str(error)) from error
+
+    @contextmanager
+    def feeding(self, *arguments: str) -> Iterator[IO[bytes]]:
+        """Yield the standard input of a command, and wait for it on the way out."""
+        handle = self.execute(["git", *arguments], istream=subprocess.PIPE, as_process=True)
+        process = handle.proc
+        try:
+            with suppress(BrokenPipeError):  # git has ended, and says why below.
+                yield process.stdin
+            errors = process.communicate()[1]
+        except BaseException:
+            process.kill()
+            process.communicate()
+            raise
+        if process.returncode:
+            raise self._failure(arguments[0], errors.decode(errors="replace"))
+
+    def _failure(self, command: str, errors: str) -> PatchkitError:
+        return PatchkitError(f"git {command} failed in {self.root}: {errors.strip()}", self.advice)
 
 
-def fast_import_path(path: str) -> bytes:
-    """Quote a path for `git fast-import`."""
-    return b'"%s"' % re.sub(rb'["\\\n]', lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
+@contextmanager
+def scratch_repository(**files: bytes) -> Iterator[Git]:
+    """An empty repository that lasts as long as the block, with these files beside it."""
+    with tempfile.TemporaryDirectory(prefix="patchkit-") as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        yield Git.create(Path(folder))
+
+
+def write_commit(
+    out: IO[bytes], branch: bytes, message: str, files: Iterable[tuple[str, File | None]]
+) -> None:
+    """Give `git fast-import` a commit of these contents, by path."""
+    out.write(b"commit %s\ncommitter %s\n" % (branch, AUTHOR))
+    write_data(out, message.encode(errors="replace"))
+    for path, file in files:
+        quoted = re.sub(rb'["\\\n]', lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
+        if file is None:
+            out.write(b'D "%s"\n' % quoted)
+        else:
+            out.write(b'M %s inline "%s"\n' % (b"755" if file.executable else b"644", quoted))
+            write_data(out, file.data)
+
+
+def write_data(out: IO[bytes], data: bytes) -> None:
+    out.writelines((b"data %d\n" % len(data), data, b"\n"))

@@ -1,4 +1,4 @@
-"""SGLang's wheels: fetch them with pip, keep them, and read them."""
+"""A package's wheels: fetch them with pip, keep them, and read them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from packaging.version import InvalidVersion, Version
 
 from patchkit import progress
 from patchkit.errors import BadInput, PatchkitError, Unreachable
-from patchkit.files import PACKAGE, File, Files, belongs_in_package, check_path, check_size
+from patchkit.files import File, Files, Inside, belongs_in_package, check_path, check_size
+from patchkit.packages import SGLANG, Package
 from patchkit.remote.environ import cache_dir
 from patchkit.remote.site import record
 from patchkit.remote.site.manifest import sha256
@@ -29,7 +30,7 @@ _FALLBACK_PYTHON = "3.12"  # Every release has a wheel for it.
 class Wheel:
     """The package inside a wheel, read as it is asked for."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, package: Package = SGLANG) -> None:
         self.path = path
         try:
             self._zip = zipfile.ZipFile(path)
@@ -40,18 +41,18 @@ class Wheel:
             limit = f"{MAX_UNPACKED_BYTES >> 30} GiB"
             raise BadInput(f"{path} unpacks to over the limit of {limit}", "check the file.")
         self._entries = {
-            name.removeprefix(f"{PACKAGE}/"): entry
+            name: entry
             for name, entry in entries.items()
-            if name.startswith(f"{PACKAGE}/") and belongs_in_package(name)
+            if package.inside(name) and belongs_in_package(name)
         }
         self.metadata = {
             name.partition("/")[2]: self._read(entry)
             for name, entry in entries.items()
-            if re.match(rf"{PACKAGE}-[^/]+\.dist-info/", name)
+            if re.match(r"[^/]+\.dist-info/", name)
         }
         version = version_in(self.metadata)
-        if version is None or "__init__.py" not in self._entries:
-            raise BadInput(f"{path} is not a wheel of {PACKAGE}", "name SGLang's own wheel.")
+        if version is None or package.path("__init__.py") not in self._entries:
+            raise BadInput(f"{path} is not a wheel of {package.name}", "name its own wheel.")
         for name in (*self._entries, *self.metadata):
             check_path(name)
         self.version = version
@@ -83,7 +84,7 @@ def version_in(metadata: dict[str, bytes]) -> str | None:
 
 def differing_from_record(files: Files, metadata: dict[str, bytes]) -> list[str]:
     """The Python files that the dist-info's RECORD lacks or knows with other content."""
-    recorded = record.hashes(metadata.get("RECORD", b""))
+    recorded, files = record.hashes(metadata.get("RECORD", b"")), Inside(files, SGLANG)
     return [
         path
         for path in (files.paths() if recorded else ())
@@ -93,7 +94,7 @@ def differing_from_record(files: Files, metadata: dict[str, bytes]) -> list[str]
     ]
 
 
-def fetch(version: str, python: str | None = None) -> Path:
+def fetch(version: str, python: str | None = None, package: Package = SGLANG) -> Path:
     """The Linux wheel of a release, for `python` (such as "3.12") or else for this Python."""
     try:
         version = str(Version(version))
@@ -102,32 +103,33 @@ def fetch(version: str, python: str | None = None) -> Path:
     ours = f"{sys.version_info.major}.{sys.version_info.minor}"
     for choice in [python] if python else dict.fromkeys([ours, _FALLBACK_PYTHON]):
         folder = cache_dir() / "wheels" / version / choice
-        if found := next(folder.glob("*.whl"), None) or _download(version, choice, folder):
+        kept = next(folder.glob(f"{re.sub('[-.]', '_', package.distribution)}-*.whl"), None)
+        if found := kept or _download(package, version, choice, folder):
             return found
     raise BadInput(
-        f"the package index has no wheel of {PACKAGE} {version}",
-        f"the newest releases are {', '.join(releases()[-5:])}.",
+        f"the package index has no wheel of {package.distribution} {version}",
+        f"the newest releases are {', '.join(releases(package)[-5:])}.",
     )
 
 
-def releases() -> list[str]:
+def releases(package: Package = SGLANG) -> list[str]:
     """The releases on the package index, oldest first."""
-    result = _pip("index", "versions", *_target(_FALLBACK_PYTHON), PACKAGE)
+    result = _pip("index", "versions", *_target(_FALLBACK_PYTHON), package.distribution)
     if not (listed := re.search(r"^Available versions: (.+)$", result.stdout, re.MULTILINE)):
-        raise _no_index(result)
+        raise _no_index(package, result)
     return sorted(listed[1].split(", "), key=Version)
 
 
-def _download(version: str, python: str, folder: Path) -> Path | None:
+def _download(package: Package, version: str, python: str, folder: Path) -> Path | None:
     cache_dir().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
-        with progress.task(f"downloading {PACKAGE} {version}"):
-            wanted = f"{PACKAGE}=={version}"
+        with progress.task(f"downloading {package.distribution} {version}"):
+            wanted = f"{package.distribution}=={version}"
             result = _pip("download", "--no-deps", "--dest", scratch, *_target(python), wanted)
         if result.returncode:
             if re.search(r"from versions: \d", result.stderr):
                 return None
-            raise _no_index(result)
+            raise _no_index(package, result)
         (wheel,) = Path(scratch).glob("*.whl")
         folder.mkdir(parents=True, exist_ok=True)
         return wheel.replace(folder / wheel.name)
@@ -146,9 +148,9 @@ def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
-def _no_index(result: subprocess.CompletedProcess[str]) -> PatchkitError:
+def _no_index(package: Package, result: subprocess.CompletedProcess[str]) -> PatchkitError:
     said = "".join(f"\n  {line}" for line in result.stderr.splitlines()[-3:])
     return Unreachable(
-        f"pip could not reach {PACKAGE} on the package index:{said}",
+        f"pip could not reach {package.distribution} on the package index:{said}",
         "check the network and `pip config list`, or name a wheel file.",
     )

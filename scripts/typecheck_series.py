@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from patchkit import series, wheels
-from patchkit.files import Files
+from patchkit.files import Files, Overlay, inside
 from patchkit.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
@@ -33,9 +33,10 @@ ALSO_READ = (
 )
 
 
-def patched(release: str) -> Files:
+def patched(release: str) -> Overlay:
+    """By paths inside the package."""
     stack = series.resolve(Workspace(ROOT), ["ddtree"])
-    return series.plan(wheels.Wheel(wheels.fetch(release)), stack, version=release).tree
+    return inside(series.plan(wheels.Wheel(wheels.fetch(release)), stack, version=release).tree)
 
 
 def sources_to_check(tree: Files) -> dict[str, bytes]:

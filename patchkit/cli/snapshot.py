@@ -133,20 +133,18 @@ def _show_applied(applied: Applied) -> None:
 @click.command(epilog=example("patchkit status", "patchkit status ct129 ct200"))
 @click.argument("hosts", nargs=-1, shell_complete=complete_hosts)
 @click.option(
-    "--check", is_flag=True, help="Fail unless the tree is the one that the lock records, for CI."
+    "--check",
+    is_flag=True,
+    help="Fail unless the tree is the one that the lock records, or HOSTS run it. For CI.",
 )
 @json_option
 @pass_workspace
 def status(workspace: Workspace, hosts: tuple[str, ...], check: bool, as_json: bool) -> None:
     """Show what is pulled, applied and verified, or what HOSTS run."""
-    if hosts and check:
-        raise BadInput(
-            "--check is about this workspace, not about a host", "leave out one of them."
-        )
     if hosts:
         from patchkit.cli.deploy import show_host_status
 
-        show_host_status(workspace, hosts, as_json)
+        show_host_status(workspace, hosts, as_json, check)
     else:
         from patchkit.workflows.status import status
 

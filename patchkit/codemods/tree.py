@@ -11,7 +11,6 @@ from patchkit.codemods.index import Symbol, find_symbols, nearest_symbols, searc
 from patchkit.codemods.scopes import Class, Function, Module, Scope
 from patchkit.codemods.source import DefinitionNode, FunctionNode, parse
 from patchkit.errors import DoesNotFit
-from patchkit.file_cache import FileCache
 from patchkit.files import Files, Overlay
 from patchkit.remote.text import decode
 
@@ -26,9 +25,8 @@ class Tree:
     glob.
     """
 
-    def __init__(self, files: Files, file_cache: FileCache | None = None) -> None:
+    def __init__(self, files: Files) -> None:
         self.files = files if isinstance(files, Overlay) else Overlay(files)
-        self.file_cache = file_cache or FileCache()
 
     def find_class(
         self, symbol: str, *, containing: str | None = None, file: str | None = None

@@ -7,55 +7,38 @@ from collections import defaultdict
 from dataclasses import replace
 
 from patchkit.diffs import binary, limits
-from patchkit.diffs.decoding import decode
-from patchkit.diffs.locating import locate
 from patchkit.diffs.model import AlreadyApplied, Hunk, Part, bytes_of, has_id, lines_of
 from patchkit.diffs.placing import place
-from patchkit.diffs.symlinks import Symlinks
+from patchkit.diffs.reading import read_diff
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
-from patchkit.files import Changes, File, Files, Overlay, check_folders
+from patchkit.files import Changes, File, Files, Overlay, check_folders, shown
 
-# The whole of a variant's diff, for a release in which its step has nothing to do.
-NO_CHANGE = b"# Nothing to change in this release."
 _EMPTY = File(b"")
 
 
 def apply_diff(data: bytes, tree: Overlay) -> None:
-    """Apply a step's diff. On any error `tree` is as it was."""
-    if data.strip() == NO_CHANGE:
-        raise AlreadyApplied("there is nothing to change")
-    commits = enumerate(decode(data))
-    parts, outside = locate([replace(p, commit=n) for n, c in commits for p in c.parts], tree)
-    if outside or not parts:
-        raise BadInput(
-            f"{outside[0]} is outside the package" if outside else "the diff holds no change",
-            "`patchkit import` stores only the parts of a patch that are inside the package.",
-        )
-    tree.update(apply_parts(parts, tree))
+    """Apply a stored diff. On any error `tree` is as it was."""
+    tree.update(all_or_none(*apply_parts(read_diff(data), tree), tree))
 
 
-def apply_parts(parts: list[Part], tree: Files, symlinks: Symlinks | None = None) -> Changes:
-    """Compute what `parts` change in `tree`.
-
-    Their names must come from `locate`. `symlinks` holds the links that earlier patches added.
-    """
-    symlinks, links = symlinks or Symlinks(), [part for part in parts if part.is_symlink]
-    run = _Run(parts, tree)
-    for part in links:  # First, since a file may take a link's place.
-        run.changes |= symlinks.remove(part, tree)
-    there: list[str] = []
-    size = 0
-    for part in (part for part in parts if not part.is_symlink):
+def apply_parts(parts: list[Part], tree: Files) -> tuple[Changes, list[str]]:
+    """What `parts` write to `tree`, and a line for each part that is there already."""
+    run, there, size = _Run(parts, tree), list[str](), 0
+    for part in parts:
         try:
             size += run.apply(part)
         except AlreadyApplied as error:
-            there.append(f"{part.name}: {error.message}")
+            there.append(f"{shown(part.name)}: {error.message}")
         except PatchkitError as error:
             doubt = f"\n  {part.doubt}" if part.doubt and part.doubt not in error.message else ""
-            raise type(error)(f"{part.name}: {error.message}{doubt}", error.hint) from None
+            raise type(error)(f"{shown(part.name)}: {error.message}{doubt}", error.hint) from None
         limits.check_result(size)
-    run.changes |= symlinks.copies(links, Overlay(tree, run.changes))
-    changes = {path: file for path, file in run.changes.items() if file != tree.get(path)}
+    return run.changes, there
+
+
+def all_or_none(written: Changes, there: list[str], tree: Files) -> Changes:
+    """What a patch changes in `tree`. Refuses one that is there already, in whole or in part."""
+    changes = {path: file for path, file in written.items() if file != tree.get(path)}
     if not changes:
         raise AlreadyApplied(
             there[0] if there else "the patch changes nothing: it is there already"
@@ -149,9 +132,11 @@ class _Run:
                 raise AlreadyApplied("the file has been renamed already")
             _patched(part, target.data)  # Raises AlreadyApplied if the edit is there too.
         name = (part.old or "").rpartition("/")[2]
-        same = sorted(path for path in self.tree.paths() if path.rpartition("/")[2] == name)
+        same = sorted(shown(path) for path in self.tree.paths() if path.rpartition("/")[2] == name)
         nearest = f"; nearest: {', '.join(same[:3])}" if same else ""
-        raise DoesNotFit(f"{part.old if part.move else 'the file'} does not exist{nearest}")
+        raise DoesNotFit(
+            f"{shown(part.old or '') if part.move else 'the file'} does not exist{nearest}"
+        )
 
 
 def _check_deletion(part: Part, file: File) -> None:

@@ -73,16 +73,6 @@ class Part:
         return self.new or self.old or "(no name)"
 
 
-@dataclass(frozen=True)
-class Patch:
-    """A commit, or a whole file that is not divided into commits."""
-
-    parts: list[Part]
-    subject: str = ""
-    body: str = ""
-    notes: tuple[str, ...] = ()
-
-
 def lines_of(data: bytes) -> list[str]:
     """Split at "\\n" alone, as diff does: `splitlines` also splits at a lone CR."""
     return [line.decode(errors="surrogateescape") for line in io.BytesIO(data)]

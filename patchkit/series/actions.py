@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+from codecs import BOM_UTF8
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
+from patchkit import migrations
 from patchkit.codemods import Tree
 from patchkit.codemods.index import find_symbols, search
 from patchkit.codemods.source import parse
-from patchkit.diffs import AlreadyApplied, apply_diff
+from patchkit.diffs import AlreadyApplied
 from patchkit.errors import BadInput, DoesNotFit
-from patchkit.files import Changes, Files, Overlay, check_folders, read_file
+from patchkit.files import Changes, Files, Overlay, check_folders, inside, installed, read_file
 from patchkit.series.code import load_module, locating_errors
 from patchkit.series.model import Action, Condition, Series
+
+# The whole of a variant's diff, for a release in which its step has nothing to do.
+NO_CHANGE = b"# Nothing to change in this release."
 
 
 def changes_of(series: Series, action: Action, tree: Files) -> Changes:
     """What `action` changes in `tree`: nothing if the tree already has exactly that."""
-    scratch = Overlay(tree)
+    if action.diff:
+        return _changes_of_diff(series, read_file(action.diff).data, tree)
+    scratch = Overlay(inside(tree))  # A series names files by their paths inside the package.
     if action.codemod:
         codemod = getattr(load_module(series, action.codemod), "apply", None)
         if not callable(codemod):
@@ -25,14 +33,17 @@ def changes_of(series: Series, action: Action, tree: Files) -> Changes:
             codemod(Tree(scratch))
         if not scratch.changes:
             raise DoesNotFit(f"{action.codemod.name} changed nothing")
-    elif action.diff:
-        try:
-            apply_diff(read_file(action.diff).data, scratch)
-        except AlreadyApplied:
-            return {}
     else:
         _add_files(action, scratch)
-    check_folders(scratch.changes, tree)
+    check_folders(changes := installed(scratch.changes), tree)
+    return changes
+
+
+def _changes_of_diff(series: Series, diff: bytes, tree: Files) -> Changes:
+    scratch = Overlay(tree)
+    if diff.removeprefix(BOM_UTF8).strip() != NO_CHANGE:
+        with suppress(AlreadyApplied):
+            migrations.diff_reader(series.format)(diff, scratch)
     return scratch.changes
 
 
@@ -51,6 +62,7 @@ def allows(tree: Files, when: Condition | None, unless: Condition | None) -> boo
 
 
 def _holds(condition: Condition, tree: Files) -> bool:
+    tree = inside(tree)
     text, glob = condition.text or "", condition.file
     if condition.symbol:
         return any(

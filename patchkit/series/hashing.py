@@ -13,7 +13,7 @@ from patchkit.files import MAX_FILE_BYTES, FolderFiles
 from patchkit.series.model import MANIFEST, Series, Step
 
 _TOOLKIT = Path(__file__).resolve().parent.parent
-_ENGINE = ("codemods/*.py", "diffs/*.py", "series/*.py", "files.py")
+_ENGINE = ("codemods/*.py", "diffs/*.py", "patch_import/*.py", "series/*.py", "files.py")
 # What editors and tools leave. Other hidden files, such as `.env`, may be a test's input.
 _LITTER = re.compile(r"~$|\.sw[a-p]$|/\.(#|git|DS_Store$|(idea|vscode|\w+_(cache|checkpoints))/)")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
-from patchkit.files import Changes, Files, Overlay
+from patchkit.files import Changes, Files, Overlay, shown
 from patchkit.series.actions import allows, changes_of
 from patchkit.series.hashing import fingerprint
 from patchkit.series.model import Series, Step
@@ -112,7 +112,9 @@ def _with_clash(result: StepResult, earlier: list[StepResult], base: Files) -> S
     if result.error is None and run_step(result.series, result.step, base) == result:
         return result
     for place, rival in reversed(list(enumerate(earlier))):
-        named = result.error is None or any(path in result.error.message for path in rival.changes)
+        named = result.error is None or any(
+            shown(path) in result.error.message for path in rival.changes
+        )
         if not (rival.changes and named):
             continue
         without = Overlay(base)

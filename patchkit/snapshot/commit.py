@@ -10,15 +10,15 @@ from contextlib import suppress
 from functools import cached_property
 
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, Changes, File, FolderFiles
+from patchkit.files import Changes, File, FolderFiles, shown
 from patchkit.remote.site.manifest import is_compiled
-from patchkit.snapshot.sealed import SealedGit
+from patchkit.snapshot.repository import Repository
 
 
 class CommitFiles:
-    def __init__(self, git: SealedGit, commit: str) -> None:
+    def __init__(self, git: Repository, commit: str) -> None:
         self._git, self.commit = git, commit
-        self._working = FolderFiles(git.folder.parent / PACKAGE)
+        self._working = FolderFiles(git.root)
 
     @cached_property
     def tree_id(self) -> str:
@@ -27,10 +27,7 @@ class CommitFiles:
     @cached_property
     def entries(self) -> dict[str, str]:
         """Each file's mode and blob id, as git lists them: `100644 blob ID`."""
-        lines = (
-            line.partition(f"\t{PACKAGE}/")
-            for line in self._git.names("ls-tree", "-r", self.commit)
-        )
+        lines = (line.partition("\t") for line in self._git.names("ls-tree", "-r", self.commit))
         return {path: entry for entry, _, path in lines}
 
     def paths(self) -> Collection[str]:
@@ -70,8 +67,8 @@ class CommitFiles:
 
 
 def _hash(entries: dict[str, str], changed: Iterable[str]) -> str:
-    paths = sorted([*filter(is_compiled, changed), *itertools.filterfalse(is_compiled, entries)])
-    text = "".join(f"{path}\0{entries.get(path, '')}\n" for path in paths)
+    paths = [*filter(is_compiled, changed), *itertools.filterfalse(is_compiled, entries)]
+    text = "".join(f"{shown(path)}\0{entries.get(path, '')}\n" for path in sorted(paths))
     return "sha256:" + hashlib.sha256(os.fsencode(text)).hexdigest()
 
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from patchkit import progress
 from patchkit.errors import PatchkitError
-from patchkit.snapshot.history import COMMITTER
-from patchkit.snapshot.sealed import SealedGit
+from patchkit.git import COMMITTER
+from patchkit.snapshot.repository import Repository
 
 _MAIN = "refs/heads/main"
 
 
-def keep_staged(git: SealedGit) -> None:
+def keep_staged(git: Repository) -> None:
     """Save staged content that exists nowhere else to a branch, before the index is reset."""
     with suppress(PatchkitError):  # HEAD has no commit, or a merge is unresolved.
         staged = set(git.names("diff-index", "--cached", "--name-only", "--diff-filter=AM", "HEAD"))
@@ -23,7 +23,7 @@ def keep_staged(git: SealedGit) -> None:
             _keep(git, commit, "the changes that you staged")
 
 
-def check_out_applied(git: SealedGit) -> None:
+def check_out_applied(git: Repository) -> None:
     """Point `main`, HEAD and the index at the tag `applied`. No working file is written."""
     head = (git.folder / "HEAD").read_text(errors="replace").strip()
     detached = [] if head.startswith("ref:") else [head]
@@ -39,7 +39,7 @@ def check_out_applied(git: SealedGit) -> None:
     git.run("update-index", "-q", "--refresh")  # Or every later command would hash these files.
 
 
-def _keep(git: SealedGit, commit: str, what: str) -> None:
+def _keep(git: Repository, commit: str, what: str) -> None:
     branch = f"kept-{commit[:8]}"
     git.run("update-ref", f"refs/heads/{branch}", commit)
     progress.warn(f"{what} in snapshot/tree are kept on its branch {branch}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import PatchkitError
-from patchkit.files import PACKAGE, Changes, FolderFiles
+from patchkit.files import Changes, FolderFiles
 from patchkit.snapshot.lock import NAME
 from patchkit.snapshot.snapshot import (
     Snapshot,
@@ -26,7 +26,7 @@ __all__ = ["is_upgrading", "park", "require_no_upgrade", "restore", "upgrade_jou
 
 def park(workspace: Workspace, aside: Workspace) -> None:
     """Copy the snapshot's repository, package and lock into the workspace `aside`."""
-    for name in (".git", PACKAGE):
+    for name in (".git", *(package.name for package in Snapshot.packages)):
         _link_folder(workspace.snapshot / "tree" / name, aside.snapshot / "tree" / name)
     if (workspace.snapshot / NAME).exists():
         shutil.copy2(workspace.snapshot / NAME, aside.snapshot / NAME)
@@ -70,7 +70,7 @@ def take_repository(snapshot: Snapshot, old: Snapshot) -> None:
 
     The `upgrade` of patchkit's first release gave the tree a new, unrelated repository.
     """
-    if snapshot.git.has(old.base().commit):
+    if snapshot.git.run("rev-list", "--ignore-missing", "-1", old.base().commit):
         return
     current, parked = snapshot.git.folder, old.git.folder
     for name in ("refs", "logs", "objects"):

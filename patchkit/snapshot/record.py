@@ -17,7 +17,7 @@ class AppliedStep:
     variant: str | None
     outcome: str
     paths: tuple[str, ...]
-    """The files that it changed. A step that changed any has a commit."""
+    """The files that it changed, as they are shown. A step that changed any has a commit."""
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ from patchkit import progress
 from patchkit.errors import Refused
 from patchkit.files import Changes, File, Files, SourcePackage
 from patchkit.snapshot.commit import CommitFiles
-from patchkit.snapshot.history import write_history
 from patchkit.snapshot.lock import NAME, Lock
 from patchkit.snapshot.record import Record
-from patchkit.snapshot.sealed import SealedGit
+from patchkit.snapshot.repository import Repository
 from patchkit.snapshot.snapshot import Snapshot, describe_base
 from patchkit.snapshot.transaction import transaction
 from patchkit.workspace import Workspace
@@ -70,7 +69,7 @@ def _create_tree(
     incoming = workspace.snapshot / ".incoming"
     try:
         workspace.ignore_tree()
-        git = SealedGit.create(incoming)
+        git = Repository.create(incoming)
         lock = _store_base(git, source, as_is, restoring)
         git.run("update-ref", "refs/heads/main", "refs/tags/base^{commit}")
         git.run("read-tree", "--reset", "-u", "refs/heads/main")
@@ -81,9 +80,11 @@ def _create_tree(
     return lock
 
 
-def _store_base(git: SealedGit, source: SourcePackage, as_is: bool, restoring: Lock | None) -> Lock:
+def _store_base(
+    git: Repository, source: SourcePackage, as_is: bool, restoring: Lock | None
+) -> Lock:
     commit = (f"sglang {source.version}\n", _contents(source.files, source.version))
-    write_history(git, None, [commit], {"base": Record(), "applied": Record()})
+    git.write_history(None, [commit], {"base": Record(), "applied": Record()})
     lock = _lock_of(CommitFiles(git, "refs/tags/base"), source, as_is)
     if restoring and not restoring.has_base(lock.content_hash, lock.source_hash):
         raise Refused(

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
-from patchkit.files import PACKAGE, Changes, File, Files, FolderFiles, Overlay, write_changes
+from patchkit.files import Changes, File, Files, FolderFiles, Overlay, shown, write_changes
+from patchkit.packages import SGLANG
 from patchkit.snapshot import working
 from patchkit.snapshot.commit import CommitFiles
 from patchkit.snapshot.head import keep_staged
-from patchkit.snapshot.history import write_history
 from patchkit.snapshot.lock import NAME, Lock
 from patchkit.snapshot.record import AppliedStep, Record
-from patchkit.snapshot.sealed import OWN, SealedGit
+from patchkit.snapshot.repository import OWN, Repository
+from patchkit.snapshot.step_digests import remember_steps
 from patchkit.snapshot.transaction import (
     Transaction,
     bisecting,
@@ -46,13 +47,16 @@ class Snapshot:
     Commits made by hand count as unsaved edits.
     """
 
+    packages = (SGLANG,)
+    """Each has a folder in the tree. Any other file there is the user's."""
+
     def __init__(self, workspace: Workspace, lock: Lock) -> None:
         self.workspace = workspace
         self.lock = lock
         """The tree's own description of its base. `named` gives the workspace's lock."""
         self.root = workspace.snapshot / "tree"
-        self.package = self.root / PACKAGE
-        self.git = SealedGit(self.root)
+        self.package = self.root / SGLANG.name
+        self.git = Repository(self.root)
         self._commits: dict[str, CommitFiles] = {}
         self._hashes: dict[tuple[str, str], str] = {}
         self._read_tags()
@@ -151,7 +155,7 @@ class Snapshot:
 
     def last_writer(self, path: str, line: int) -> str:
         """The commit that last wrote a line of the applied tree."""
-        place = ("-L", f"{line},{line}", self.applied_files().commit, "--", f"{PACKAGE}/{path}")
+        place = ("-L", f"{line},{line}", self.applied_files().commit, "--", path)
         return self.git.line("blame", "--porcelain", *place).split()[0]
 
     def holds(self, files: Files) -> bool:
@@ -162,7 +166,7 @@ class Snapshot:
         return set(files.paths()) == set(paths) and all(files.get(p) == base.get(p) for p in paths)
 
     def working_changes(self) -> working.WorkingChanges:
-        return working.compare(self.git, self._files("applied"))
+        return working.compare(self.git, self.applied_files(), [one.name for one in self.packages])
 
     def edits(self) -> Changes:
         """How the working files differ from the applied tree."""
@@ -177,7 +181,7 @@ class Snapshot:
         """Replace the record of what is applied, without changing any file."""
         with transaction(self.workspace) as current:
             current.remember_tags(self.tag_ids())
-            write_history(self.git, self._tags["applied"].commit, [], {"applied": record})
+            self.git.write_history(self._tags["applied"].commit, [], {"applied": record})
             self._read_tags()
 
     def rewrite(
@@ -194,7 +198,7 @@ class Snapshot:
             for message, changes in commits
         ]
         with self.moving_tags(over):
-            write_history(self.git, self._tags["base"].commit, history, {"applied": record})
+            self.git.write_history(self._tags["base"].commit, history, {"applied": record})
 
     @contextmanager
     def moving_tags(self, over: Changes | None = None) -> Iterator[None]:
@@ -204,6 +208,7 @@ class Snapshot:
             self._read_tags()
             old = self._files("applied")
             keep_staged(self.git)
+            remember_steps(self)
             current.remember_tags(self.tag_ids())
             yield
             self._read_tags()
@@ -211,7 +216,7 @@ class Snapshot:
             for path in sorted({*new.differing(old), *over}, key=lambda p: (p in new.paths(), p)):
                 before = over[path] if path in over else old.get(path)
                 if (after := new.get(path)) != before:
-                    current.replace(self.package, path, before, after)
+                    current.replace(self.root, path, before, after)
             current.check_out_applied(self.git)
 
     @contextmanager
@@ -290,7 +295,7 @@ def describe_base(
 def unsaved(edits: Changes) -> Refused:
     more = f" and {len(edits) - 5} more" if len(edits) > 5 else ""
     return Refused(
-        f"snapshot/tree has unsaved edits: {', '.join(list(edits)[:5])}{more}",
+        f"snapshot/tree has unsaved edits: {', '.join(map(shown, list(edits)[:5]))}{more}",
         "nothing was changed. `patchkit diff --unsaved` shows them, `patchkit save` keeps "
         "them, and `patchkit apply --discard-edits` drops them.",
     )

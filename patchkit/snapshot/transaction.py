@@ -22,7 +22,7 @@ from patchkit.files import PARTIAL, File, FolderFiles, write_atomically, write_c
 from patchkit.remote.site.bytecode import caches_of
 from patchkit.snapshot.head import check_out_applied
 from patchkit.snapshot.lock import Lock
-from patchkit.snapshot.sealed import OWN, SealedGit
+from patchkit.snapshot.repository import OWN, Repository
 from patchkit.workspace import Workspace
 
 _held: set[Path] = set()
@@ -64,7 +64,7 @@ class Transaction:
         """Note the object id of each of the tree's tags, before they move."""
         self._log(tags=tags)
 
-    def check_out_applied(self, git: SealedGit) -> None:
+    def check_out_applied(self, git: Repository) -> None:
         self._log(head=True)
         check_out_applied(git)
 
@@ -195,7 +195,7 @@ def _clean_up_after_a_kill(workspace: Workspace) -> None:
             shutil.rmtree(incoming)
         if previous.exists():
             previous.rename(tree)
-    SealedGit(tree).remove_stale_locks()
+    Repository(tree).remove_stale_locks()
     if (_undo_folder(workspace) / "log").exists():
         progress.warn("an earlier command was interrupted, and what it had changed is put back")
     _undo(workspace)
@@ -208,7 +208,7 @@ def _undo(workspace: Workspace) -> None:
     entries = [json.loads(line) for line in lines]
     _undo_writes(workspace, [entry for entry in entries if "path" in entry])
     if (tags := next((e["tags"] for e in entries if "tags" in e), None)) and tree.exists():
-        git = SealedGit(tree)
+        git = Repository(tree)
         git.remove_stale_locks()
         git.set_tags(tags)
         if any("head" in entry for entry in entries):

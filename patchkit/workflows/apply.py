@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from patchkit import progress
 from patchkit.errors import BadInput, DoesNotFit, Refused
-from patchkit.files import Changes
+from patchkit.files import Changes, shown
 from patchkit.series import Outcome, Plan, Series, StepResult, plan, resolve
 from patchkit.series.hashing import series_hash
 from patchkit.snapshot import (
@@ -157,7 +157,9 @@ def holds(snapshot: Snapshot, stack: Sequence[Series], computed: Plan) -> bool:
 
 def applied_steps(computed: Plan) -> tuple[AppliedStep, ...]:
     return tuple(
-        AppliedStep(r.series.name, r.step.name, r.variant, r.outcome, tuple(sorted(r.changes)))
+        AppliedStep(
+            r.series.name, r.step.name, r.variant, r.outcome, tuple(map(shown, sorted(r.changes)))
+        )
         for r in computed.results
     )
 

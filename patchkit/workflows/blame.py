@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, FolderFiles, check_path, package_path
+from patchkit.files import FolderFiles, check_path, package_path, shown
+from patchkit.packages import SGLANG
 from patchkit.series import find
 from patchkit.snapshot import Snapshot
 
@@ -56,13 +57,13 @@ def blame(snapshot: Snapshot, place: str) -> Blame:
     if not 1 <= number <= len(lines):
         raise BadInput(f"{path} has no line {number}", f"it has {len(lines)}.")
     text = lines[number - 1].decode(errors="replace").rstrip("\r\n")
-    applied = snapshot.applied_files().get(path)
+    applied = snapshot.applied_files().get(SGLANG.path(path))
     before = _number_before_edits(
         io.BytesIO(applied.data if applied else b"").readlines(), lines, number
     )
     if before is None:
         return Blame(path, number, text, "unsaved edit", partial=partial)
-    commit = snapshot.last_writer(path, before)
+    commit = snapshot.last_writer(SGLANG.path(path), before)
     if (step := snapshot.step_commits().get(commit)) is None:
         return Blame(path, number, text, "base", partial=partial)
     why, until = snapshot.reason_in(commit), None
@@ -74,9 +75,10 @@ def blame(snapshot: Snapshot, place: str) -> Blame:
 
 def blame_lines_in(snapshot: Snapshot, problems: Iterable[str]) -> list[Blame]:
     """The lines that `problems` name, where a step or an unsaved edit wrote them."""
-    changed = {path for step in snapshot.record.steps for path in step.paths} | {*snapshot.edits()}
+    changed = {path for step in snapshot.record.steps for path in step.paths}
+    changed.update(map(shown, snapshot.edits()))
     named = (found for problem in problems for found in _PLACE.findall(problem))
-    inside = ((path, line) for path, line in named if f"{PACKAGE}/" in path or path in changed)
+    inside = ((path, line) for path, line in named if f"{SGLANG.name}/" in path or path in changed)
     places = dict.fromkeys(
         f"{snapshot.package}/{package_path(p)}:{n}" for p, n in inside if package_path(p) in changed
     )

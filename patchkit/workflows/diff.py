@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from patchkit import progress
 from patchkit.errors import BadInput
-from patchkit.files import Changes, Files, Overlay, package_path
+from patchkit.files import Changes, Files, Overlay, package_path, shown
+from patchkit.packages import SGLANG
 from patchkit.series.catalog import find_step
 from patchkit.snapshot import Snapshot
 
@@ -23,7 +24,7 @@ def difference(
     else:
         tree = Overlay(snapshot.applied_files()) if unsaved else snapshot.head()
         tree.update(snapshot.edits())
-    prefixes = [f"{package_path(path)}/".lstrip("/") for path in paths]
+    prefixes = [SGLANG.path(package_path(path)).rstrip("/") + "/" for path in paths]
     for path, prefix in zip(paths, prefixes, strict=True):
         if not any(f"{known}/".startswith(prefix) for known in (*tree.changes, *tree.paths())):
             raise BadInput(f"the package has no {path}", "write it like srt/server_args.py.")
@@ -33,7 +34,7 @@ def difference(
 
 def kinds_of(changes: Changes, before: Files) -> dict[str, str]:
     return {
-        path: "deleted" if file is None else "modified" if before.get(path) else "added"
+        shown(path): "deleted" if file is None else "modified" if before.get(path) else "added"
         for path, file in changes.items()
     }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from patchkit.codemods.source import first_line, last_line
 from patchkit.errors import BadInput
 from patchkit.files import File, Files, FolderFiles, MemoryFiles, check_path, package_path
 from patchkit.remote.site import search
+from patchkit.remote.text import decode
 from patchkit.snapshot import Snapshot
 from patchkit.targets.config import find_host
 from patchkit.targets.connection import Connection, connect
@@ -110,5 +112,5 @@ def _fetch(connection: Connection, name: str) -> Files:
 def _lines(path: str, file: File) -> list[Line]:
     if b"\0" in file.data[:8192]:
         raise BadInput(f"{path} is a binary file", "show prints only text.")
-    texts = (line.decode("utf-8-sig", errors="replace") for line in file.data.splitlines())
+    texts = (line.removesuffix("\n") for line in io.StringIO(decode(file.data, "replace"), None))
     return [Line(path, number, text) for number, text in enumerate(texts, 1)]

@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 from patchkit import progress, wheels
 from patchkit.errors import BadInput, PatchkitError, Unreachable
-from patchkit.files import PACKAGE, write_changes
+from patchkit.files import write_changes
 from patchkit.remote.jobs.rungs import Rung
 from patchkit.series import Outcome, Series, plan, resolve
 from patchkit.snapshot import Lock
@@ -106,9 +106,7 @@ def _row(workspace: Workspace, stack: Sequence[Series], launch: bool, release: s
         rungs = static.run_rungs(tree, stack)
         if launch and not any(rung.failed for rung in rungs):
             with tempfile.TemporaryDirectory(prefix="patchkit-") as folder:
-                write_changes(
-                    Path(folder, PACKAGE), {path: tree.get(path) for path in tree.paths()}
-                )
+                write_changes(Path(folder), {path: tree.get(path) for path in tree.paths()})
                 rungs += launching.launch_locally(Path(folder), base, tree.changes, stack)
     except PatchkitError as error:
         return Row(release, False, error=error.message)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from patchkit import progress
 from patchkit.errors import PatchkitError, Refused
-from patchkit.files import Files, SourcePackage
+from patchkit.files import Files, Inside, Installed, SourcePackage
+from patchkit.packages import SGLANG
 from patchkit.remote.errors import indent
 from patchkit.remote.redact import printable
 from patchkit.remote.site import description, manifest
@@ -36,7 +37,8 @@ def reading_host(
     host = find_host(workspace, spec)
     origin = host.python if host.is_local and host.python else spec
     lock = Lock.read(workspace.snapshot) if known else None
-    have = memo.hash_base(workspace, known, lock.content_hash) if known and lock else {}
+    ours = Inside(known, SGLANG) if known else None
+    have = memo.hash_base(workspace, ours, lock.content_hash) if ours and lock else {}
     with connect(host) as connection:
         version, python, metadata = read_description(connection)
         fingerprint = connection.call(description.fingerprint)
@@ -59,12 +61,14 @@ def reading_host(
         memo.keep(workspace, name, key, {"gave": _digest(entries), "warning": warning})
 
         def read(digest: str) -> bytes:
-            if known and digest in local and (file := known.get(local[digest])):
+            if ours and digest in local and (file := ours.get(local[digest])):
                 return file.data
             return from_wheel[digest] if digest in from_wheel else download.read(digest)
 
         metadata |= {"RECORD": listing.record} if listing.record else {}
-        files = known if known and entries == have else HashedFiles(entries, read)
+        files = (
+            known if known and entries == have else Installed(HashedFiles(entries, read), SGLANG)
+        )
         yield SourcePackage(files, version, origin, metadata)
         download.finish()
 
@@ -101,7 +105,7 @@ def _from_wheel(
         raise _no_originals(spec, list(lost), error.message.splitlines()[0].rstrip(":")) from error
     found = {}
     for path, digest in lost.items():
-        if (file := wheel.get(path)) and manifest.sha256(file.data) == digest:
+        if (file := wheel.get(SGLANG.path(path))) and manifest.sha256(file.data) == digest:
             found[digest] = file.data
             entries[path] = (digest, file.executable)
     if unmatched := [path for path, digest in lost.items() if digest not in found]:

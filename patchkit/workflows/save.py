@@ -9,7 +9,8 @@ from pathlib import Path
 from patchkit import progress
 from patchkit.diffs import apply_diff, make_diff
 from patchkit.errors import BadInput, DoesNotFit, Refused
-from patchkit.files import Changes, Files, Overlay, read_file
+from patchkit.files import Changes, Files, Overlay, read_file, shown
+from patchkit.packages import SGLANG
 from patchkit.series import Action, Plan, StepResult, find, resolve
 from patchkit.series.edit import Editor, editing
 from patchkit.series.model import MANIFEST
@@ -138,7 +139,8 @@ def _save(
         )
     if was.partial:
         progress.warn(f"the tree was {was.partial}; it now has the whole stack")
-    return Saved(name, step if rest else None, tuple(edits), shipped)
+    sources = {shown(path): source for path, source in shipped.items()}
+    return Saved(name, step if rest else None, tuple(map(shown, edits)), sources)
 
 
 def _differs_from_lock(snapshot: Snapshot, before: Plan) -> bool:
@@ -173,7 +175,7 @@ def _shipped_by(series: str, results: list[StepResult], edits: Changes) -> dict[
     for result in results:
         own = _action(result).shipped() if result.changes and result.series.name == series else {}
         for path in result.changes:
-            sources[path] = own.get(path)
+            sources[path] = own.get(SGLANG.inside(path) or "")
     return {path: source.resolve() for path in edits if (source := sources.get(path))}
 
 
@@ -182,7 +184,7 @@ def _amend(editor: Editor, result: StepResult, earlier: Files, edits: Changes, t
     if action is None or action.diff is None:
         kind = result.outcome if action is None else "a codemod" if action.codemod else "new files"
         raise BadInput(
-            f"{result} is {kind}, so it cannot take the edits to {', '.join(edits)}",
+            f"{result} is {kind}, so it cannot take the edits to {', '.join(map(shown, edits))}",
             "save them as a new step, or make the change in the step's own code.",
         )
     amended = Overlay(earlier, result.changes)

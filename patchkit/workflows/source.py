@@ -9,7 +9,8 @@ from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, Files, FolderFiles, SourcePackage
+from patchkit.files import Files, FolderFiles, Installed, SourcePackage
+from patchkit.packages import SGLANG
 from patchkit.workspace import Workspace
 
 UNKNOWN_VERSION = "0.0.0.dev0"  # What SGLang itself reports when it has no version.
@@ -55,7 +56,7 @@ def _local_source(spec: str, python: str | None) -> SourcePackage:
     if package := _package_in(path):
         return _folder_source(package, str(path.resolve()))
     raise BadInput(
-        f"{spec} {f'holds no {PACKAGE} package' if path.exists() else 'does not exist'}",
+        f"{spec} {f'holds no {SGLANG.name} package' if path.exists() else 'does not exist'}",
         "name a host, pypi:VERSION, a wheel, a venv, site-packages or a source checkout.",
     )
 
@@ -73,8 +74,8 @@ def _path(spec: str) -> Path:
 
 
 def _package_in(folder: Path) -> Path | None:
-    candidates = [folder / PACKAGE, folder / "python" / PACKAGE]
-    candidates += [folder] if folder.resolve().name == PACKAGE else []
+    candidates = [folder / SGLANG.name, folder / SGLANG.upstream_folder]
+    candidates += [folder] if folder.resolve().name == SGLANG.name else []
     return next(
         (found.resolve() for found in candidates if (found / "__init__.py").is_file()), None
     )
@@ -83,7 +84,9 @@ def _package_in(folder: Path) -> Path | None:
 def _folder_source(package: Path, origin: str) -> SourcePackage:
     from patchkit.wheels import version_in
 
-    infos = [FolderFiles(info) for info in package.parent.glob(f"{PACKAGE}-*.dist-info")]
+    infos = [
+        FolderFiles(info) for info in package.parent.glob(f"{SGLANG.distribution}-*.dist-info")
+    ]
     metadata = {}
     if len(infos) == 1:
         metadata = {name: file.data for name in infos[0].paths() if (file := infos[0].get(name))}
@@ -91,7 +94,7 @@ def _folder_source(package: Path, origin: str) -> SourcePackage:
     version = version_in(metadata) or _version_in_code(files)
     if version is None:
         progress.warn(f"{origin} states no version; it is recorded as {UNKNOWN_VERSION}")
-    return SourcePackage(files, version or UNKNOWN_VERSION, origin, metadata)
+    return SourcePackage(Installed(files, SGLANG), version or UNKNOWN_VERSION, origin, metadata)
 
 
 def _version_in_code(files: Files) -> str | None:

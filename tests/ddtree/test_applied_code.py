@@ -48,7 +48,7 @@ def reformatted_lines(folder, files):
 def test_sglangs_formatter_changes_nothing_that_the_series_wrote(release, tmp_path):
     stock, changes = wheels.Wheel(wheels.fetch(release)), patched(release).changes
     ours = {path: file.data for path, file in changes.items() if path.endswith(".py")}
-    theirs = {path: file.data for path in ours if (file := stock.get(path))}
+    theirs = {path: file.data for path in ours if (file := stock.get(f"sglang/{path}"))}
     # 0.5.11 was formatted with black, which lays out some of its own lines differently.
     already = reformatted_lines(tmp_path / "stock", theirs)
     assert reformatted_lines(tmp_path / "patched", ours) - already == set()

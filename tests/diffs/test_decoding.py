@@ -5,11 +5,11 @@ import zlib
 
 import pytest
 
-from patchkit.diffs import apply_diff, binary, limits
-from patchkit.diffs.decoding import decode
+from patchkit.diffs import binary, limits
 from patchkit.diffs.model import Blob
 from patchkit.errors import BadInput
-from patchkit.files import File, MemoryFiles, Overlay
+from patchkit.files import File
+from patchkit.patch_import.decoding import decode
 from tests.support.patches import BASE, assert_outcome, case, commit, git, patched, write_package
 
 EDIT = case("spare-blank-line").removesuffix(b" \n")
@@ -133,15 +133,6 @@ def test_a_rename_shows_the_order_of_a_log_without_dates(tmp_path, order):
     commit(write_package(tmp_path, {"version.py": None, "v.py": "x = 1\n"}), "Move")
     data = git(tmp_path, "log", "-p", "-2", "--date=short", *order).stdout
     assert patched(data) == {"version.py": None, "v.py": File(b"x = 1\n")}
-
-
-def test_a_steps_second_commit_copies_what_its_first_one_made(tmp_path):
-    commit(write_package(tmp_path, BASE))
-    commit(write_package(tmp_path, {"version.py": "x = 1\n"}), "Edit")
-    commit(write_package(tmp_path, {"v.py": "x = 1\n"}), "Copy")
-    tree = Overlay(MemoryFiles(BASE))
-    apply_diff(git(tmp_path, "format-patch", "-2", "--stdout", "-C", "-C").stdout, tree)
-    assert tree.changes == {"version.py": File(b"x = 1\n"), "v.py": File(b"x = 1\n")}
 
 
 def test_the_commits_that_a_squash_merge_lists_stay_in_its_message(tmp_path):

@@ -48,6 +48,7 @@ def test_import_and_apply_give_the_exact_tree_and_store_what_git_takes(run, tmp_
     steps = re.findall(r'diff = "(.+)"', (run.root / "patches/mine/series.toml").read_text())
     run("apply", "mine")
     assert_outcome(name, differences(BASE, read_tree(run.package)))
+    assert "format = 2" in (run.root / "patches/mine/series.toml").read_text()  # Read strictly.
     copy = write_package(tmp_path / "copy", BASE)
     for step in steps:
         git(copy, "apply", run.root / "patches/mine" / step)

@@ -2,14 +2,14 @@
 
 import pytest
 
-from patchkit.diffs.decoding import decode
-from patchkit.diffs.locating import locate
 from patchkit.errors import BadInput
-from patchkit.files import MemoryFiles
-from tests.support.patches import as_files
+from patchkit.files import shown
+from patchkit.patch_import.decoding import decode
+from patchkit.patch_import.locating import locate
+from tests.support.patches import site
 
 PATHS = ["README.md", "srt/args.py", "srt/a/utils.py", "srt/b/utils.py", "test/kit/run.py"]
-TREE = MemoryFiles(as_files(dict.fromkeys(PATHS, "old\n") | {"README.md": "The package.\n"}))
+TREE = site(dict.fromkeys(PATHS, "old\n") | {"README.md": "The package.\n"})
 
 
 def located(*pairs):
@@ -18,7 +18,7 @@ def located(*pairs):
         hunk = "@@ -0,0 +1 @@\n" if old == "/dev/null" else "@@ -1 +1 @@\n-old\n"
         text += f"--- {old}\n+++ {new}\n{hunk}+new\n"
     inside, outside = locate(decode(text.encode())[0].parts, TREE)
-    return [part.name for part in inside], outside
+    return [shown(part.name) for part in inside], outside
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import pytest
 
 from patchkit.diffs import AlreadyApplied, apply_diff, make_diff
-from patchkit.errors import BadInput, DoesNotFit
-from patchkit.files import File, MemoryFiles, Overlay
-from tests.support.patches import BASE, CASES, as_files, case, patched
+from patchkit.errors import DoesNotFit
+from patchkit.files import File, Overlay
+from tests.support.patches import BASE, CASES, as_files, case, patched, site
 
 HEAD = "--- a/sglang/f\n+++ b/sglang/f\n"
 
@@ -89,15 +89,10 @@ def test_a_patch_that_is_half_there_is_not_called_applied():
 
 
 def test_a_failed_diff_leaves_the_tree_as_it_was():
-    tree = Overlay(MemoryFiles(BASE))
+    tree = Overlay(site(BASE))
     with pytest.raises(DoesNotFit, match=r"scheduler\.py: hunk 1"):
         apply_diff(case("second-file-fails"), tree)
     assert tree.changes == {}
-
-
-def test_a_stored_diff_may_not_name_files_outside_the_package():
-    with pytest.raises(BadInput, match=r"docs/ports\.md is outside"):
-        apply_diff(case("upstream-pr"), Overlay(MemoryFiles(BASE)))
 
 
 def move(kind, source, target):
@@ -130,7 +125,7 @@ def test_no_file_is_lost(patch, cause):
 
 
 def test_a_binary_patch_needs_the_very_file_that_it_was_made_from():
-    diff = make_diff(MemoryFiles({"f": File(b"\0a")}), {"f": File(b"\0b")})
+    diff = make_diff(site({"f": File(b"\0a")}), {"sglang/f": File(b"\0b")})
     with pytest.raises(DoesNotFit, match="binary file does not match"):
         patched(diff, {"f": File(b"\0c")})
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from patchkit.diffs import apply_diff, make_diff
 from patchkit.errors import PatchkitError
-from patchkit.files import File, MemoryFiles, Overlay
+from patchkit.files import File, Overlay, installed
 from tests.support.patches import (
     BASE,
     CASES,
@@ -18,6 +18,7 @@ from tests.support.patches import (
     git,
     patched,
     read_tree,
+    site,
     write_package,
 )
 
@@ -58,8 +59,8 @@ def tree_pairs(draw):
 @settings(max_examples=120)
 @given(tree_pairs())
 def test_a_made_diff_gives_back_the_same_bytes_and_modes(pair):
-    changes = differences(*pair)
-    tree = Overlay(MemoryFiles(pair[0]))
+    changes = installed(differences(*pair))
+    tree = Overlay(site(pair[0]))
     if changes:
         apply_diff(make_diff(tree, changes), tree)
     assert tree.changes == changes
@@ -73,7 +74,7 @@ def test_git_takes_our_diffs_and_we_take_gits(tmp_path_factory, pair):
     folder = write_package(tmp_path_factory.mktemp("git"), before)
     if changes := differences(before, after):
         commit(folder)
-        git(folder, "apply", input=make_diff(MemoryFiles(before), changes))
+        git(folder, "apply", input=make_diff(site(before), installed(changes)))
         assert differences(read_tree(folder / "sglang") if after else {}, after) == {}
         git(folder, "add", "-Af")
         assert patched(git(folder, "diff", "--cached", "--binary", "-C").stdout, before) == changes

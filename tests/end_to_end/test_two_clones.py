@@ -6,6 +6,7 @@ import re
 import pytest
 
 from patchkit.errors import PatchkitError
+from patchkit.files import inside
 from patchkit.series import plan, resolve
 from patchkit.snapshot import Lock
 from patchkit.wheels import Wheel
@@ -128,7 +129,7 @@ class Team:
     def described(self, person):
         """From the wheel, the lock and the series alone: neither the snapshot nor any cache."""
         stack = resolve(person.workspace, Lock.read(person.workspace.snapshot).series)
-        tree = plan(self.stock, stack).tree
+        tree = inside(plan(self.stock, stack).tree)
         return {path: tree.get(path).data for path in tree.paths()}
 
     def on_host(self):

@@ -4,6 +4,7 @@ import tomllib
 import pytest
 
 from patchkit.diffs import limits
+from patchkit.files import shown
 from patchkit.wheels import Wheel
 from tests.support.patches import case, case_path, commit, git, read_tree, write_package
 
@@ -108,7 +109,8 @@ def test_a_pipe_past_the_limit_is_refused(run, monkeypatch):
 @pytest.mark.slow
 def test_the_whole_diff_between_two_releases_gives_the_newer_one(patchkit, wheel, tmp_path):
     old, new = (
-        {p: w.get(p) for p in w.paths()} for w in map(Wheel, map(wheel, ["0.5.11", "0.5.12"]))
+        {shown(p): w.get(p) for p in w.paths()}
+        for w in map(Wheel, map(wheel, ["0.5.11", "0.5.12"]))
     )
     folder = write_package(tmp_path / "git", old)
     commit(folder)

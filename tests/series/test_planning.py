@@ -1,16 +1,15 @@
 import pytest
 
 from patchkit.errors import BadInput, DoesNotFit
-from patchkit.files import File, MemoryFiles
 from patchkit.series import plan, resolve
 from patchkit.workspace import Workspace
 from tests.support import small
+from tests.support.patches import site
 
 
 def planned(root, *names, args=small.ARGS):
     files = small.PACKAGE | {"srt/server_args.py": args}
-    base = MemoryFiles({path: File(text.encode()) for path, text in files.items()})
-    return plan(base, resolve(Workspace(root), names), version="1.2.3")
+    return plan(site(files), resolve(Workspace(root), names), version="1.2.3")
 
 
 def outcomes(result):
@@ -116,7 +115,7 @@ def test_a_codemod_may_import_its_neighbours(tmp_path):
     code = 'from .names import CODE\ndef apply(tree):\n    tree.module("version.py").append(CODE)\n'
     files = {"codemods/flag.py": code, "codemods/names.py": 'CODE = "A = 1"'}
     small.write(small.three_kinds(tmp_path), files)
-    assert planned(tmp_path, "toy").tree.get("version.py").data.endswith(b"A = 1\n")
+    assert planned(tmp_path, "toy").tree.get("sglang/version.py").data.endswith(b"A = 1\n")
 
 
 def test_a_shipped_file_cannot_take_the_place_of_a_folder(tmp_path):

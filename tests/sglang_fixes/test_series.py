@@ -5,7 +5,7 @@ import json
 import pytest
 
 from patchkit import series
-from patchkit.files import FolderFiles
+from patchkit.files import FolderFiles, inside
 from tests.support.launch import CHECKOUT, RELEASES, stock_tree
 
 pytestmark = pytest.mark.slow
@@ -32,6 +32,6 @@ def test_it_is_tested_wherever_ddtree_is():
     "release", [pytest.param(r, marks=[pytest.mark.releases] * (r != "0.5.11")) for r in RELEASES]
 )
 def test_it_leaves_no_mention_of_ddtree(release):
-    changes = series.plan(FolderFiles(stock_tree(release) / "sglang"), [FIXES]).tree.changes
+    changes = inside(series.plan(FolderFiles(stock_tree(release)), [FIXES]).tree).changes
     texts = {path: path.encode() + file.data for path, file in changes.items()}
     assert texts and [path for path, text in texts.items() if b"ddtree" in text.lower()] == []

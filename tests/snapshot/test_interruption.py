@@ -147,7 +147,7 @@ def test_an_edit_made_after_the_kill_outlives_the_clean_up(pulled, tmp_path):
         Snapshot.open(pulled.workspace)
     helper.write_text("MINE = 1\n")
     snapshot = Snapshot.open(pulled.workspace)
-    assert (snapshot.applied(), list(snapshot.edits())) == ([], ["srt/extra/helper.py"])
+    assert (snapshot.applied(), list(snapshot.edits())) == ([], ["sglang/srt/extra/helper.py"])
 
 
 def test_a_series_that_was_edited_after_the_kill_keeps_the_files_that_it_names(patchkit, tmp_path):

@@ -123,7 +123,7 @@ def test_an_edit_made_while_a_command_runs_is_still_there(
             commands[command]()
     else:
         commands[command]()
-    assert edited and b"PRECIOUS" in Snapshot.open(mine.workspace).edits()[path].data
+    assert edited and b"PRECIOUS" in Snapshot.open(mine.workspace).edits()[f"sglang/{path}"].data
 
 
 def test_a_series_that_is_edited_while_it_is_applied_counts_as_changed(pulled):
@@ -151,7 +151,7 @@ def test_save_leaves_out_backups_and_names_them(mine):
 def test_an_edit_to_a_file_of_the_wheel_counts_whatever_its_name(patchkit, tmp_path):
     pull(patchkit.workspace, str(small.source(tmp_path / "source", {"a.py.orig": "1"})))
     small.write(patchkit.package, {"a.py.orig": "2"})
-    assert list(Snapshot.open(patchkit.workspace).edits()) == ["a.py.orig"]
+    assert list(Snapshot.open(patchkit.workspace).edits()) == ["sglang/a.py.orig"]
 
 
 @pytest.mark.parametrize(

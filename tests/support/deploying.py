@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from patchkit.diffs import make_diff
-from patchkit.files import File
+from patchkit.files import File, installed
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.apply import apply
 from tests.support.fake_sglang import record_hash
@@ -26,7 +26,9 @@ def use_series(patchkit, changes, header=""):
     files = {p: File(c.encode()) if isinstance(c, str) else c for p, c in changes.items()}
     folder = patchkit.root / "patches" / "toy"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "toy.diff").write_bytes(make_diff(Snapshot.open(patchkit.workspace).base(), files))
+    (folder / "toy.diff").write_bytes(
+        make_diff(Snapshot.open(patchkit.workspace).base(), installed(files))
+    )
     step = '[[step]]\nname = "toy"\nwhy = "For a test."\ndiff = "toy.diff"\n'
     (folder / "series.toml").write_text(f"format = 1\n{header}\n{step}")
     apply(patchkit.workspace, ["toy"])

@@ -10,7 +10,7 @@ from patchkit import series as all_series
 from patchkit import wheels
 from patchkit.environments import installer
 from patchkit.environments.selection import runtime_for
-from patchkit.files import File, FolderFiles, write_changes
+from patchkit.files import File, FolderFiles, inside, write_changes
 from patchkit.remote.caching import cached
 from patchkit.remote.environ import cache_dir
 from patchkit.workspace import Workspace
@@ -29,7 +29,7 @@ TREES = cache_dir() / "test-trees"
 def stock_tree(version):
     def unpack(folder):
         wheel = wheels.Wheel(wheels.fetch(version))
-        write_changes(folder / "sglang", {path: wheel.get(path) for path in wheel.paths()})
+        write_changes(folder, {path: wheel.get(path) for path in wheel.paths()})
 
     return cached(TREES / version, unpack)
 
@@ -46,7 +46,7 @@ def patched_tree(version, series=("ddtree",), edits=None):
     key = hashlib.sha256(repr((all_series.fingerprint(stack), edits)).encode()).hexdigest()
 
     def build(folder):
-        tree = all_series.plan(FolderFiles(stock / "sglang"), stack, version=version).tree
+        tree = inside(all_series.plan(FolderFiles(stock), stack, version=version).tree)
         for path, (old, new) in (edits or {}).items():
             text = tree.get(path).data.decode()
             assert old in text, f"{path} does not hold {old!r}"

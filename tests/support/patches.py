@@ -9,10 +9,10 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from patchkit.cli.main import main
-from patchkit.diffs.applying import apply_parts
-from patchkit.diffs.decoding import decode
-from patchkit.diffs.locating import locate
-from patchkit.files import File, FolderFiles, MemoryFiles, Overlay, write_changes
+from patchkit.files import File, FolderFiles, MemoryFiles, Overlay, inside, installed, write_changes
+from patchkit.patch_import.decoding import decode
+from patchkit.patch_import.locating import locate
+from patchkit.patch_import.symlinks import Symlinks
 
 DIALECTS = Path(__file__).parent.parent / "diffs" / "dialects"
 CASES = {case["name"]: case for case in json.loads((DIALECTS / "cases.json").read_bytes())}
@@ -38,13 +38,18 @@ def as_files(texts):
     return {p: File(t.encode()) if isinstance(t, str) else t for p, t in texts.items()}
 
 
+def site(files):
+    """A site-packages whose sglang has these texts, by paths inside it."""
+    return MemoryFiles(installed(as_files(files)))
+
+
 def patched(data, files=BASE):
     """What the patch changes in `files`, read as `import` reads it."""
-    tree = Overlay(MemoryFiles(as_files(files)))
+    tree = Overlay(site(files))
     for patch in decode(data.encode() if isinstance(data, str) else data):
         if parts := locate(patch.parts, tree)[0]:
-            tree.update(apply_parts(parts, tree))
-    return tree.changes
+            tree.update(Symlinks().apply(parts, tree))
+    return inside(tree).changes
 
 
 def assert_outcome(name, changes):

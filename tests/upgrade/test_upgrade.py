@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from patchkit.diffs import make_diff
-from patchkit.files import MemoryFiles
-from tests.support.patches import BASE, InProcess, as_files, case, read_tree, write_package
+from patchkit.files import installed
+from tests.support.patches import BASE, InProcess, as_files, case, read_tree, site, write_package
 from tests.support.small import edit
 
 ARGS, SCHEDULER = "srt/server_args.py", "srt/managers/scheduler.py"
@@ -201,9 +201,8 @@ def test_a_vendors_rebased_patch_resolves_the_step(start, release, tmp_path, has
     error = run("upgrade", "--continue", "--with", "-", input=PORT, status=1).stderr
     assert "does not match" in error and run.state() == stopped
     rebased = {ARGS: theirs.replace("8000", "8001"), "srt/more.py": "MORE = 1\n"}
-    diff = make_diff(
-        MemoryFiles(as_files({ARGS: theirs})), as_files(rebased), prefix="python/sglang/"
-    )
+    diff = make_diff(site({ARGS: theirs}), installed(as_files(rebased)))
+    diff = diff.replace(b"/sglang/", b"/python/sglang/")
     (patch := tmp_path / "rebased.patch").write_bytes(diff.replace(b"\n", b"\r\n"))
     result = run("upgrade", "--continue", "--with", patch, "--json")
     assert outcomes(result) == ["resolved", "fits"]
@@ -304,7 +303,7 @@ def test_a_diff_to_check_server_args_goes_from_0_5_11_to_its_place_in_1_0_1(patc
     old = (patchkit.package / ARGS).read_text()
     anchor = '        assert self.gpu_id_step >= 1, "gpu_id_step must be positive"\n'
     mine = old.replace(anchor, anchor + '        assert self.port != 22, "not the ssh port"\n')
-    diff = make_diff(MemoryFiles(as_files({ARGS: old})), as_files({ARGS: mine}))
+    diff = make_diff(site({ARGS: old}), installed(as_files({ARGS: mine})))
     patchkit("import", "--series", "mine", input=diff.decode())
     patchkit("apply", "mine")
     result = patchkit("upgrade", "--to", wheel("1.0.1"), status=1)

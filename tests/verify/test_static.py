@@ -2,10 +2,11 @@
 
 import pytest
 
-from patchkit.files import File, MemoryFiles, Overlay
+from patchkit.files import File, Overlay, installed
 from patchkit.series import find
 from patchkit.workflows.verify import static
 from tests.support import small
+from tests.support.patches import site
 
 BASE = {
     "__init__.py": "",
@@ -22,12 +23,12 @@ BASE = {
 
 
 def rungs_of(changes, series=()):
-    base = MemoryFiles({path: File(text.encode()) for path, text in BASE.items()})
+    base = site(BASE)
     files = {
         path: text if text is None else File(text if isinstance(text, bytes) else text.encode())
         for path, text in changes.items()
     }
-    return {rung.name: rung for rung in static.run_rungs(Overlay(base, files), series)}
+    return {rung.name: rung for rung in static.run_rungs(Overlay(base, installed(files)), series)}
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_the_same_package_keeps_series_and_edits_and_another_spares_the_edits(pu
     with pytest.raises(Refused, match=r"unsaved edits: mine.py"):
         pull(pulled.workspace, str(other))
     snapshot = Snapshot.open(pulled.workspace)
-    assert (snapshot.applied(), snapshot.edits()) == (["toy"], {"mine.py": File(b"x")})
+    assert (snapshot.applied(), snapshot.edits()) == (["toy"], {"sglang/mine.py": File(b"x")})
 
     (pulled.package / "mine.py").unlink()
     assert pull(pulled.workspace, str(other)).removed == ("toy",)

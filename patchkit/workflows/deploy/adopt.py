@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from patchkit.diffs import AlreadyApplied, apply_diff, make_diff
 from patchkit.errors import BadInput, DoesNotFit, Refused
-from patchkit.files import Changes, File, MemoryFiles, Overlay
+from patchkit.files import Changes, File, MemoryFiles, Overlay, inside, installed
+from patchkit.packages import SGLANG
 from patchkit.remote.site import manifest
 from patchkit.snapshot import Snapshot, is_backup
 from patchkit.targets.config import find_host
@@ -55,8 +56,7 @@ def adopt(
     """Add the edits to `series` and apply it. The host is only read."""
     snapshot = Snapshot.open(workspace)
     require_current(snapshot, whole=True)
-    head = snapshot.head()
-    tree = Overlay(head)
+    tree = Overlay(inside(snapshot.head()))
     edits, backups = _read_edits(snapshot, spec, [path.removeprefix("sglang/") for path in only])
     for path, edit in edits.items():
         _replay(tree, path, edit, spec)
@@ -66,7 +66,7 @@ def adopt(
     )
     if changes and not dry_run:
         why = why or f"Edits that were made by hand on {spec}."
-        step = save_changes(workspace, series, changes, step=step, why=why).step
+        step = save_changes(workspace, series, installed(changes), step=step, why=why).step
     return Adopted(series, step, tuple(changes), merged, tuple(backups))
 
 
@@ -74,7 +74,7 @@ def _read_edits(
     snapshot: Snapshot, spec: str, only: Sequence[str]
 ) -> tuple[dict[str, _Edit], list[str]]:
     """The host's edits, and the backups that were left out."""
-    workspace, base = snapshot.workspace, snapshot.base()
+    workspace, base = snapshot.workspace, inside(snapshot.base())
     entries = hash_base(workspace, base, snapshot.lock.content_hash)
     ours = {path: digest for path, (digest, _) in entries.items()}
     with connect(find_host(workspace, spec)) as connection:
@@ -119,10 +119,15 @@ def _replay(tree: Overlay, path: str, edit: _Edit, spec: str) -> None:
         return
     problem = "one side adds or removes it"
     if current and edit.before and edit.after:
-        before = MemoryFiles({path: File(edit.before.data)})
+        name = SGLANG.path(path)
+        before, merged = (
+            MemoryFiles({name: File(edit.before.data)}),
+            Overlay(MemoryFiles({name: current})),
+        )
         try:
             with suppress(AlreadyApplied):
-                apply_diff(make_diff(before, {path: File(edit.after.data)}), tree)
+                apply_diff(make_diff(before, {name: File(edit.after.data)}), merged)
+            tree.update({path: merged.get(name)})
             return
         except DoesNotFit as error:
             problem = error.message

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from patchkit.files import Changes, File
+from patchkit.files import Changes, File, shown
 from patchkit.packages import SGLANG
 from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.store import Content, DeployedFile, OfferedStep
@@ -88,17 +88,17 @@ def _offer(
         return Content(sha256=digest, executable=file.executable)
 
     files = {
-        SGLANG.path(path): DeployedFile(new=content(file), original=content(original), rights=None)
+        path: DeployedFile(new=content(file), original=content(original), rights=None)
         for path, file in {**head.changes, **edits}.items()
         if file != (original := head.base.get(path))
     }
     base = {
-        SGLANG.path(path): manifest.sha256(file.data)
+        path: manifest.sha256(file.data)
         for path in head.base.paths()
         if (file := head.base.get(path))
     }
     steps = [
-        _step(step.series, step.step, digest, step.paths, sources_of(step, stack))
+        _step(step.series, step.step, digest, map(SGLANG.path, step.paths), sources_of(step, stack))
         for step, digest in step_digests(snapshot)
     ]
     if edits:
@@ -122,12 +122,13 @@ def _offer(
 
 
 def _step(
-    series: str, name: str, digest: str, paths: Sequence[str], sources: list[str]
+    series: str, name: str, digest: str, paths: Iterable[str], sources: list[str]
 ) -> OfferedStep:
-    whole = [SGLANG.path(path) for path in paths]
-    return OfferedStep(series=series, name=name, digest=digest, paths=whole, sources=sources)
+    return OfferedStep(series=series, name=name, digest=digest, paths=list(paths), sources=sources)
 
 
 def _digest(edits: Changes) -> str:
-    files = [(p, f and (manifest.sha256(f.data), f.executable)) for p, f in sorted(edits.items())]
+    files = sorted(
+        (shown(p), f and (manifest.sha256(f.data), f.executable)) for p, f in edits.items()
+    )
     return manifest.sha256(ascii(files).encode())

@@ -10,13 +10,13 @@ from pathlib import Path
 from patchkit import progress
 from patchkit.diffs import make_diff
 from patchkit.errors import BadInput, Refused
-from patchkit.files import PACKAGE, Overlay, write_atomically
+from patchkit.files import Changes, Files, MemoryFiles, Overlay, write_atomically
+from patchkit.packages import SGLANG
 from patchkit.series import Plan, plan, resolve
 from patchkit.snapshot import Snapshot, require_no_upgrade
 from patchkit.workflows.tree_state import require_base, require_current
 from patchkit.workspace import Workspace
 
-LAYOUTS = {"upstream": f"python/{PACKAGE}/", "package": f"{PACKAGE}/"}
 # git takes a message line that starts like one of these for the start of the diff or of a mail.
 _LIKE_A_DIFF = re.compile(r"^(?=---|diff -|Index: |From[ :]|Subject:|Date:)", re.MULTILINE)
 
@@ -43,7 +43,15 @@ def plan_export(workspace: Workspace, names: Sequence[str]) -> tuple[Snapshot, P
 
 def one_diff(workspace: Workspace, names: Sequence[str], layout: str) -> bytes:
     tree = plan_export(workspace, names)[1].tree
-    return make_diff(tree.base, tree.changes, prefix=LAYOUTS[layout])
+    return _diff(tree.base, tree.changes, layout)
+
+
+def _diff(before: Files, changes: Changes, layout: str) -> bytes:
+    if layout != "upstream":
+        return make_diff(before, changes)
+    names = {path: f"{SGLANG.upstream_folder}/{SGLANG.inside(path)}" for path in changes}
+    old = MemoryFiles({name: file for path, name in names.items() if (file := before.get(path))})
+    return make_diff(old, {name: changes[path] for path, name in names.items()})
 
 
 def numbered(workspace: Workspace, names: Sequence[str], layout: str) -> dict[str, bytes]:
@@ -52,7 +60,7 @@ def numbered(workspace: Workspace, names: Sequence[str], layout: str) -> dict[st
     results = [result for result in computed.results if result.changes]
     tree, mails = Overlay(computed.tree.base), {}
     for number, result in enumerate(results, 1):
-        diff = make_diff(tree, result.changes, prefix=LAYOUTS[layout])
+        diff = _diff(tree, result.changes, layout)
         tree.update(result.changes)
         name = re.sub(r"[^\w.+-]", "-", f"{number:04}-{result.step.name}.patch")
         mails[name] = _mail(f"[PATCH {number}/{len(results)}]", result.step.why, diff)

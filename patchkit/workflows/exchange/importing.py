@@ -9,19 +9,19 @@ from typing import TypeVar
 
 from patchkit import progress
 from patchkit.errors import DoesNotFit
-from patchkit.files import Overlay
-from patchkit.series import available, resolve
-from patchkit.series.edit import editing
-from patchkit.series.model import check_name
-from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
-from patchkit.workflows.apply import compute
-from patchkit.workflows.exchange.fitting import (
+from patchkit.files import Overlay, shown
+from patchkit.patch_import.fitting import (
     Fitted,
     Fitter,
     Incoming,
     read_incoming,
     require_changes,
 )
+from patchkit.series import available, resolve
+from patchkit.series.edit import editing
+from patchkit.series.model import check_name
+from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
+from patchkit.workflows.apply import compute
 from patchkit.workflows.exchange.provenance import Provenance, read_provenance, write_provenance
 from patchkit.workspace import Workspace
 
@@ -41,7 +41,7 @@ class ImportedPatch:
 
     @classmethod
     def of(cls, item: Incoming, fit: Fitted, step: str | None, outcome: str) -> ImportedPatch:
-        files, outcome = tuple(sorted(fit.changes)), outcome if step else "left out"
+        files, outcome = tuple(map(shown, sorted(fit.changes))), outcome if step else "left out"
         return cls(str(item), step, files, fit.left_out, fit.notes, outcome)
 
 

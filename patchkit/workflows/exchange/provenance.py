@@ -8,8 +8,8 @@ from pathlib import Path
 import tomlkit
 
 from patchkit import tomlfile
+from patchkit.patch_import.fitting import Incoming, short_hash
 from patchkit.series.edit import Editor
-from patchkit.workflows.exchange.fitting import Incoming, short_hash
 
 FORMAT = 1
 NAME = "imported.toml"

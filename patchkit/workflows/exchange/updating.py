@@ -11,6 +11,13 @@ from pathlib import Path
 from patchkit import progress, tomlfile
 from patchkit.errors import Refused
 from patchkit.files import read_file, write_atomically
+from patchkit.patch_import.fitting import (
+    Fitted,
+    Fitter,
+    Incoming,
+    read_incoming,
+    require_changes,
+)
 from patchkit.series import Series, Step, available, run_step
 from patchkit.series.catalog import find
 from patchkit.series.edit import Editor, editing
@@ -18,13 +25,6 @@ from patchkit.series.model import MANIFEST
 from patchkit.series.step_text import StepTexts, free_name, slug
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.exchange import importing
-from patchkit.workflows.exchange.fitting import (
-    Fitted,
-    Fitter,
-    Incoming,
-    read_incoming,
-    require_changes,
-)
 from patchkit.workflows.exchange.importing import Imported, ImportedPatch
 from patchkit.workflows.exchange.provenance import (
     Provenance,

@@ -16,7 +16,8 @@ from packaging.version import InvalidVersion, Version
 
 from patchkit import progress
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, Changes, File, write_atomically
+from patchkit.files import Changes, File, shown, write_atomically
+from patchkit.packages import SGLANG
 from patchkit.remote.site.record import row_for
 from patchkit.snapshot import Lock
 from patchkit.workflows.exchange.exporting import plan_export
@@ -45,15 +46,15 @@ def export_wheel(workspace: Workspace, names: Sequence[str], folder: Path) -> Pa
         rb"(?m)^Version:[^\r\n]*", f"Version: {version}".encode(), metadata["METADATA"], count=1
     )
     if "top_level.txt" in metadata:
-        metadata["top_level.txt"] = f"{PACKAGE}\n".encode()
-    info = f"{PACKAGE}-{version}.dist-info"
+        metadata["top_level.txt"] = f"{SGLANG.name}\n".encode()
+    info = f"{SGLANG.distribution}-{version}.dist-info"
     paths = sorted(computed.tree.paths())
-    files = {f"{PACKAGE}/{path}": file for path in paths if (file := computed.tree.get(path))}
+    files = {path: file for path in paths if (file := computed.tree.get(path))}
     files |= {f"{info}/{name}": File(metadata[name]) for name in sorted(metadata)}
     files[f"{info}/RECORD"] = File(_record(files, f"{info}/RECORD"))
     columns = zip(*(str(tag).strip().split("-", 2) for tag in tags), strict=False)
     tag = "-".join(".".join(sorted(set(column))) for column in columns)
-    path = folder / f"{PACKAGE}-{version}-{tag}.whl"
+    path = folder / f"{SGLANG.distribution}-{version}-{tag}.whl"
     write_atomically(path, _zipped(files))
     return path
 
@@ -63,7 +64,7 @@ def _local_version(lock: Lock, series: list[str], changes: Changes) -> Version:
     digest = hashlib.sha256(lock.content_hash.encode())
     for path, file in sorted(changes.items()):
         content = file and (file.executable, hashlib.sha256(file.data).hexdigest())
-        digest.update(repr((path, content)).encode())
+        digest.update(repr((shown(path), content)).encode())
     try:
         release = Version(lock.version)
     except InvalidVersion:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from patchkit.codemods.source import parse
 from patchkit.diffs.model import bytes_of, lines_of
 from patchkit.errors import DoesNotFit
-from patchkit.files import Changes, File, Files, Overlay
+from patchkit.files import Changes, File, Files, Overlay, shown
 from patchkit.workflows.upgrade.following import Follower
 from patchkit.workflows.upgrade.merging import Merged, merge
 from patchkit.workflows.upgrade.name_clashes import clashes
@@ -63,7 +63,9 @@ def carry(
             ]
         else:
             result.changes[to] = changes[path]
-            result.conflicts.append(Conflict(to, 1, f"it was {path}, which is gone upstream"))
+            result.conflicts.append(
+                Conflict(to, 1, f"it was {shown(path)}, which is gone upstream")
+            )
     result.changes = {path: file for path, file in result.changes.items() if file != new.get(path)}
     return with_clashes_aside(result, new, within.new)
 
@@ -93,7 +95,7 @@ class _Carrier:
         agrees = (theirs and theirs.data) in (before and before.data, after and after.data)
         if agrees and not self.doubt:
             self.result.changes[home] = after
-            self.result.moves += [f"{path} is now {home}"] * (home != path)
+            self.result.moves += [f"{shown(path)} is now {shown(home)}"] * (home != path)
             return
         verb = "adds" if before is None else "changes" if after else "deletes"
         cause = f"the step {verb} this file, and upstream's is {'different' if theirs else 'gone'}"
@@ -136,7 +138,7 @@ class _Carrier:
                 self.merged[owner.path].append((Merged(0, 0, lines, True), gone))
             return
         if old is owner and (old.path, old.name) != (new.path, new.name):
-            self.result.moves.append(f"{old.name or old.path} is now {new}")
+            self.result.moves.append(f"{old.name or old} is now {new}")
         unbound = set()
         if new.path != self.follower.file(old.path) and (file := self.new.get(new.path)):
             unbound = _globals(old.path, after.data) - _globals(new.path, file.data)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from patchkit.files import Changes, Files, Overlay
+from patchkit.files import Changes, Files, Overlay, shown
 
 ASIDE = ".patchkit-conflict"
 
@@ -27,15 +27,16 @@ def clashes(changes: Changes, new: Files, was: Files) -> Iterator[Clash]:
     for path in sorted(added):
         rival = _namesake(path)
         if path in folders:
-            name, cause = path, f"{path} is a folder upstream"
+            name, cause = path, f"{shown(path)} is a folder upstream"
         elif blocked := kept.intersection(_folders_of(path)):
             name = blocked.pop()
-            cause = f"{name} is a file upstream, not a folder"
+            cause = f"{shown(name)} is a file upstream, not a folder"
         elif rival in kept and not (was.get(rival) and was.get(path)):
-            name, cause = path, f"Python would import only one of {path} and upstream's {rival}"
+            name = path
+            cause = f"Python would import only one of {shown(path)} and upstream's {shown(rival)}"
         else:
             continue
-        advice = f"the step's is set aside: rename or delete {name}{ASIDE}"
+        advice = f"the step's is set aside: rename or delete {shown(name)}{ASIDE}"
         yield Clash(path, name + ASIDE + path.removeprefix(name), f"{cause}; {advice}")
 
 

@@ -12,6 +12,7 @@ from patchkit.codemods.source import FunctionNode, first_line, last_line, parse
 from patchkit.diffs.making import compare
 from patchkit.diffs.model import lines_of
 from patchkit.errors import DoesNotFit
+from patchkit.files import shown
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Region:
     node: ast.stmt | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.path}:{self.start + 1})" if self.name else self.path
+        path = shown(self.path)
+        return f"{self.name} ({path}:{self.start + 1})" if self.name else path
 
     @property
     def is_function(self) -> bool:

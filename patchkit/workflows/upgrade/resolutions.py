@@ -10,9 +10,9 @@ from patchkit import progress
 from patchkit.codemods.source import parse
 from patchkit.diffs import make_diff
 from patchkit.errors import DoesNotFit, PatchkitError
-from patchkit.files import Changes, File, Files, Overlay, write_atomically
+from patchkit.files import Changes, File, Files, Overlay, shown, write_atomically
+from patchkit.patch_import.fitting import Fitter, Incoming, require_changes
 from patchkit.snapshot import Snapshot
-from patchkit.workflows.exchange.fitting import Fitter, Incoming, require_changes
 from patchkit.workflows.upgrade.name_clashes import ASIDE
 from patchkit.workspace import Workspace
 
@@ -27,14 +27,14 @@ def from_edits(head: Files, edits: Changes) -> bytes:
             continue
         if ASIDE in path:
             raise DoesNotFit(
-                f"{path} is still set aside",
+                f"{shown(path)} is still set aside",
                 "rename or delete it, then run `patchkit upgrade --continue` again.",
             )
         before = (head.get(path) or File(b"")).data
         marks = list(_MARKER.finditer(file.data))
         if len(marks) > len(_MARKER.findall(before)):
             line = file.data.count(b"\n", 0, marks[0].start()) + 1
-            raise DoesNotFit(f"{path}:{line} still has conflict markers", hint)
+            raise DoesNotFit(f"{shown(path)}:{line} still has conflict markers", hint)
         if path.endswith(".py") and (fault := _fault(path, file.data)) and not _fault(path, before):
             raise DoesNotFit(fault, hint)
     return make_diff(head, edits)
@@ -54,7 +54,7 @@ def from_patch(head: Files, incoming: list[Incoming]) -> bytes:
 
 def _fault(path: str, data: bytes) -> str | None:
     try:
-        parse(path, data)
+        parse(shown(path), data)
     except DoesNotFit as error:
         return error.message
     return None

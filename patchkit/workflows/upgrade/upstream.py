@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from patchkit.codemods.index import find_symbols
 from patchkit.codemods.source import FunctionNode
 from patchkit.diffs.model import bytes_of
-from patchkit.files import Files, Overlay
+from patchkit.files import Files, Overlay, shown
 from patchkit.workflows.upgrade.following import Follower
 from patchkit.workflows.upgrade.regions import Region, owned_changes, regions_of
 
@@ -45,7 +45,9 @@ def upstream_changes(patched: Overlay, new: Files) -> list[UpstreamChange]:
         if diff or (home and home.path != old.path):
             signs = [line[0] for line in diff[2:]]
             counts = signs.count("+"), signs.count("-")
-            found.append(UpstreamChange(old.name, old.path, relation, now, *counts, "".join(diff)))
+            found.append(
+                UpstreamChange(old.name, shown(old.path), relation, now, *counts, "".join(diff))
+            )
     return found
 
 

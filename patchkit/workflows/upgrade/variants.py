@@ -10,16 +10,17 @@ from typing import Any
 import tomlkit
 
 from patchkit.diffs import make_diff
-from patchkit.diffs.applying import NO_CHANGE
 from patchkit.errors import DoesNotFit
-from patchkit.files import Files, Overlay
+from patchkit.files import Files, Overlay, shown
+from patchkit.packages import SGLANG
 from patchkit.series import run_step
+from patchkit.series.actions import NO_CHANGE
 from patchkit.series.edit import Editor, editing
 from patchkit.series.model import Action, Condition, check_name
 from patchkit.workflows.upgrade.replaying import Replayed, variant_name
 from patchkit.workspace import Workspace
 
-_VERSION_FILES = ("_version.py", "version.py")
+_VERSION_FILES = (SGLANG.path("_version.py"), SGLANG.path("version.py"))
 
 
 def add_variants(
@@ -91,14 +92,14 @@ def _differences(step: Replayed, old: Files, new: Files) -> Iterator[tuple[str, 
         for path in patched:  # Upstream has lost a line that the step changes.
             for text in _lines_only_in(_data(old, path), patched[path]):
                 if text.encode() not in _data(new, path):
-                    yield "unless", {"file": path, "text": text}
+                    yield "unless", {"file": shown(path), "text": text}
     else:
         # Prefer the version: a later release may keep a line of code and yet need the step.
         paths = [*_VERSION_FILES, *paths]
     for key, having, lacking in (("when", new, old), ("unless", old, new)):
         for path in paths:
             for text in _lines_only_in(_data(having, path), _data(lacking, path)):
-                yield key, {"file": path, "text": text}
+                yield key, {"file": shown(path), "text": text}
 
 
 def _data(tree: Files, path: str) -> bytes:

@@ -6,16 +6,16 @@ far, and then either stops at the next conflict or stores the variants and ends 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import BadInput, DoesNotFit, Refused
-from patchkit.files import Changes, Files, Overlay, write_atomically
+from patchkit.files import Changes, Files, Overlay, shown, write_atomically
+from patchkit.patch_import.fitting import read_incoming
 from patchkit.series import Plan, resolve
 from patchkit.snapshot import Record, Snapshot, exclusive, parking, replace_snapshot, transaction
 from patchkit.workflows.apply import compute, store
-from patchkit.workflows.exchange.fitting import read_incoming
 from patchkit.workflows.source import open_source
 from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.upgrade import resolutions
@@ -153,7 +153,7 @@ def _stop_or_finish(
         with transaction(workspace) as current:
             new.rewrite(commits, Record(tuple(journal.series)), over=over)
             for path, file in sorted(steps[-1].carried.changes.items(), key=lambda c: bool(c[1])):
-                current.replace(new.package, path, new.applied_files().get(path), file)
+                current.replace(new.root, path, new.applied_files().get(path), file)
         journal.stopped_at = steps[-1].key
         journal.save(workspace)
         return
@@ -209,6 +209,6 @@ def _report(
         )
         for s in steps
     )
-    conflicts = tuple(steps[-1].carried.conflicts if steps else ())
+    conflicts = tuple(replace(c, path=shown(c.path)) for s in steps for c in s.carried.conflicts)
     diff = path if upstream else None
     return Upgraded(old.lock.version, version, tuple(rows), conflicts, tuple(upstream), diff)

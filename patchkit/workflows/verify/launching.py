@@ -9,7 +9,7 @@ from pathlib import Path
 
 from patchkit.environments.selection import runtime_for
 from patchkit.errors import BadInput, CheckFailed
-from patchkit.files import Changes, Files, Overlay, write_changes
+from patchkit.files import Changes, Files, Overlay, inside, write_changes
 from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
 from patchkit.remote.jobs.verify.launch_checks import Hardware, ServerLog, VerifyRequest, run_checks
 from patchkit.remote.redact import printable, redact
@@ -79,6 +79,8 @@ def launch_at(
             raise BadInput(
                 f"{one.folder / 'smoke'} has no smoke.py", "add one, or remove the folder."
             )
+    package = inside(Overlay(base, changes))
+    base, changes = package.base, package.changes
     present = [path for path, file in changes.items() if file]
     names = [one.name for one in tested]
     request = VerifyRequest(sorted(changes), present, names, options.model, options.draft)

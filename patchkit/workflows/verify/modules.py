@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from patchkit.files import PACKAGE, Files
+from patchkit.files import Files
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPOUND = tuple(kind for kind in ast.stmt.__subclasses__() if {"body", "cases"} & {*kind._fields})
@@ -36,17 +36,13 @@ class Bindings:
 
 
 def module_of(path: str) -> str:
-    return f"{PACKAGE}/{path}".removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-
-
-def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] == PACKAGE
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def _source_of(node: ast.ImportFrom, path: str) -> str:
     if not node.level:
         return node.module or ""
-    parents = f"{PACKAGE}/{path}".split("/")[: -node.level] or [PACKAGE, "<above the package>"]
+    parents = path.split("/")[: -node.level] or [path.partition("/")[0], "<above the package>"]
     return ".".join(filter(None, [*parents, node.module]))
 
 
@@ -104,7 +100,7 @@ class Modules:
         return self._last[1]
 
     def imports(self, path: str) -> list[Import]:
-        """The file's imports from the package itself, wherever in the file they stand."""
+        """The file's imports from the tree's own packages, wherever in the file they stand."""
         return self._summary(path)[0]
 
     def bindings(self, path: str) -> Bindings:
@@ -126,14 +122,17 @@ class Modules:
                 wanted = [(source, alias.name, alias.lineno) for alias in node.names]
             else:
                 continue
-            found += [Import(m, n, typing_only, guarded, at) for m, n, at in wanted if _is_ours(m)]
-        return found
+            found += [Import(m, n, typing_only, guarded, at) for m, n, at in wanted]
+        return [one for one in found if self._is_ours(one.module)]
+
+    def _is_ours(self, module: str) -> bool:
+        return self.exists(module.partition(".")[0])
 
     def exists(self, module: str) -> bool:
         return bool(self.path_of(module)) or module in self._sourceless
 
     def path_of(self, module: str) -> str | None:
-        stem = "/".join(module.split(".")[1:])
+        stem = module.replace(".", "/")
         candidates = [posixpath.join(stem, "__init__.py"), f"{stem}.py"]
         return next((path for path in candidates if path in self._paths), None)
 
@@ -141,7 +140,7 @@ class Modules:
         return self._binds(module, name, typing_only, ()) or self.exists(f"{module}.{name}")
 
     def _binds(self, module: str, name: str, typing_only: bool, seen: tuple[str, ...]) -> bool:
-        if not _is_ours(module):
+        if not self._is_ours(module):
             return True
         if not (path := self.path_of(module)):
             return self._sourceless.get(module, False)

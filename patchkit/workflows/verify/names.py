@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pyflakes import checker, messages
 
 from patchkit.codemods.source import deep_recursion
-from patchkit.files import File, Overlay
+from patchkit.files import File, Overlay, shown
 from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.workflows.verify.modules import Import, Modules, module_of
 
@@ -35,7 +35,7 @@ def check(rung: Rung, tree: Overlay, sources: dict[str, File]) -> None:
                 continue
             if fault := _fault(after, wanted):
                 report = rung.notes if wanted.guarded else rung.problems
-                report.append(f"{path}:{wanted.line}: {fault}")
+                report.append(f"{shown(path)}:{wanted.line}: {fault}")
     rung.detail = count(len(sources), "changed file")
 
 
@@ -82,7 +82,7 @@ def _new_undefined_names(before: Modules, after: Modules, path: str) -> Iterator
     for line, fault in found:
         known[fault] -= 1
         if known[fault] < 0:
-            yield f"{path}:{line}: {fault[0]}"
+            yield f"{shown(path)}:{line}: {fault[0]}"
 
 
 def _undefined_names(modules: Modules, path: str) -> Iterator[tuple[int, tuple[str, bytes]]]:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from patchkit.files import File, Files, Overlay
+from patchkit.files import File, Files, Overlay, shown
 from patchkit.remote.jobs.rungs import STATIC, Rung, count, not_reached, timed_rung
 from patchkit.series import Series
 from patchkit.workflows.verify import names, structure
@@ -45,9 +45,11 @@ def _compile(rung: Rung, base: Files, sources: dict[str, File]) -> None:
             original = base.get(path)
             before = original and _syntax_error(path, original)
             if before and (before.msg, before.text) == (error.msg, error.text):
-                rung.notes.append(f"{path} not shown: it does not compile in the base either")
+                rung.notes.append(
+                    f"{shown(path)} not shown: it does not compile in the base either"
+                )
             else:
-                rung.problems.append(f"{path}:{error.lineno or 1}: {error.msg}")
+                rung.problems.append(f"{shown(path)}:{error.lineno or 1}: {error.msg}")
 
 
 def _syntax_error(path: str, file: File) -> SyntaxError | None:

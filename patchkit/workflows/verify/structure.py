@@ -8,7 +8,7 @@ from typing import Any
 
 from patchkit.codemods import Tree
 from patchkit.errors import PatchkitError
-from patchkit.files import Overlay
+from patchkit.files import Overlay, inside
 from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.series import Series, load_module
 
@@ -44,7 +44,7 @@ def check(rung: Rung, tree: Overlay, series: Sequence[Series]) -> None:
 def _run(function: Callable[[Any], Any], tree: Overlay) -> list[str]:
     try:
         # A copy, so that a check that edits the tree misleads no other.
-        found = function(Tree(Overlay(tree.base, tree.changes)))
+        found = function(Tree(inside(tree)))
         if isinstance(found, bool):
             return [f"returned {found}; a check returns or yields its problems as strings"]
         return [found] if found and isinstance(found, str) else list(map(str, found or ()))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import Refused
-from patchkit.files import Changes, write_atomically
+from patchkit.files import Changes, shown, write_atomically
 from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
 from patchkit.remote.sglang.flags import ranks
 from patchkit.series import Series
@@ -71,7 +71,7 @@ def verify_state(
         snapshot.lock.version,
         snapshot.tree_id,
         snapshot.applied(),
-        sorted(state.edits),
+        sorted(map(shown, state.edits)),
         ranks=ranks(options.flags),
         model=options.model,
         draft=options.draft,
@@ -126,11 +126,11 @@ def verify_state(
         return report
     if tests_hash(series) != tested_with:
         raise Refused("the checks or the smoke test changed as they ran", "verify again.")
-    shown = _receipt(report, tested_with)
-    for failure in failures.note_pass(shown):
+    earned = _receipt(report, tested_with)
+    for failure in failures.note_pass(earned):
         progress.warn(f"`push` still refuses this tree: {failure}, and this run is weaker")
     if is_whole:
-        report.receipt = receipts.record(workspace, shown, series)
+        report.receipt = receipts.record(workspace, earned, series)
     return report
 
 

@@ -9,21 +9,25 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from patchkit.diffs import begin_patch, binary, context_format, hunks
-from patchkit.diffs.model import EmptyHeader, Flaw, Part, excerpt, has_id
-from patchkit.diffs.names import git_names, header_name, unquote
-from patchkit.errors import BadInput
-
-_GIT_FIELD = re.compile(
-    r"(old mode|new mode|new file mode|deleted file mode|index|(?:dis)?similarity index"
-    r"|(?:rename|copy) (?:from|to)) (.*)"
+from patchkit.diffs import binary
+from patchkit.diffs.headers import (
+    GIT_FIELD,
+    NO_HUNK,
+    UNIFIED_HINT,
+    git_names,
+    header_name,
+    require_content,
+    take_fields,
+    unquote,
 )
-_IDS = re.compile(r"([0-9a-f]{4,64})\.\.([0-9a-f]{4,64})(?: (\d+))?")
+from patchkit.diffs.hunks import starts_file
+from patchkit.diffs.model import EmptyHeader, Flaw, Part, excerpt
+from patchkit.errors import BadInput
+from patchkit.patch_import import begin_patch, context_format, hunks
+
 _NORMAL_DIFF = re.compile(r"\d+(,\d+)?[acd]\d+(,\d+)?")
 _NO_CONTENT = "it is a binary file, and the patch says only that it differs"
-_NO_HUNK = "the patch is truncated or incomplete: no hunk follows the file's header"
 _BINARY_HINT = "make the patch again with `git diff --binary`."
-_UNIFIED_HINT = "make the patch again with `git diff` or `diff -ruN`."
 # Lines that stand for a change without holding it. The group is the file's name.
 _REMARKS = [
     (r"Binary files (?:/dev/null and )?(.+?)(?: and .*)? differ$", _NO_CONTENT),
@@ -58,7 +62,7 @@ class _Scanner:
             text = self.text()
             if text.startswith("diff --git "):
                 self.read(self.git_part)
-            elif hunks.starts_file(self.lines, self.at) or context_format.starts_file(
+            elif starts_file(self.lines, self.at) or context_format.starts_file(
                 self.lines, self.at
             ):
                 self.read(self.plain_part)
@@ -82,7 +86,7 @@ class _Scanner:
             self.announced = announced
             return
         if isinstance(part.flaw, EmptyHeader) and not self.is_complete(part):
-            part.flaw = Flaw(_NO_HUNK, _UNIFIED_HINT)
+            part.flaw = Flaw(NO_HUNK, UNIFIED_HINT)
         names = {_base_name(name) for name in (part.old, part.new) if name}
         if announced and self.parts[-1] is announced and _base_name(announced.name) in names:
             self.parts.pop()
@@ -105,7 +109,7 @@ class _Scanner:
             return any(other.name == part.name for other in self.parts)
         return (
             self.lines[at].startswith(("diff -", "Index: "))
-            or hunks.starts_file(self.lines, at)
+            or starts_file(self.lines, at)
             or hunks.starts_signature(self.lines, at)
         )
 
@@ -114,12 +118,12 @@ class _Scanner:
         part.old, part.new = git_names(self.text().removeprefix("diff --git ").rstrip(" "))
         self.at += 1
         fields: dict[str, str] = {}
-        while field := _GIT_FIELD.fullmatch(self.text()):
+        while field := GIT_FIELD.fullmatch(self.text()):
             fields[field[1]] = field[2].rstrip(" ")
             self.at += 1
-        if self.at < len(self.lines) and hunks.starts_file(self.lines, self.at):
+        if self.at < len(self.lines) and starts_file(self.lines, self.at):
             self.restated_names(part, fields)
-        _take_fields(part, fields)
+        take_fields(part, fields)
         if self.text().rstrip() == "GIT binary patch":
             self.at += 1
             part.blob, self.at = binary.read_blob(self.lines, self.at)
@@ -129,7 +133,7 @@ class _Scanner:
                 raise Flaw(_NO_CONTENT, _BINARY_HINT)
         else:
             self.read_hunks(part)
-            _require_content(part, fields)
+            require_content(part, fields)
 
     def restated_names(self, part: Part, fields: dict[str, str]) -> None:
         (old, _), (new, _) = header_name(self.text()[4:]), header_name(self.text(1)[4:])
@@ -149,7 +153,7 @@ class _Scanner:
         self.at += 2
         self.read_hunks(part)
         if not part.hunks:
-            raise EmptyHeader(_NO_HUNK)
+            raise EmptyHeader(NO_HUNK)
         # Reproducible builds date real files at the epoch too, so the hunks must agree.
         if old_absent and part.new and not any(hunk.old for hunk in part.hunks):
             part.old = None
@@ -178,7 +182,7 @@ class _Scanner:
             line = self.lines[at]
             if (
                 line.startswith(("diff ", "Index: ", "```", "~~~", "*** ", "Property changes"))
-                or hunks.starts_file(self.lines, at)
+                or starts_file(self.lines, at)
                 or hunks.starts_signature(self.lines, at)
                 or re.fullmatch(r"-{4,}\s*", line)
                 or (prose and counted and not line.strip())
@@ -222,7 +226,7 @@ class _Scanner:
 
     def flawed(self, name: str, cause: str) -> None:
         self.announced = None
-        hint = _BINARY_HINT if cause == _NO_CONTENT else _UNIFIED_HINT
+        hint = _BINARY_HINT if cause == _NO_CONTENT else UNIFIED_HINT
         self.parts.append(Part(name, name, self.at + 1, flaw=Flaw(cause, hint)))
 
     def orphan(self, cause: str) -> None:
@@ -230,54 +234,8 @@ class _Scanner:
         flaw = self.parts[-1].flaw if self.parts else None
         if flaw is None or isinstance(flaw, EmptyHeader):
             after = f" (after the part for {self.parts[-1].name})" if self.parts else ""
-            raise BadInput(cause + after, _UNIFIED_HINT)
+            raise BadInput(cause + after, UNIFIED_HINT)
 
 
 def _base_name(name: str) -> str:
     return name.rpartition("/")[2]
-
-
-def _take_fields(part: Part, fields: dict[str, str]) -> None:
-    for move in ("rename", "copy"):
-        source, target = fields.get(f"{move} from"), fields.get(f"{move} to")
-        if source and target:
-            part.move, part.old, part.new = move, unquote(source), unquote(target)
-        elif source or target:
-            raise Flaw(f"the header is incomplete: it has half of a {move}")
-    if "new file mode" in fields and part.new:
-        part.old = None
-    if "deleted file mode" in fields and part.old:
-        part.new = None
-    modes = [value for key, value in fields.items() if key.endswith("mode")]
-    if ids := _IDS.fullmatch(fields.get("index", "")):
-        part.old_id, part.new_id = ids[1], ids[2]
-        modes += filter(None, [ids[3]])
-    for mode in modes:
-        if not re.fullmatch("100[0-7]{3}|120000", mode):
-            kind = "a submodule" if mode == "160000" else f"of mode {mode}"
-            raise Flaw(f"it is {kind}, and the package holds only regular files")
-    part.is_symlink = "120000" in modes
-    if part.is_symlink and set(modes) != {"120000"}:
-        raise Flaw("the header is malformed: it calls the file both a symlink and a regular file")
-    if mode := fields.get("new file mode") or fields.get("new mode", ""):
-        part.executable = bool(int(mode, 8) & 0o100)
-
-
-def _require_content(part: Part, fields: dict[str, str]) -> None:
-    """Refuse a part without hunks, unless git writes none for it.
-
-    That is so for a mode change, an exact rename or copy, a deletion under -D and an empty file.
-    """
-    if part.hunks:
-        return
-    if fields.keys() <= {"index", "headers"} and part.old_id == part.new_id:
-        raise EmptyHeader(_NO_HUNK)
-    if part.old is None:
-        complete = not part.new_id or has_id(b"", part.new_id)
-    elif part.new is None:
-        complete = True
-    else:
-        unchanged = part.old_id == part.new_id and fields.get("similarity index", "100%") == "100%"
-        complete = unchanged and bool(part.move or "new mode" in fields)
-    if not complete or "headers" in fields:
-        raise Flaw(_NO_HUNK, _UNIFIED_HINT)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from patchkit.diffs import hunks
+from patchkit.diffs.headers import unquote
+from patchkit.diffs.hunks import tidy
 from patchkit.diffs.model import Flaw, Part, excerpt
-from patchkit.diffs.names import unquote
 from patchkit.errors import BadInput
+from patchkit.patch_import import hunks
 
 BEGIN = "*** Begin Patch"
 _FILE = re.compile(r"\*\*\* (Add|Update|Delete) File: (.+)")
@@ -37,7 +38,7 @@ def read_parts(lines: list[str], at: int) -> tuple[list[Part], int]:
         elif parts and text.startswith("@@"):
             heading = "" if re.match(r"@@ -\d", text) else text.strip("@ ")
         elif parts and end > at:
-            _add_hunk(parts[-1], hunks.tidy(lines[at:end], crlf), heading)
+            _add_hunk(parts[-1], tidy(lines[at:end], crlf), heading)
             parts[-1].last_line = end
             at = end - 1
         elif parts and text not in ("", "*** End of File"):

@@ -39,7 +39,7 @@ def test_the_users_git_setup_and_the_packages_own_change_nothing(patchkit, tmp_p
     patchkit("apply", "toy", env=env)
     small.write(patchkit.package, {"new.json": "{}", "crlf.py": "a = 1\n"})
 
-    assert set(Snapshot.open(patchkit.workspace).edits()) == {"new.json", "crlf.py"}
+    assert set(Snapshot.open(patchkit.workspace).edits()) == {"sglang/new.json", "sglang/crlf.py"}
     assert small.read(patchkit.root / ".git") == outer
 
 
@@ -48,7 +48,7 @@ def test_a_commit_made_by_hand_is_an_unsaved_edit(pulled):
     git = ["git", "-C", pulled.package, "-c", "user.name=a", "-c", "user.email=a@example.org"]
     subprocess.run([*git, "add", "."], check=True)
     subprocess.run([*git, "commit", "-qm", "mine"], check=True)
-    assert Snapshot.open(pulled.workspace).edits() == {"mine.py": File(b"x = 1\n")}
+    assert Snapshot.open(pulled.workspace).edits() == {"sglang/mine.py": File(b"x = 1\n")}
 
 
 def test_bytecode_and_editor_leftovers_are_no_edits(pulled):

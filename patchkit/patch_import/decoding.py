@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import product
 
-from patchkit.diffs import cleaning
-from patchkit.diffs.commits import Commit, message_text, split_commits
-from patchkit.diffs.model import EmptyHeader, Part, Patch
-from patchkit.diffs.scanning import scan
+from patchkit.diffs.model import EmptyHeader, Part
 from patchkit.errors import BadInput
+from patchkit.patch_import import cleaning
+from patchkit.patch_import.commits import Commit, message_text, split_commits
+from patchkit.patch_import.scanning import scan
 
 _HTML = re.compile(r"<(!doctype html|html|head|body|table|div)\b", re.IGNORECASE)
 _LEAD_IN = re.compile(r"^(---\s*$|diff -|Index: |```|~~~)", re.MULTILINE)
 _GRAPHED = re.compile(r"\|[ |]* diff --git ")
 _HUNK = re.compile(r"^@@ -\d", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A commit, or a whole file that is not divided into commits."""
+
+    parts: list[Part]
+    subject: str = ""
+    body: str = ""
+    notes: tuple[str, ...] = ()
 
 
 def decode(data: bytes) -> list[Patch]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections import deque
 
-from patchkit.diffs import hunks
+from patchkit.diffs.hunks import tidy
 from patchkit.diffs.model import Flaw, Part
+from patchkit.patch_import import hunks
 
 HUNK_START = "***************"
 _RANGE = re.compile(r"(?:\*\*\*|---) (\d{1,9})(?:,(\d{1,9}))? (?:\*\*\*\*|----)\s*", re.ASCII)
@@ -45,7 +46,7 @@ def read_hunk(lines: list[str], at: int, part: Part) -> int:
         else:
             raise flaw
         body += [text + "\n" for text in line[:-1].split("\n")]
-    part.hunks.append(hunks.from_body(hunks.tidy(body, crlf), (old_start, new_start), number))
+    part.hunks.append(hunks.from_body(tidy(body, crlf), (old_start, new_start), number))
     return at
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
-from patchkit.diffs.locating import locate
 from patchkit.diffs.model import AlreadyApplied, Part
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, Changes, File, Files, check_folders
+from patchkit.files import Changes, File, Files, check_folders, shown
+from patchkit.packages import SGLANG
+from patchkit.patch_import.locating import locate
 
 _ALIKE = 0.5  # The share of a file's lines that its replacement must keep to be recognised.
 
@@ -19,7 +20,9 @@ def replace_files(files: Mapping[str, File], tree: Files) -> tuple[Changes, list
     changes: Changes = {}
     for name, path in places.items():
         if path in changes:
-            raise BadInput(f"two files would replace {path}; one is {name}", "remove one of them.")
+            raise BadInput(
+                f"two files would replace {shown(path)}; one is {name}", "remove one of them."
+            )
         changes[path] = _with_mode_and_endings(files[name], tree.get(path))
     changes = {path: file for path, file in changes.items() if file != tree.get(path)}
     if places and not changes:
@@ -45,10 +48,12 @@ def _places(files: Mapping[str, File], tree: Files) -> dict[str, str]:
         if len(alike) == 1:
             places[name] = alike[0]
         elif alike or (name.endswith(".py") and not has_layout and ("/" not in name or paths)):
-            options = f": it may replace {' or '.join((alike or paths)[:5])}" if paths else ""
+            options = (
+                f": it may replace {' or '.join(map(shown, (alike or paths)[:5]))}" if paths else ""
+            )
             raise BadInput(
                 f"it is not clear where {name} belongs in the package{options}",
-                f"give it its full path in the folder, such as {PACKAGE}/srt/server_args.py.",
+                f"give it its full path in the folder, such as {SGLANG.name}/srt/server_args.py.",
             )
     return places
 

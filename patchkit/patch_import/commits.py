@@ -9,14 +9,12 @@ from __future__ import annotations
 import email
 import email.policy
 import re
-import tempfile
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
 from patchkit.diffs.model import bytes_of, lines_of
 from patchkit.errors import BadInput
-from patchkit.git import run_git
+from patchkit.git import scratch_repository
 
 _FIELD = re.compile(r"[A-Za-z][\w-]*: ", re.ASCII)
 _COMMIT = re.compile(r"commit [0-9a-f]{7,64}\b")
@@ -67,9 +65,9 @@ def _split_mbox(lines: list[str]) -> list[list[str]]:
         return [lines]
     # git takes its input for an mbox only if the first line is like this one.
     opening = b"From patchkit Mon Sep 17 00:00:00 2001\n"
-    with tempfile.TemporaryDirectory(prefix="patchkit-") as name:
-        run_git(Path(name), "mailsplit", "--keep-cr", "-d9", "-o.", stdin=opening + bytes_of(lines))
-        above, *mails = (lines_of(path.read_bytes()) for path in sorted(Path(name).iterdir()))
+    with scratch_repository(mbox=opening + bytes_of(lines)) as git:
+        git.run("mailsplit", "--keep-cr", "-d9", "-o.", "mbox")
+        above, *mails = (lines_of(path.read_bytes()) for path in sorted(git.root.glob("[0-9]*")))
     pieces = [above[1:]]
     for mail in mails:
         if _has_fields(mail, 0):

@@ -11,15 +11,15 @@ from functools import cached_property
 from pathlib import PurePath
 
 from patchkit.diffs import limits, make_diff
-from patchkit.diffs.applying import apply_parts
-from patchkit.diffs.decoding import decode
-from patchkit.diffs.locating import locate, made_in_clone
-from patchkit.diffs.model import Part, Patch, has_id
-from patchkit.diffs.symlinks import Symlinks
+from patchkit.diffs.model import Part, has_id
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
-from patchkit.files import PACKAGE, Changes, Files, Overlay
-from patchkit.workflows.exchange.patch_inputs import Input, read_inputs
-from patchkit.workflows.exchange.replacements import replace_files
+from patchkit.files import Changes, Files, Overlay, shown
+from patchkit.packages import SGLANG
+from patchkit.patch_import.decoding import Patch, decode
+from patchkit.patch_import.inputs import Input, read_inputs
+from patchkit.patch_import.locating import locate, made_in_clone
+from patchkit.patch_import.replacements import replace_files
+from patchkit.patch_import.symlinks import Symlinks
 
 _WHOLE_FILES = (
     "whole files do not say which release they were made for. If it was another one, this step "
@@ -116,9 +116,9 @@ class Fitter:
             parts, left_out = locate(item.patch.parts, self.tree, series_in_clone=self._in_clone)
             changes = self._apply(parts, str(item)) if parts else {}
             notes += [
-                f"{part.new} is a symlink to {target}; the step holds a copy of what it points to"
+                f"{shown(part.name)} is a symlink to {to}; the step holds a copy of its target"
                 for part in parts
-                if part.is_symlink and (target := self.symlinks.targets.get(part.new or ""))
+                if part.is_symlink and (to := self.symlinks.targets.get(part.new or ""))
             ]
         diff = make_diff(self.tree, changes)
         limits.check_size(len(diff))
@@ -129,11 +129,11 @@ class Fitter:
     def _apply(self, parts: list[Part], source: str) -> Changes:
         symlinks = Symlinks(self.symlinks.targets)
         try:
-            changes = apply_parts(parts, self.tree, symlinks)
+            changes = symlinks.apply(parts, self.tree)
             _check_encoding(parts, changes, self.tree)
         except PatchkitError as error:
             earlier = self._missed_files.get(error.message.partition(": ")[0])
-            self._missed_files |= {part.name: source for part in parts}
+            self._missed_files |= {shown(part.name): source for part in parts}
             if earlier is None:
                 raise
             remark = f"\n  it may only need {earlier}, which changes that file too"
@@ -167,11 +167,11 @@ def require_changes(fitted: Sequence[Fitted]) -> None:
         return
     outside = [path for fit in fitted for path in fit.left_out]
     some = ", ".join(outside[:10]) + (f" and {len(outside) - 10} more" if outside[10:] else "")
-    cause = f"only the {PACKAGE} package is patched, and every file is outside it ({some})"
+    cause = f"only the {SGLANG.name} package is patched, and every file is outside it ({some})"
     raise BadInput(
         f"nothing to import: {cause if outside else 'no diff'}",
-        f"patchkit changes only the files below python/{PACKAGE}/. Patch another package, such as "
-        "FlashInfer, where you install it.",
+        f"patchkit changes only the files below {SGLANG.upstream_folder}/. Patch another package, "
+        "such as FlashInfer, where you install it.",
     )
 
 
@@ -182,7 +182,7 @@ def _check_encoding(parts: list[Part], changes: Changes, before: Files) -> None:
         was_text = _is_utf8(old.data) if old else part.name.endswith(".py")
         if new and was_text and not _is_utf8(new.data) and not has_id(new.data, part.new_id):
             raise BadInput(
-                f"{part.name}: the patch adds text in another encoding than the file's UTF-8",
+                f"{shown(part.name)}: the patch adds text whose encoding is not the file's UTF-8",
                 "convert it, as with `iconv -f cp1252 -t utf-8`.",
             )
 

@@ -13,7 +13,8 @@ from typing import BinaryIO
 from patchkit import progress
 from patchkit.diffs import limits
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, File, FolderFiles, read_file
+from patchkit.files import File, FolderFiles, read_file
+from patchkit.packages import SGLANG
 from patchkit.remote.text import decode
 from patchkit.snapshot import is_backup
 
@@ -111,7 +112,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
 def _replacements(folder: Path, budget: _Budget) -> dict[str, File]:
     """The folder's files. If it stands for a folder of the package, their names start there."""
-    starts = [at for at, word in enumerate(folder.parts) if word in (PACKAGE, "srt")]
+    starts = [at for at, word in enumerate(folder.parts) if word in (SGLANG.name, "srt")]
     is_inside = starts and (
         starts[-1] == len(folder.parts) - 1 or folder.parts[starts[-1]] == "srt"
     )

@@ -11,7 +11,8 @@ from itertools import takewhile
 
 from patchkit.diffs.model import Flaw, Part, bytes_of
 from patchkit.errors import BadInput
-from patchkit.files import PACKAGE, Files, check_path
+from patchkit.files import Files, Inside, check_path
+from patchkit.packages import SGLANG
 
 _PARENTS = ("python", "site-packages", "dist-packages")
 _GIT_PREFIXES = frozenset("abciow12")  # With those of diff.mnemonicPrefix.
@@ -32,11 +33,11 @@ _LITTER = re.compile(r"(^|/)__pycache__(/|$)|\.(pyc|orig|rej|swp)$")
 def locate(
     parts: list[Part], tree: Files, *, series_in_clone: bool = False
 ) -> tuple[list[Part], list[str]]:
-    """The parts inside the package, with package paths for names, and the names of the rest.
+    """The parts inside the package, with paths from site-packages, and the names of the rest.
 
     `series_in_clone` is what `made_in_clone` says of the patches that came with this one.
     """
-    layout = _Layout(parts, tree, series_in_clone)
+    layout = _Layout(parts, Inside(tree, SGLANG), series_in_clone)
     inside, outside = [], []
     for part in parts:
         found = layout.place(part)
@@ -56,7 +57,8 @@ def locate(
             if max(sizes) > 255 or sum(sizes) + len(sizes) > 1024:
                 raise BadInput(f"the path {path[:60]}... is too long for a file system")
         layout.add(found.new)
-        inside.append(found)
+        old, new = (path and SGLANG.path(path) for path in (found.old, found.new))
+        inside.append(replace(found, old=old, new=new))
     return inside, outside
 
 
@@ -175,7 +177,7 @@ class _Layout:
 
     def below_package(self, words: list[str]) -> list[str]:
         """What follows the package's own folder in a name that passes through it."""
-        marks = [at for at, word in enumerate(words[:-1]) if word == PACKAGE]
+        marks = [at for at, word in enumerate(words[:-1]) if word == SGLANG.name]
         if not marks:
             return []
         sure = [at for at in marks if at and words[at - 1] in _PARENTS]
@@ -221,7 +223,7 @@ class _Layout:
             tail = "/".join(words[at:])
             if any(map(_UPSTREAM.fullmatch, words[1:at])) and not self.exists(tail):
                 continue  # Such as clone/test/srt/test_new.py.
-            copy = words[at - 1].startswith(PACKAGE) and self.is_ours(words[at])
+            copy = words[at - 1].startswith(SGLANG.name) and self.is_ours(words[at])
             folder = words[at] if at == 1 and name[0] != "/" else tail.rpartition("/")[0]
             if copy or (not self.anchored and self.is_ours(words[at]) and folder in self.folders):
                 return tail
@@ -238,7 +240,7 @@ class _Layout:
     def is_other_package(self, words: list[str]) -> bool:
         """Whether a name that does not pass through sglang/ passes through another package."""
         for above, word in zip(["", *words], words[:-1], strict=False):
-            if self.is_ours(word) or word.startswith(PACKAGE):
+            if self.is_ours(word) or word.startswith(SGLANG.name):
                 return False
             if above in _PARENTS[1:]:
                 return True
