@@ -2,7 +2,7 @@
 
 import pytest
 
-from patchkit.remote.sglang.check_args.fixes import apply_fix, fix_for
+from patchkit.remote.jobs.check_args import apply_fix, fix_for
 from patchkit.remote.sglang.launch_command.command import Command
 from patchkit.workflows.check_args.workflow import known_fixes
 from tests.support.arguments import examine_all, write_configs

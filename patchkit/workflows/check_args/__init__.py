@@ -1,4 +1,4 @@
 """`patchkit check-args`: SGLang's own argument handling, with its failures explained.
 
-The part that runs in SGLang's Python is `patchkit.remote.sglang.check_args`.
+The part that runs in SGLang's Python is `patchkit.remote.jobs.check_args`.
 """

@@ -10,8 +10,8 @@ from typing import Any
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
+from patchkit.remote.jobs import check_args as job
 from patchkit.remote.jobs.devices import DeviceNeeds
-from patchkit.remote.sglang.check_args import job
 from patchkit.remote.sglang.launch_command.command import Command, assignments_in, command_in
 from patchkit.remote.sglang.launch_command.unit import MAX_BYTES, as_text, read_unit, unit_text
 from patchkit.snapshot import Snapshot

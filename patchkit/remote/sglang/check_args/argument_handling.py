@@ -10,7 +10,7 @@ import json
 import logging
 import os
 import re
-from contextlib import redirect_stderr
+from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,7 +26,7 @@ class UsageError(Exception):
     """What argparse would print before it exits."""
 
 
-def examine(flags: list[str]) -> dict[str, Any]:
+def examine(flags: list[str], *, has_card: bool = False) -> dict[str, Any]:
     """Run the argument handling, and say how it went."""
     package = os.path.join(os.environ["PATCHKIT_SHIM_TREE"], "sglang", "")
     importlib.import_module("sglang.srt.server_args")
@@ -34,7 +34,8 @@ def examine(flags: list[str]) -> dict[str, Any]:
     warnings = _Warnings()
     logging.getLogger("sglang").addHandler(warnings)
     failure, arguments = None, None
-    with hardware.questions_asked(package) as asked, redirect_stderr(io.StringIO()):
+    watching = nullcontext({}) if has_card else hardware.questions_asked(package)
+    with watching as asked, redirect_stderr(io.StringIO()):
         try:
             arguments = server_args(flags)
         except (Exception, SystemExit) as error:
@@ -52,7 +53,7 @@ def examine(flags: list[str]) -> dict[str, Any]:
 def examine_on(card: SimulatedCard, flags: list[str]) -> dict[str, Any]:
     """Like `examine`, on a simulated card, with an estimate of what fits in its memory."""
     environ = dict(os.environ)
-    outcome = examine(flags)
+    outcome = examine(flags, has_card=True)
     if not outcome["failure"]:
         from patchkit.remote.sglang.check_args import memory
 

@@ -40,17 +40,17 @@ def simulate(model: CardModel) -> SimulatedCard:
     # torch's compiler looks for a GPU as it is imported, and would try to use this one.
     importlib.import_module("torch._dynamo")
     card = SimulatedCard(model)
-    _answer_for(card, importlib.import_module("torch"))
+    report_to_torch(card)
     sys.meta_path.insert(0, StandInFinder((*cpu.STAND_INS, *_KERNEL_PACKAGES), InertStandIn))
     hooks.edit_where_found(*cpu.LAZY_MODELS)
     # The one question that SGLang puts to nvidia-smi, which may be here and know another card.
-    hooks.edit_where_found(
-        "sglang.srt.utils.*", r"= get_nvgpu_memory_capacity\(\)", f"= {model.memory_mib}"
-    )
+    total_mib = "= torch.cuda.mem_get_info()[1] >> 20"
+    hooks.edit_where_found("sglang.srt.utils.*", r"= get_nvgpu_memory_capacity\(\)", total_mib)
     return card
 
 
-def _answer_for(card: SimulatedCard, torch: Any) -> None:
+def report_to_torch(card: SimulatedCard) -> None:
+    torch: Any = importlib.import_module("torch")
     model = card.model
     properties = SimpleNamespace(
         name=model.name,

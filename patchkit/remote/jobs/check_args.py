@@ -7,7 +7,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from patchkit.remote.redact import MASK, is_secret, redact, secrets_in
 from patchkit.remote.sglang.check_args import hardware
 from patchkit.remote.sglang.check_args.argument_handling import examine_in
 from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
-from patchkit.remote.sglang.check_args.fixes import apply_fix, fix_for
 from patchkit.remote.sglang.launch_command.command import MODEL_FLAGS, Command, flag_values
 from patchkit.remote.sglang.launch_command.unit import read_unit
 from patchkit.remote.sglang.probe import probing
@@ -30,6 +29,8 @@ _NOT_PASSED = re.compile(r"PYTHON.*|PATH|VIRTUAL_ENV|TMPDIR|PATCHKIT_.*|(SGLANG_
 _ONLY_THERE = re.compile(r"HOME|LD_.*|CUDA_.*|.*_(HOME|CACHE|DIR)")
 # Failures that come from what this environment lacks, whatever the flags.
 _NO_VERDICT = re.compile(r"^(ImportError|ModuleNotFoundError):|stand-in")
+
+Fix = dict[str, Any]  # An entry of fixes.toml.
 
 
 class UnitFile(NamedTuple):
@@ -44,7 +45,7 @@ class Question(NamedTuple):
     folder: str | None  # Where relative paths start; None for the host's home.
     on: str | None
     card: str | None
-    fixes: list[dict[str, Any]]
+    fixes: list[Fix]
 
 
 def main(job: Job[None], request: Question) -> dict[str, Any]:
@@ -87,6 +88,22 @@ def main(job: Job[None], request: Question) -> dict[str, Any]:
         "no_estimate": outcome.get("no_estimate"),
     }
     return _hidden(report, secrets)
+
+
+def fix_for(failure: Mapping[str, Any], fixes: Iterable[Fix]) -> Fix | None:
+    """The first known fix that matches this failure, going by the code and not the version."""
+    for fix in fixes:
+        texts = dict(fix["when"])
+        values = texts.pop("values", {})
+        if values.items() <= failure["values"].items() and all(
+            re.search(pattern, failure[key]) for key, pattern in texts.items()
+        ):
+            return fix
+    return None
+
+
+def apply_fix(fix: Fix, command: Command) -> Command:
+    return command.edited(fix.get("add", ()), fix.get("remove", ()), fix.get("env"))
 
 
 def _command(request: Question) -> Command:
