@@ -2,11 +2,13 @@
 
 SGLang's own backends for them then run on a CPU, and the output is right only if they hand the
 kernels the right mask, page tables and offsets. Each kernel is one operator, so a graph records
-its arguments as it would a real launch's.
+its arguments as it would a real launch's. Each refuses the shapes and types that the real one does,
+and also a read past a table, which the real one would not notice.
 """
 
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -52,6 +54,7 @@ def flashinfer_prefill(
         rows = slice(*qo_indptr[request : request + 2].tolist())
         slots = kv_indices[slice(*kv_indptr[request : request + 2].tolist())].long()
         shape = (rows.stop - rows.start, len(slots))
+        assert len(slots) == kv_indptr[request + 1] - kv_indptr[request], "past the page table"
         allowed = _by_index(*shape, causal and mask is None, window)
         if mask is not None:
             cell = torch.arange(allowed.numel()).view(shape)
@@ -78,16 +81,23 @@ class PagedPrefill:
     TABLES = ("qo_indptr_buf", "paged_kv_indptr_buf", "paged_kv_indices_buf")
     MASK = ("custom_mask_buf", "mask_indptr_buf")
     device, _backend, _max_total_num_rows = torch.device("cpu"), "fa2", None
-    _int_workspace_buffer = _pin_memory_int_workspace_buffer = None
+    _pin_memory_int_workspace_buffer = None
 
     def __init__(self, workspace, *_args, use_cuda_graph=False, **buffers):
         self._float_workspace_buffer = workspace
+        self._int_workspace_buffer = torch.empty(8 << 20, dtype=torch.uint8)
         self.is_cuda_graph_enabled, self._window_left = use_cuda_graph, -1
         self._cached_module = SimpleNamespace(plan=self._schedule)
         for name in (*self.TABLES, *self.MASK, "paged_kv_last_page_len_buf"):
             setattr(self, f"_{name}", buffers.get(name))
 
-    def plan(self, qo_indptr, kv_indptr, kv_indices, *_args, custom_mask=None, **options):
+    def plan(self, qo_indptr, kv_indptr, kv_indices, last_pages, *_, custom_mask=None, **options):
+        assert {x.dtype for x in (qo_indptr, kv_indptr, kv_indices, last_pages)} == {torch.int32}
+        assert len(qo_indptr) == len(kv_indptr) == len(last_pages) + 1
+        if self.is_cuda_graph_enabled:
+            self._max_total_num_rows = self._max_total_num_rows or int(qo_indptr[-1])
+            assert qo_indptr[-1] <= self._max_total_num_rows, "more rows than were captured"
+            assert len(qo_indptr) == len(self._qo_indptr_buf), "a graph's batch size is fixed"
         self._window_left = options.get("window_left", -1)
         mask = (None, None) if custom_mask is None else _packed(custom_mask, qo_indptr, kv_indptr)
         values = (qo_indptr, kv_indptr, kv_indices, *mask)
@@ -132,6 +142,7 @@ def flash_attention(
     out, lse = q.new_zeros(*q.shape[:2], v.shape[-1]), q.new_zeros(q.shape[:2])
     for request, length in enumerate(key_lens.tolist()):
         rows = slice(*query_starts[request : request + 2].tolist())
+        assert length <= page_table.shape[1] * k.shape[1], "past the page table"
         pages = page_table[request, : -(-length // k.shape[1])].long()
         keys, values = (cache[pages].flatten(0, 1)[:length] for cache in (k, v))
         allowed = _by_index(rows.stop - rows.start, length, causal, window)
@@ -139,7 +150,22 @@ def flash_attention(
     return out, lse.T.contiguous()
 
 
+def _check_as_flash_attention(q, k_cache, v_cache, page_table, key_lens, query_starts, more):
+    """The checks of `mha_fwd` in FlashAttention 3's flash_api.cpp."""
+    batch, kv_heads = len(query_starts) - 1, k_cache.shape[2]
+    assert q.dtype == k_cache.dtype == v_cache.dtype
+    assert q.shape[1] % kv_heads == 0 and q.shape[2] == k_cache.shape[3] <= 256
+    assert k_cache.shape[:3] == v_cache.shape[:3]
+    assert page_table.dtype == key_lens.dtype == query_starts.dtype == torch.int32
+    assert page_table.stride(1) == 1 and key_lens.is_contiguous() and query_starts.is_contiguous()
+    assert len(page_table) == len(key_lens) == batch
+    for name in ("k_descale", "v_descale"):
+        if (scales := more.get(name)) is not None:
+            assert scales.shape == (batch, kv_heads), f"{name} must have a row for each sequence"
+
+
 def flash_attn_with_kvcache(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, **more):
+    _check_as_flash_attention(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, more)
     tables = (page_table, cache_seqlens, cu_seqlens_q, more.get("sinks"))
     left, right = more.get("window_size", (-1, -1))
     if more.get("qv") is not None:  # Latent attention: this part of a query meets the values.
@@ -182,6 +208,17 @@ def _use_plain_flash_attention(module):
         backend._get_scheduler_metadata = backend._get_fa_runtime_policy = None
         backend._fa_kernels = {3: (flash_attn_varlen_func, flash_attn_with_kvcache)}
 
+    def with_scales(backend, q, k, v, layer, *args, **kwargs):
+        """As with a scaled FP8 cache. The scales are 1 and nothing is rounded, so text is exact."""
+        scales = dict.fromkeys(("k_scale", "v_scale"), torch.ones(()))
+        with (
+            mock.patch.object(backend, "kv_cache_dtype_str", "fp8_e4m3"),
+            mock.patch.multiple(layer, **scales),
+        ):
+            return extend(backend, q, k, v, layer, *args, **kwargs)
+
+    extend = module.FlashAttentionBackend.forward_extend
+    module.FlashAttentionBackend.forward_extend = with_scales
     # Later releases load their kernels here, after asking the device.
     module.FlashAttentionBackend._init_flash_attention_functions = use_plain_kernels
     module.current_device_index = lambda: 0
