@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
 from tests.support.arguments import examine_all, write_real_configs
 from tests.support.launch import RELEASES, runtime
 
@@ -83,15 +82,3 @@ def test_every_release_sizes_its_pools(models, version):
     assert found["memory"]["running_requests"] == 3
     # A token takes 42 KiB on each card, the drafter's layers included, and 60 to 100 GiB are free.
     assert 60 < found["memory"]["kv_tokens"] * 42 / 2**20 < 100
-
-
-@pytest.mark.releases
-@pytest.mark.parametrize("card", CARD_MODELS)
-@pytest.mark.parametrize("version", ["0.5.11", "1.0.1"])
-def test_ddtree_needs_no_flag_that_dflash_does_not(tmp_path, version, card):
-    models = write_real_configs(tmp_path, sizes=False)
-    more = EXTRA_BUFFER if version == "0.5.11" else []
-    cases = {name: ([*serving(models, name), *more], {}) for name in ("DFLASH", "DDTREE")}
-    found = examine_all(runtime(version), cases, card=card)
-    assert [outcome["failure"] for outcome in found.values()] == [None, None]
-    assert found["DDTREE"]["resolved"]["speculative_algorithm"] == "DDTREE"

@@ -2,7 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .names import PACKAGE
+from .arguments import if_ddtree
 
 
 def apply(tree: Tree) -> None:
@@ -14,6 +14,5 @@ def apply(tree: Tree) -> None:
     by_name = f'{args}.speculative_algorithm == "DFLASH"'
     if handler.count(by_name):
         handler.replace(by_name, f'{args}.speculative_algorithm in ("DFLASH", "DDTREE")')
-    handler.prepend(f"prepare_ddtree_args({args})")
-    handler.append(f"resolve_ddtree_args({args})")
-    handler.import_from(f"{PACKAGE}.args", "prepare_ddtree_args", "resolve_ddtree_args")
+    handler.prepend(if_ddtree(args, "args", "prepare_ddtree_args"))
+    handler.append(if_ddtree(args, "args", "resolve_ddtree_args"))

@@ -2,16 +2,7 @@
 
 from patchkit.codemods import Tree
 
-from .names import PACKAGE
-
-FLAGS = (
-    ("budget", "int", "BUDGET_HELP", "63"),
-    ("topk_cap", "Optional[int]", "TOPK_CAP_HELP", "None"),
-    ("schedule", "str", "SCHEDULE_HELP", '"auto"'),
-    ("attention_backend", "Optional[str]", "BACKEND_HELP", "None"),
-    ("state_per_node", "bool", "STATE_PER_NODE_HELP", "False"),
-    ("allow_hybrid_unsafe", "bool", "UNSAFE_HELP", "False"),
-)
+from .arguments import FLAGS
 
 
 def apply(tree: Tree) -> None:
@@ -20,9 +11,8 @@ def apply(tree: Tree) -> None:
 
 def add_fields(tree: Tree, *metadata: str) -> None:
     code = ""
-    for name, kind, help_text, default in FLAGS:
-        items = "".join(f"    {item},\n" for item in (kind, f"ddtree_flags.{help_text}", *metadata))
-        code += f"speculative_ddtree_{name}: A[\n{items}] = {default}\n"
+    for flag in FLAGS:
+        items = "".join(f"    {item},\n" for item in (flag.kind, flag.help_literal, *metadata))
+        code += f"{flag.field}: A[\n{items}] = {flag.default}\n"
     fields = tree.find_module("*.speculative_dflash_block_size", file="srt/*arg*")
     fields.insert_after("speculative_dflash_block_size: A[...] = None", code)
-    fields.import_from(PACKAGE, "flags as ddtree_flags")

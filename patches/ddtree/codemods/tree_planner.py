@@ -1,4 +1,4 @@
-"""Let a tree's FlashInfer backend choose how a verify step is planned, and its buffer."""
+"""Let a tree's FlashInfer backend choose how a verify step is planned."""
 
 from patchkit.codemods import Tree
 
@@ -13,10 +13,6 @@ begin_forward = wrapper_paged.begin_forward
 if self.attn_backend.tree_planner is not None:
     begin_forward = self.attn_backend.tree_planner.plan_for(wrapper_paged)
 """
-PAGE_TABLE = """
-if self.tree_planner is not None and kv_indices_buf is None:
-    kv_indices_buf = self.tree_planner.graph_page_table(max_bs)
-"""
 PLAN = "wrapper_paged.begin_forward"
 
 
@@ -24,8 +20,6 @@ def apply(tree: Tree) -> None:
     backend = tree.find_class("FlashInferAttnBackend", file="srt/*/flashinfer_backend.py")
     backend.add_attribute(FIELD)
     backend.import_from(f"{PACKAGE}.flashinfer", "ReplayPlanner", typing_only=True)
-    graphs = tree.find_function("FlashInferAttnBackend.init_cuda_graph_state", file=backend.path)
-    graphs.prepend(PAGE_TABLE)
 
     update = "FlashInferIndicesUpdaterPrefill.call_begin_forward"
     plan = tree.find_function(update, file=backend.path)

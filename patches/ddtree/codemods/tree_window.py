@@ -16,7 +16,7 @@ WINDOW = """
 tree_window = self.tree_window if sliding_window_size > 0 else None
 if tree_window is not None:
     # The kernel's window goes by a node's index. This mask goes by its depth.
-    custom_mask, mask_indptr = tree_window.mask_for(sliding_window_size)
+    custom_mask, mask_indptr = tree_window.buffers()
     sliding_window_size, window_kv_offsets = -1, None
 """
 

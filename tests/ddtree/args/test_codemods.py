@@ -89,58 +89,27 @@ def test_annotated_fields_go_to_whichever_class_holds_the_block_size(name, more)
     tree = sample_tree({"srt/arg_groups/spec.py": holder})
     codemod(f"flags_by_{name}")(tree)
     spec = tree.find_class("Spec")
-    assert spec.count(f"speculative_ddtree_budget: A[int, ddtree_flags.BUDGET_HELP{more}] = 63")
+    assert spec.count(f"speculative_ddtree_budget: A[int, ...{more}] = 63")
     assert len(spec.node.body) == 7
-
-
-HOOKS = "from sglang.srt.speculative.ddtree.args import prepare_ddtree_args, resolve_ddtree_args"
 
 
 def test_a_block_entered_by_name_is_entered_by_ddtree_too():
     assert_change(
         "dflash_arguments",
-        f"""
-          import os
-        + {HOOKS}
+        """
           class ServerArgs:
               def _handle_speculative_decoding(self):
-        +         prepare_ddtree_args(self)
+        +         if str(self.speculative_algorithm).upper() == "DDTREE":
+        +             from sglang.srt.speculative.ddtree.args import prepare_ddtree_args
+        +
+        +             prepare_ddtree_args(self)
         -         if self.speculative_algorithm == "DFLASH":
         +         if self.speculative_algorithm in ("DFLASH", "DDTREE"):
                       settle(self)
-        +         resolve_ddtree_args(self)
-        """,
-    )
-
-
-def test_a_handler_that_asks_the_algorithm_gets_only_the_hooks():
-    assert_change(
-        "dflash_arguments",
-        f"""
-          from sglang.srt.platforms import platform
-        + {HOOKS}
-          from sglang.srt.utils import device
-          def handle_speculative_decoding(server_args):
-        +     prepare_ddtree_args(server_args)
-              algorithm.handle_server_args(server_args)
-        +     resolve_ddtree_args(server_args)
-        """,
-    )
-
-
-def test_validation_goes_into_the_method_and_not_its_namesakes():
-    assert_change(
-        "validation",
-        """
-        - from sglang.srt.speculative.ddtree.args import prepare
-        + from sglang.srt.speculative.ddtree.args import check_ddtree_args, prepare
-          def check_server_args(config): ...
-          class ServerArgs:
-              def check_server_args(self):
-                  from hooks import check
-
-        +         check_ddtree_args(self)
-                  check(self)
+        +         if str(self.speculative_algorithm).upper() == "DDTREE":
+        +             from sglang.srt.speculative.ddtree.args import resolve_ddtree_args
+        +
+        +             resolve_ddtree_args(self)
         """,
     )
 
@@ -195,13 +164,6 @@ def test_forward_pass_metrics_count_ddtree_as_speculation():
           )
         """,
     )
-
-
-def test_the_command_line_is_kept_before_it_is_parsed():
-    source = "def prepare_server_args(argv):\n    return parse(argv)\n"
-    tree = sample_tree({"srt/server_args.py": source})
-    codemod("command_line")(tree)
-    assert "remember_command_line(argv)\n    return parse" in tree.read("srt/server_args.py")
 
 
 def test_a_release_without_dflash_does_not_fit():

@@ -42,12 +42,16 @@ def test_on_0_5_11_ddtree_starts_unless_each_node_keeps_a_state(models, card, ra
     assert "without --speculative-ddtree-state-per-node" in states["error"]
 
 
-@pytest.mark.parametrize(("at", "card"), [(0, "a6000"), long(1, "rtx-pro-6000")])
-def test_the_manuals_launch_commands_fit_their_machines(models, at, card):
-    page = (CHECKOUT.root / "docs" / "qwen3.6-27b.md").read_text().replace("\\\n", "")
+@pytest.mark.parametrize(("card", "ranks"), [("a6000", 2), long("rtx-pro-6000", 1)])
+def test_the_manuals_launch_command_fits_its_machines(models, card, ranks):
+    page = (CHECKOUT.root / "docs" / "ddtree-flags.md").read_text().replace("\\\n", "")
     page = page.replace("/models/qwen3.6-27b-dflash", str(models / "dflash"))
     page = page.replace("/models/qwen3.6-27b", str(models / "hybrid-27b"))
-    flags = re.findall(r"sglang\.launch_server (.*)", page)[at].split()
+    flags = (
+        re.findall(r"sglang\.launch_server (.*)", page)[0]
+        .replace("--tp 2", f"--tp {ranks}")
+        .split()
+    )
     found = examine_all(runtime("0.5.11"), {"": (flags, {})}, card=card)[""]
     assert found["failure"] is None
     assert found["resolved"]["attention_backend"] == "flashinfer"

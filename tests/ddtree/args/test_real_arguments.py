@@ -31,6 +31,7 @@ ACCEPTED = {
     "sliding --attention-backend flashinfer": (64, 8, DENSE),
     "sliding": (64, 8, DENSE),
     "dense --enable-hierarchical-cache": (64, 8, DENSE),
+    "unread-chunk": (64, 8, DENSE),
     "latent": (64, 8, DENSE),
     f"hybrid {NO_CACHE}": (64, 8, "auto:4:63,8:31,32:15"),
     f"hybrid {NO_CACHE} --speculative-ddtree-state-per-node": (17, 8, "4:16"),
@@ -65,7 +66,11 @@ REFUSED = {
     "dense SGLANG_SIMULATE_ACC_LEN=3": ("SGLANG_SIMULATE_ACC_LEN", "Unset"),
     "dense SGLANG_USE_HND_KVCACHE=1": ("SGLANG_USE_HND_KVCACHE", "Unset"),
     "other-latent": ("latent attention other than", "DFLASH"),
-    "chunked": ("chunked local attention", "DFLASH"),
+    "chunked --attention-backend triton": ("chunked local attention", "DFLASH"),
+    "dense --pipeline-parallel-size 2 --api-key hunter2": (
+        "(--pipeline-parallel-size 2)",
+        '--api-key "$API_KEY"',
+    ),
     "sliding --speculative-ddtree-attention-backend flashinfer": (
         "sliding-window",
         "Drop the flag",
@@ -100,6 +105,8 @@ def outcomes(request, tmp_path_factory):
     for name in (*ACCEPTED, *REFUSED):
         model, _, flags = name.partition(" ")
         cases[name] = case(model, f"{tree} {flags}")
+    if request.param == RELEASES[-1]:
+        cases["block-sparse"] = case("block-sparse", tree)
     return examine_all(rt, cases, [f"speculative_{field}" for field in FIELDS])
 
 
@@ -120,6 +127,12 @@ def test_a_refusal_names_the_flag_and_the_fix(outcomes, case):
     assert failure["path"].startswith("srt/speculative/ddtree/")
     for words in REFUSED[case]:
         assert words in failure["message"]
+
+
+def test_a_model_whose_backend_sglang_wraps_is_refused(outcomes):
+    if "block-sparse" in outcomes:
+        assert "a backend of its own" in outcomes["block-sparse"]["failure"]["message"]
+    assert not [name for name in ACCEPTED if outcomes[name]["failure"]]
 
 
 def test_a_draft_model_is_required(outcomes):

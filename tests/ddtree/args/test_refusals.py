@@ -1,5 +1,6 @@
 """The refusals, and the command that ends them, without SGLang."""
 
+import argparse
 import re
 from types import SimpleNamespace
 
@@ -12,8 +13,11 @@ refusals, requests, command_line = map(common, ("refusals", "requests", "command
 FLAGS = {each.field: command_line.flag_of(each.field) for each in common("features").FEATURES}
 
 
-def startup(recurrence="NONE", window=False, latent="NONE", **fields):
-    target = SimpleNamespace(attention_chunk_size=None)
+def startup(recurrence="NONE", window=False, latent="NONE", by_sglang=(), **fields):
+    """`by_sglang` names the fields that SGLang set, and the operator did not."""
+    target = SimpleNamespace(
+        is_local_attention_model=False, is_encoder_decoder=False, use_ngram_embedding=False
+    )
     defaults = {
         "model_path": "model",
         "enable_deterministic_inference": False,
@@ -32,7 +36,9 @@ def startup(recurrence="NONE", window=False, latent="NONE", **fields):
         args=SimpleNamespace(**defaults | fields),
         value_of=(defaults | fields).get,
         target_config=lambda: target,
-        target_has_window=lambda: window,
+        given={name: fields[name] for name in fields if name not in by_sglang}.get,
+        target_window=lambda: window,
+        has_own_attention=lambda: False,
         latent_attention=lambda: common("settings").LatentAttention[latent],
         recurrence=lambda: common("settings").Recurrence[recurrence],
     )
@@ -47,6 +53,30 @@ def test_each_feature_is_refused_by_its_flag(field):
     (refusal,) = refusals.feature_refusals(startup(**{field: "on"}))
     assert re.search(rf"does not serve .*\({FLAGS[field]} on\)", refusal.message)
     assert list(refusal.flags) == [FLAGS[field]]
+
+
+@pytest.mark.parametrize("field", FLAGS)
+def test_a_feature_that_sglang_chose_is_refused_without_naming_its_flag(field):
+    (refusal,) = refusals.feature_refusals(startup(by_sglang=[field], **{field: "on"}))
+    assert re.findall(r"--[\w-]+", refusal.message) == ["--speculative-algorithm"]
+
+
+def test_what_follows_from_a_given_flag_is_laid_at_that_flag():
+    fields = {"enable_dp_attention": True, "attn_dp_size": 2, "attn_cp_size": 2}
+    found = refusals.feature_refusals(startup(by_sglang=["attn_dp_size", "attn_cp_size"], **fields))
+    assert [refusal.flags for refusal in found] == [{"--enable-dp-attention": None}]
+
+
+@pytest.mark.parametrize(
+    ("values", "refused"),
+    [
+        ({"speculative_accept_threshold_acc": 0.01}, True),
+        ({"pp_max_micro_batch_size": 1, "speculative_accept_threshold_single": None}, True),
+        ({"pp_max_micro_batch_size": 1, "speculative_accept_threshold_single": 1}, False),
+    ],
+)
+def test_a_running_server_cannot_be_told_to_accept_lossily(values, refused):
+    assert bool(common("features").validate_ddtree_update(values)) is refused
 
 
 @pytest.mark.parametrize(
@@ -64,6 +94,8 @@ def test_each_feature_is_refused_by_its_flag(field):
             {"window": True, "enable_deterministic_inference": True},
             {"--enable-deterministic-inference": None},
         ),
+        ({"attention_backend": "dsv4"}, command_line.USE_DFLASH),
+        ({"decode_attention_backend": "a-plugins-own"}, command_line.USE_DFLASH),
         (
             {"recurrence": "GATED_DELTA_NET", "mamba_track_interval": 8},
             {"--mamba-track-interval": "16"},
@@ -98,6 +130,7 @@ def test_trees_stay_on_the_chains_backend_if_it_can_verify_them(fields, backend)
         ("--pipeline-parallel-size 2", [{"--pp-size": "1"}], "--pp-size 1"),
         ("--enable-torch-comp --tp 2", [{"--enable-torch-compile": None}], "--tp 2"),
         ("m --api-key hunter2 --x a;b", [{}], "--model-path m --api-key \"$API_KEY\" --x 'a;b'"),
+        ("""--x={"secret_key":"s"} --y s3://me:pw@host""", [{}], '--x "$X" --y "$Y"'),
         (
             "--speculative-algorithm DDTREE --pp-size 2",
             [{"--pp-size": "1"}, command_line.USE_DFLASH],
@@ -107,8 +140,11 @@ def test_trees_stay_on_the_chains_backend_if_it_can_verify_them(fields, backend)
 )
 def test_the_command_is_corrected_as_it_was_typed(typed, changes, corrected):
     found = [command_line.Refusal("", change) for change in changes]
-    command = command_line.corrected(typed.split(), found)
-    assert command == f"python -m sglang.launch_server {corrected}"
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--pipeline-parallel-size", "--pp-size")
+    parser.add_argument("--enable-torch-compile")
+    advice = command_line.advice(found, command_line.as_typed(typed.split()), parser)
+    assert advice.splitlines()[-1] == f"  python -m sglang.launch_server {corrected}"
 
 
 @pytest.mark.parametrize("field", requests.REQUEST_FEATURES)

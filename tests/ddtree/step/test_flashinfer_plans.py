@@ -14,15 +14,8 @@ def on_device(size, dtype=torch.int32):
     return torch.empty(size, dtype=dtype, device="meta")
 
 
-def planner_of(width, host_plan=None, context=100):
-    return flashinfer.ReplayPlanner(width, 1, host_plan, on_device((49, context)))
-
-
-def test_a_trees_page_table_holds_full_contexts_in_less_than_a_chains():
-    batch, width, context, block = 4, 64, 262_144, 16
-    table = planner_of(width, context=context).graph_page_table(batch)
-    assert table.dtype == torch.int32
-    assert batch * (context + block + width) <= len(table) < batch * block * context
+def planner_of(width, host_plan=None):
+    return flashinfer.ReplayPlanner(width, 1, host_plan)
 
 
 def test_a_padded_batch_is_planned_from_host_lengths_alone(monkeypatch):

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -86,6 +87,35 @@ def scratch_rows(pool):
     return [*rows, pool.tree_factors.inputs.shape[1]]
 
 
+def storages(holder, found):
+    """Add the address and size of each tensor's memory that an attention backend holds."""
+    if isinstance(holder, torch.Tensor):
+        found[holder.untyped_storage().data_ptr()] = holder.untyped_storage().nbytes()
+    elif isinstance(holder, dict | list | tuple):
+        for item in holder.values() if isinstance(holder, dict) else holder:
+            storages(item, found)
+    elif re.search("Backend|Prefill$|Mask$|Buffers$|DepthWindow", type(holder).__name__):
+        names = getattr(holder, "__struct_fields__", None) or vars(holder)
+        storages([getattr(holder, name) for name in names if name != "attn_backend"], found)
+    return found
+
+
+def tier_memory(runner):
+    """What the trees' backends hold beyond the server's own, and what was counted for that."""
+    from sglang.srt.speculative.ddtree.tier_memory import tier_buffer_bytes
+
+    backends = [s.attn_backend for s in runner.ddtree_stages if s.layout is not None]
+    held, servers = storages(backends, {}), storages(runner.attn_backend, {})
+    backends = [getattr(backend, "full_attn_backend", backend) for backend in backends]
+    by_context = ("cuda_graph_kv_indices", "cuda_graph_custom_mask", "_verify_mask")
+    large = storages([getattr(b, name, None) for b in backends for name in by_context], {})
+    return {
+        "held": sum(held[at] for at in held.keys() - servers),
+        "counted": tier_buffer_bytes(runner.server_args, runner.req_to_token_pool.size, [1, 4]),
+        "unshared": len(large.keys() - storages(backends[0].tier_buffers, {})),
+    }
+
+
 def describe(stage, runner):
     graphs = stage.graph_runner
     return {
@@ -111,6 +141,7 @@ def watch_worker(module):
         start(self, *args, **kwargs)
         stages = [describe(stage, self.model_runner) for stage in self.model_runner.ddtree_stages]
         Path(SWITCHES, "stages.json").write_text(json.dumps(stages))
+        Path(SWITCHES, "memory.json").write_text(json.dumps(tier_memory(self.model_runner)))
 
     def stepped(self, batch, **options):
         if batch.forward_mode.is_extend() and is_on("recapture"):

@@ -21,6 +21,7 @@ PLUGINS = (
     SUPPORT / "graphs.py",
     SUPPORT / "flash_backends.py",
     Path(__file__).with_name("graph_probes.py"),
+    Path(__file__).with_name("built_probes.py"),
 )
 # One request, two padded to three, and the chain.
 FLAGS = "--speculative-ddtree-schedule 1:16,3:9 --cuda-graph-bs 1 4 --decode-log-interval 1"
@@ -72,6 +73,11 @@ class Replays:
 
 
 class Masks(Replays):
+    def test_the_tiers_share_their_large_buffers_and_hold_no_more_than_was_counted(self, rig):
+        memory = json.loads((rig.switches / "memory.json").read_text())
+        assert 0 < memory["held"] <= memory["counted"]
+        assert memory["unshared"] == 0
+
     def test_trees_are_exact_between_replays_without_a_graph(self, rig):
         with rig.switched_on("no-graphs"), rig.leaving_the_chain():
             assert agree_in_graphs(rig, greedy(1), greedy(2, 9)) == {"False"}
@@ -155,7 +161,29 @@ class FlashInferPlans:
         assert tree.get("causal", 0) == self.drafter_plans < chain["causal"]
 
 
-class TestFlashInfer(Masks, Costs, FlashInferPlans):
+class Refusals:
+    def test_what_sglang_built_is_judged_and_not_the_config(self, rig):
+        said = json.loads((rig.switches / "built.json").read_text())
+        assert (said.pop("unread chunk"), said.pop("window")) == (None, "triton")
+        assert {name: re.search(r"serve (.*)\. Use", said[name])[1] for name in said} == {
+            "pool": "the KV pool IndexedPool",
+            "layout": "the KV layout hnd",
+            "layer": "the attention layer DecidingAttention",
+            "cross": "attention that is not causal",
+            "chunk": "chunked local attention",
+            "windows": "sliding windows of several sizes, [7, 9]",
+            "wrapper": "the attention backend SparseAttnBackend",
+        }
+
+    @pytest.mark.parametrize(("threshold", "updated"), [(0.01, False), (1.0, True)])
+    def test_lossy_acceptance_cannot_be_switched_on_later(self, rig, threshold, updated):
+        values = {"speculative_accept_threshold_acc": threshold}
+        assert rig.server.post("/set_internal_state", {"server_args": values}) == [updated]
+        state = rig.server.get("/server_info")["internal_states"][0]
+        assert state["speculative_accept_threshold_acc"] == 1
+
+
+class TestFlashInfer(Masks, Costs, FlashInferPlans, Refusals):
     """SGLang's default on the cards that DDTree is made for."""
 
     flags = "--attention-backend flashinfer"
@@ -164,9 +192,9 @@ class TestFlashInfer(Masks, Costs, FlashInferPlans):
 
 @pytest.mark.releases
 class TestFlashAttentionWithPages(Masks):
-    """On FlashAttention, stock's page table for the drafter is too short at the context limit."""
+    """The drafter is on FlashAttention too, as on an H100."""
 
-    flags = "--attention-backend fa3 --page-size 4 --speculative-draft-attention-backend triton"
+    flags = "--attention-backend fa3 --page-size 4"
 
 
 @pytest.mark.releases

@@ -16,6 +16,7 @@ from tests.ddtree.v1.test_graphs import (
     Costs,
     FlashInferPlans,
     Masks,
+    Refusals,
     Replays,
     agree_in_graphs,
     counted_steps,
@@ -72,8 +73,8 @@ class Recapture:
             assert agree_in_graphs(rig, greedy(1), greedy(2, 9)) == {"True"}
 
 
-class TestTriton(Masks, OverlapCosts):
-    flags = ""
+class TestTriton(Masks, OverlapCosts, Refusals):
+    flags = "--api-key for-this-test --admin-api-key for-this-test"
 
 
 @pytest.mark.releases
@@ -94,6 +95,20 @@ class TestFlashInferLastPlannedOnTheDevice(Replays, FlashInferPlans):
 @pytest.mark.releases
 class TestFlashAttentionWithPages(Masks):
     flags = "--attention-backend fa3 --page-size 4"
+
+
+@pytest.mark.releases
+class TestTreesApartFromTheChainWithPagesOf64(Masks):
+    """As on a B200, where the server's own backend reads no lengths on the host."""
+
+    flags = """--attention-backend fa3 --page-size 64 --speculative-draft-attention-backend fa3
+        --speculative-ddtree-attention-backend flashinfer"""
+
+
+@pytest.mark.releases
+class TestFlashAttentionSizedByTheContext(Masks):
+    release = "0.5.23"
+    flags = "--attention-backend fa3 --speculative-draft-attention-backend fa3"
 
 
 @pytest.mark.releases

@@ -6,7 +6,9 @@ import logging
 from typing import TYPE_CHECKING
 
 from .backend_choice import chain_backend, choose_tree_backend
-from .command_line import Refusal, raise_refusals
+from .command_line import Refusal
+from .config import Startup
+from .kernels.shapes import RECURRENT_HEADS
 from .refusals import all_refusals, needs_one_width, unsafe_hybrid
 from .schedule import (
     AUTO,
@@ -22,8 +24,6 @@ from .settings import Recurrence
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
-    from .config import Startup
-
 logger = logging.getLogger(__name__)
 
 # The widest tree whose nodes need no recurrent state of their own, less its root.
@@ -33,26 +33,22 @@ MAX_STATELESS_BUDGET = 63
 SLOW_HYBRID_BUDGET = 32
 
 
-def decode_with_triton(server_args: ServerArgs) -> bool:
+def decode_with_triton(server_args: ServerArgs) -> None:
     """Runs where SGLang would refuse FlashInfer's recurrent decode kernel on this GPU.
 
-    DDTREE runs no plain decode step, so it need not fail. False for other algorithms.
+    DDTREE runs no plain decode step, so it need not fail.
     """
-    if (startup := _if_ddtree(server_args)) is None:
-        return False
-    startup.declare(linear_attn_decode_backend="triton")
+    Startup(server_args).declare(linear_attn_decode_backend="triton")
     logger.warning(
         "--linear-attn-decode-backend is triton, because on this GPU FlashInfer's "
         "kernel needs --mamba-ssm-dtype bfloat16."
     )
-    return True
 
 
 def prepare_ddtree_args(server_args: ServerArgs) -> None:
     """Runs before DFlash's handling, whose own refusals name no fix."""
-    if (startup := _if_ddtree(server_args)) is None:
-        return
-    raise_refusals(all_refusals(startup))
+    startup = Startup(server_args)
+    startup.refuse(all_refusals(startup))
     startup.declare(
         speculative_algorithm="DDTREE",
         speculative_num_draft_tokens=_block_size_alias(startup),
@@ -66,8 +62,7 @@ def resolve_ddtree_args(server_args: ServerArgs) -> None:
     reserve, so it grows to the tree's width. The drafter keeps its block size in
     speculative_dflash_block_size.
     """
-    if (startup := _if_ddtree(server_args)) is None:
-        return
+    startup = Startup(server_args)
     block_size = startup.args.speculative_num_draft_tokens
     assert block_size is not None
     if block_size < 2:
@@ -76,7 +71,7 @@ def resolve_ddtree_args(server_args: ServerArgs) -> None:
             "Pass --speculative-dflash-block-size 2 or more."
         )
         sizes = ("--speculative-dflash-block-size", "--speculative-num-draft-tokens")
-        raise_refusals([Refusal(message, dict.fromkeys(sizes))])
+        startup.refuse([Refusal(message, dict.fromkeys(sizes))])
     auto = startup.args.speculative_ddtree_schedule.strip().lower() == AUTO
     if auto and needs_one_width(startup):
         # At the chain's width, a step costs what DFLASH's does at any load.
@@ -99,9 +94,8 @@ def resolve_ddtree_args(server_args: ServerArgs) -> None:
 
 def check_ddtree_args(server_args: ServerArgs) -> None:
     """Runs in check_server_args, once SGLang has settled every default."""
-    if (startup := _if_ddtree(server_args)) is None:
-        return
-    raise_refusals(all_refusals(startup))
+    startup = Startup(server_args)
+    startup.refuse(all_refusals(startup))
     if not startup.has_model():
         return
     args = startup.args
@@ -131,17 +125,6 @@ def check_ddtree_args(server_args: ServerArgs) -> None:
         logger.warning("DDTREE will verify only DFlash's chain, because %s.", reason)
 
 
-def _if_ddtree(server_args: ServerArgs) -> Startup | None:
-    from .compat.arguments import resolved
-
-    if str(resolved(server_args).speculative_algorithm).upper() != "DDTREE":
-        return None
-    # Not at the top: it imports transformers, which other servers may not need yet.
-    from .config import Startup
-
-    return Startup(server_args)
-
-
 def _schedule(startup: Startup, block_size: int) -> BudgetSchedule:
     args = startup.args
     if startup.recurrence() is Recurrence.NONE:
@@ -160,8 +143,18 @@ def _schedule(startup: Startup, block_size: int) -> BudgetSchedule:
 
 def _needs_state_per_node(startup: Startup) -> bool:
     """At any budget."""
-    asked = startup.args.speculative_ddtree_state_per_node
-    return asked or startup.recurrence() is Recurrence.OTHER
+    args, config = startup.args, startup.target_config().hf_text_config
+    if args.speculative_ddtree_state_per_node:
+        return True
+    if startup.recurrence() is not Recurrence.GATED_DELTA_NET:
+        return True
+    head = (
+        config.linear_key_head_dim,
+        config.linear_value_head_dim,
+        config.linear_conv_kernel_dim,
+    )
+    # DDTree's own kernels are known to compile for these. A CPU interprets any.
+    return args.device != "cpu" and head not in RECURRENT_HEADS
 
 
 def _choose_node_states(startup: Startup, budget: int) -> None:
@@ -209,5 +202,5 @@ def _block_size_alias(startup: Startup) -> int | None:
         "the drafter's block size. Drop the flag: --speculative-ddtree-budget sizes "
         "the tree, and --speculative-dflash-block-size the drafter's block."
     )
-    raise_refusals([Refusal(message, {"--speculative-num-draft-tokens": None})])
+    startup.refuse([Refusal(message, {"--speculative-num-draft-tokens": None})])
     return None

@@ -7,12 +7,23 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .flags import TREE_BACKENDS
 from .settings import LatentAttention
 
 if TYPE_CHECKING:
     from .config import Startup
     from .settings import StartupArgs
+
+# Any other backend ignores the tree's mask or is not known to honor it, and the
+# result would be fluent, wrong text.
+TREE_BACKENDS = ("triton", "flashinfer", "fa3")
+# These compute plain attention, so a tree may run on one of the above in their place.
+# SGLang's other backends are each made for one model's own kind of attention.
+GENERAL_BACKENDS = (
+    *TREE_BACKENDS,
+    *("fa4", "trtllm_mha", "torch_native", "flex_attention", "aiter", "wave"),
+    *("flashmla", "cutlass_mla", "trtllm_mla", "cutedsl_mla", "tokenspeed_mla"),
+    "intel_amx",
+)
 
 
 def choose_tree_backend(startup: Startup) -> str:
@@ -30,7 +41,7 @@ def choose_tree_backend(startup: Startup) -> str:
 def triton_only_model(startup: Startup) -> str | None:
     """Describes the target, if no other backend can verify its trees."""
     # Only Triton can count a window by a node's depth.
-    if startup.target_has_window():
+    if startup.target_window():
         return "a sliding-window model"
     # FlashInfer's latent kernels take no mask, and FlashAttention's are untested.
     if startup.latent_attention() is not LatentAttention.NONE:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, cast
 
 from sglang.srt.layers.attention.attention_registry import (
     ATTENTION_BACKENDS,
@@ -12,14 +11,15 @@ from sglang.srt.layers.attention.attention_registry import (
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 
-from .compat.graph_mask import graph_mask
+from .built import check_backend, check_model, tree_backend
 from .compat.host_plan import host_plan
 from .compat.names import ForwardMode
 from .flashinfer import ReplayPlanner
 from .layout import TreeLayout
 from .pools import node_states
 from .recurrent import TreeRecurrence
-from .tiers import Stage, largest_batch, request_pool
+from .tier_buffers import TierBuffers
+from .tiers import Stage, largest_batch
 from .window import DepthWindow
 
 if TYPE_CHECKING:
@@ -32,48 +32,36 @@ if TYPE_CHECKING:
     from .settings import SpecArgs
 
 
-@runtime_checkable
-class _SizedByContext(Protocol):
-    """Most attention backends are, but the base class does not promise it."""
-
-    max_context_len: int
+def prepare_tiers(runner: ModelRunner, args: SpecArgs) -> TierBuffers:
+    """Check that the model can follow a tree, and return what its tiers share."""
+    check_model(runner)
+    return TierBuffers(runner, args, tree_backend(runner, args))
 
 
 def stage_without_graphs(
-    runner: ModelRunner,
-    args: SpecArgs,
-    tier: Tier,
-    *,
-    tree_backend: str | None,
-    overshoot: int = 0,
+    runner: ModelRunner, args: SpecArgs, tier: Tier, buffers: TierBuffers, *, tree: bool
 ) -> Stage:
-    """Call this while SGLang's arguments hold the tier's width and top-k.
+    """Call this while SGLang's arguments hold the tier's width.
 
-    Args:
-        tree_backend: the name of the backend that takes the tree's mask. None builds
-            the server's own backend, for a chain, which needs no mask.
-        overshoot: how far past the context limit a prefix can end.
+    Without `tree` it builds the server's own backend, for a chain, which needs no mask.
     """
-    max_batch = largest_batch(runner, tier)
-    layout = None
-    if tree_backend is None:
-        backend = runner._get_attention_backend()
-        if isinstance(_verifier(runner, backend), TorchNativeAttnBackend):
-            # It cannot verify even a chain.
-            for_trees = _named(args.speculative_ddtree_attention_backend, runner)
-            backend = attn_backend_wrapper(runner, for_trees)
+    max_batch, layout = largest_batch(runner, tier), None
+    if tree:
+        verifier = _named(buffers.backend, runner)
+        backend = attn_backend_wrapper(runner, verifier)
+        check_backend(backend, verifier, args)
+        _expect_branches(backend, verifier, tier.width)
+        layout = _layout_for(verifier, buffers, tier.width, max_batch, runner)
     else:
-        full_attention = _named(tree_backend, runner)
-        layout = _layout_for(
-            full_attention, tree_backend, tier.width, max_batch, runner
-        )
-        backend = attn_backend_wrapper(runner, full_attention)
-    # Graph buffers are sized by this, and a step at the context limit reaches past it.
-    if isinstance(verifier := _verifier(runner, backend), _SizedByContext):
-        verifier.max_context_len += tier.width + overshoot
-    backend.needs_tree_mask = verifier.needs_tree_mask = layout is not None
+        backend = runner._get_attention_backend()
+        verifier = _verifier(runner, backend)
+        if isinstance(verifier, TorchNativeAttnBackend):
+            # It cannot verify even a chain.
+            verifier = _named(buffers.backend, runner)
+            backend = attn_backend_wrapper(runner, verifier)
+    backend.needs_tree_mask = verifier.needs_tree_mask = tree
 
-    states = node_states(runner, args, max_batch, tier.width, chain=layout is None)
+    states = node_states(runner, args, max_batch, tier.width, chain=not tree)
     if layout is not None and isinstance(states, TreeRecurrence):
         layout.recurrence = states
     return Stage(tier, backend, None, layout, states)
@@ -102,27 +90,35 @@ def _verifier(runner: ModelRunner, backend: AttentionBackend) -> AttentionBacken
     return backend
 
 
+def _expect_branches(backend: Any, verifier: Any, width: int) -> None:
+    """Backends read a mask and a node's links only if a position has several tokens."""
+    verifier.topk = width
+    if backend is not verifier:
+        backend.linear_attn_backend.topk = width
+    # Triton's backend has chosen these kernels, which follow only a chain.
+    verifier.use_verify_splitkv = verifier.use_verify_shared_kv = False
+
+
 def _layout_for(
     backend: AttentionBackend,
-    name: str,
+    buffers: TierBuffers,
     width: int,
     max_batch: int,
     runner: ModelRunner,
 ) -> TreeLayout:
-    """Set the backend's hooks for trees. FlashAttention needs none."""
-    device = str(runner.device)
-    layout = TreeLayout(width, device)
-    if name == "triton":
+    """Set the backend's hooks for trees."""
+    backend.tier_buffers = buffers
+    layout = TreeLayout(buffers)
+    if buffers.backend == "triton":
         triton = cast("TritonAttnBackend", backend)
-        layout.graph_mask = partial(graph_mask, triton)
+        triton.max_kv_splits = 1  # It sizes only the scratch of plain decoding.
         if (size := triton.sliding_window_size or 0) > 0:
-            layout.window = DepthWindow(size, width, max_batch, device)
+            layout.window = DepthWindow(size, width, max_batch, str(runner.device))
             triton.tree_window = layout.window
-    elif name == "flashinfer":
+    elif buffers.backend == "flashinfer":
         flashinfer = cast("FlashInferAttnBackend", backend)
         if ReplayPlanner.serves(flashinfer):
             padding = flashinfer.get_cuda_graph_seq_len_fill_value()
-            table = request_pool(runner).req_to_token
-            layout.planner = ReplayPlanner(width, padding, host_plan(), table)
+            layout.planner = ReplayPlanner(width, padding, host_plan())
             flashinfer.tree_planner = layout.planner
     return layout

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import argparse
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 USE_DFLASH = {"--speculative-algorithm": "DFLASH"}
 
-_given: list[str] = []
+# Where a ServerArgs keeps its command line, less the secrets.
+_COMMAND = "_ddtree_command"
+_SECRET_FLAG = re.compile(r"-(k|ke|key|keys|password|secret)$")
+_SECRET_VALUE = re.compile(
+    r"(key|password|secret|token)['\"]?\s*[:=]|://[^/\s]*@", re.IGNORECASE
+)
 
-
-def remember_command_line(argv: Sequence[str]) -> None:
-    """Keep the flags as typed: resolution overwrites them, and sets others."""
-    _given[:] = argv
+# Each flag as it was typed, with the rest of its words ready for a shell.
+Command = Sequence[Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -25,64 +34,102 @@ class Refusal:
     unset: str | None = None  # An environment variable.
 
 
+class _Refusals(list[Refusal]):
+    """The argument of a ValueError, which prints as its message."""
+
+    def __str__(self) -> str:
+        if len(self) == 1:
+            return self[0].message
+        lines = [f"- {refusal.message}" for refusal in self]
+        return "\n".join([f"DDTREE cannot start, for {len(self)} reasons:", *lines])
+
+
 def flag_of(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def raise_refusals(refusals: Sequence[Refusal]) -> None:
+def raise_refusals(
+    refusals: Sequence[Refusal], server_args: ServerArgs | None = None
+) -> None:
     if not refusals:
         return
-    lines = [refusal.message for refusal in refusals]
-    if len(lines) > 1:
-        lines = [f"DDTREE cannot start, for {len(lines)} reasons:"]
-        lines += [f"- {refusal.message}" for refusal in refusals]
-    # Flags from a file or from Python's Engine cannot be corrected here.
-    if _given and not any(word.startswith("--config") for word in _given):
-        lines += ["This command avoids that:", f"  {corrected(_given, refusals)}"]
-    raise ValueError("\n".join(lines))
+    if command := getattr(server_args, _COMMAND, None):
+        raise ValueError(_with_advice(_Refusals(refusals), command))
+    raise ValueError(_Refusals(refusals))
 
 
-def corrected(argv: Sequence[str], refusals: Sequence[Refusal]) -> str:
-    """The launch command with each refusal's change made, and without its API keys."""
+def advising_on(
+    argv: Sequence[str], create: Callable[[argparse.Namespace], ServerArgs]
+) -> Callable[[argparse.Namespace], ServerArgs]:
+    """`create`, with refusals that correct `argv`.
+
+    Early releases resolve the arguments inside it, and all of them check them later.
+    """
+    command = as_typed(argv)
+
+    def advising(parsed: argparse.Namespace) -> ServerArgs:
+        try:
+            server_args = create(parsed)
+        except ValueError as error:
+            if error.args and isinstance(error.args[0], _Refusals):
+                error.args = (_with_advice(error.args[0], command),)
+            raise
+        setattr(server_args, _COMMAND, command)
+        return server_args
+
+    return advising
+
+
+def as_typed(argv: Sequence[str]) -> Command:
+    """A variable stands for each secret. `sglang serve` takes a bare model path."""
+    command: list[list[str]] = []
+    for word in argv:
+        if word.startswith("--"):
+            flag, equals, word = word.partition("=")
+            command.append([flag])
+            if not equals:
+                continue
+        elif not command:
+            command.append(["--model-path"])
+        flag = command[-1][0]
+        secret = _SECRET_FLAG.search(flag) or _SECRET_VALUE.search(word)
+        variable = flag.lstrip("-").replace("-", "_").upper()
+        command[-1].append(f'"${variable}"' if secret else shlex.quote(word))
+    return command
+
+
+def _with_advice(refusals: _Refusals, command: Command) -> str:
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return advice(refusals, command, parser)
+
+
+def advice(
+    refusals: Sequence[Refusal], command: Command, parser: argparse.ArgumentParser
+) -> str:
+    """The refusals, with each flag spelled as typed, and the command corrected."""
+    message = str(_Refusals(refusals))
+    typed = {_setting(flag, parser): flag for flag, *_ in command}
+    for flag in {flag for refusal in refusals for flag in refusal.flags}:
+        spelling = typed.get(_setting(flag, parser), flag)
+        if not flag.startswith(spelling):  # An alias, not an abbreviation.
+            message = re.sub(rf"{flag}(?![\w-])", spelling, message)
     if any(refusal.flags == USE_DFLASH for refusal in refusals):
         refusals = [Refusal("", USE_DFLASH)]  # DFLASH needs none of the other changes.
     changes = {flag: value for r in refusals for flag, value in r.flags.items()}
+    changed = {_setting(flag, parser) for flag in changes}
     words = [f"-u {refusal.unset}" for refusal in refusals if refusal.unset]
     words = [*(["env", *words] if words else []), "python -m sglang.launch_server"]
-    for flag, values in _split(argv):
-        if _in_full(flag, changes) not in changes:
-            secret = flag.endswith(("-key", "-password"))
-            variable = flag.lstrip("-").replace("-", "_").upper()
-            words += [
-                flag,
-                *([f'"${variable}"'] if secret else map(shlex.quote, values)),
-            ]
+    words += [" ".join(f) for f in command if _setting(f[0], parser) not in changed]
     words += [f"{flag} {value}" for flag, value in changes.items() if value is not None]
-    return " ".join(words)
+    return f"{message}\nThis command avoids that:\n  {' '.join(words)}"
 
 
-def _split(argv: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Each flag with its values. `sglang serve` takes the model without a flag."""
-    flags: list[tuple[str, list[str]]] = []
-    for word in argv:
-        if word.startswith("--"):
-            flag, equals, value = word.partition("=")
-            flags.append((flag, [value] if equals else []))
-        elif flags:
-            flags[-1][1].append(word)
-        else:
-            flags.append(("--model-path", [word]))
-    return flags
-
-
-def _in_full(flag: str, known: Mapping[str, object]) -> str:
-    """The long aliases and abbreviations that argparse accepts, as `known` has them."""
-    flag = _ALIASES.get(flag, flag)
-    return next((name for name in known if name.startswith(flag)), flag)
-
-
-_ALIASES = {
-    "--pipeline-parallel-size": "--pp-size",
-    "--attention-context-parallel-size": "--attn-cp-size",
-    "--decode-context-parallel-size": "--dcp-size",
-}
+def _setting(flag: str, parser: argparse.ArgumentParser) -> str:
+    """What the flag writes, which its aliases and abbreviations write too."""
+    actions = parser._option_string_actions
+    longer = (name for name in actions if name.startswith(flag))
+    name = flag if flag in actions else next(longer, None)
+    return flag if name is None else actions[name].dest

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, cast
 
+from .command_line import Refusal, raise_refusals
 from .compat import arguments
 from .compat.hf_config import get_config
 from .compat.recurrence import is_recurrent
+from .features import given_values
 from .settings import LatentAttention, Recurrence
 
 if TYPE_CHECKING:
@@ -16,7 +20,7 @@ if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.server_args import ServerArgs
 
-    from .settings import StartupArgs
+    from .settings import SpecArgs, StartupArgs
 
 # Their convolution and recurrent kernels take a tree's child and sibling links.
 GATED_DELTA_NET_TYPES = frozenset(
@@ -42,6 +46,19 @@ class Startup:
     @property
     def args(self) -> StartupArgs:
         return arguments.resolved(self._server_args)
+
+    @property
+    def spec_args(self) -> SpecArgs:
+        """The same, once they are resolved."""
+        return cast("SpecArgs", self.args)
+
+    def given(self, field: str) -> object:
+        """A feature's argument as the operator gave it, before SGLang resolved it."""
+        return given_values(self._server_args).get(field)
+
+    def refuse(self, refusals: Sequence[Refusal]) -> None:
+        """Stop the server if there are any."""
+        raise_refusals(refusals, self._server_args)
 
     def value_of(self, field: str) -> object:
         """An argument by name. One that this release lacks counts as not set."""
@@ -81,15 +98,38 @@ class Startup:
                 f"of a DFlash draft model. The cause: {error}"
             ) from error
 
-    def target_has_window(self) -> bool:
-        """Whether any layer of the target attends through a sliding window."""
+    def target_window(self) -> int | None:
+        """The size of the target's sliding window, if its config suggests one."""
         target = self.target_config()
-        if target.is_hybrid_swa:
-            return True
         # Which of these keys a config has depends on the model.
-        if layer_types := getattr(target.hf_text_config, "layer_types", None):
-            return "sliding_attention" in layer_types
-        return bool(getattr(target.hf_text_config, "sliding_window", None))
+        config = target.hf_text_config
+        size = getattr(config, "sliding_window", None)
+        layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+        if target.is_hybrid_swa:
+            size = getattr(config, "sliding_window_size", None) or size
+            size = size if type(size) is int else target.context_len
+        elif "sliding_attention" not in layer_types or type(size) is not int:
+            size = None
+        # SGLang's backends plan for a window of a chunk, even if no layer has one.
+        return size or target.attention_chunk_size
+
+    def has_own_attention(self) -> bool:
+        """Whether SGLang wraps the backend of this model, which is not a recurrent one.
+
+        Its own function is asked, so that a model of a later release is seen too.
+        """
+        from sglang.srt.layers.attention.attention_registry import attn_backend_wrapper
+
+        backend: Any = object()
+        runner: Any = SimpleNamespace(
+            model_config=self.target_config(),
+            mambaish_config=None,
+            hybrid_gdn_config=None,
+        )
+        try:
+            return attn_backend_wrapper(runner, backend) is not backend
+        except Exception:  # It began to build the wrapper, which takes a real runner.
+            return True
 
     def latent_attention(self) -> LatentAttention:
         """What kind of multi-head latent attention the target has."""

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+# Where a ServerArgs keeps the features' values from before its resolution.
+_GIVEN = "_ddtree_given"
+_POST_CAPTURE_SIZING = "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"
 
 
 @dataclass(frozen=True)
@@ -12,6 +22,9 @@ class Feature:
     field: str
     name: str
     served: tuple[object, ...] = (False,)
+
+    def serves(self, value: object) -> bool:
+        return value is None or value in self.served
 
 
 FEATURES = (
@@ -62,5 +75,26 @@ FEATURES = (
 # Environment variables that switch such a feature on.
 SWITCHES = {
     "SGLANG_USE_HND_KVCACHE": "the head-major KV layout",
-    "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": "sizing the KV cache after capture",
+    _POST_CAPTURE_SIZING: "sizing the KV cache after capture",
 }
+
+
+def note_given_features(server_args: ServerArgs) -> None:
+    """Runs before SGLang resolves anything. Advice names only what was given."""
+    fields = (*(each.field for each in FEATURES), "enable_deterministic_inference")
+    setattr(server_args, _GIVEN, {f: getattr(server_args, f, None) for f in fields})
+    # SGLang makes it the default for some models, unless it is set.
+    os.environ.setdefault(_POST_CAPTURE_SIZING, "0")
+
+
+def given_values(server_args: ServerArgs) -> Mapping[str, object]:
+    return getattr(server_args, _GIVEN, {})
+
+
+def validate_ddtree_update(values: Mapping[str, object]) -> str | None:
+    """Why /set_internal_state may not set these on a running server, if it may not."""
+    for feature in FEATURES:
+        value = values.get(feature.field)
+        if feature.field in values and value not in feature.served:
+            return f"DDTREE does not serve {feature.name} ({feature.field}={value!r})."
+    return None

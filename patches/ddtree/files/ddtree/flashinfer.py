@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .kernels.pack_mask import pack_mask
+from .tier_memory import workspace_bytes
 
 if TYPE_CHECKING:
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
@@ -33,13 +34,11 @@ class ReplayPlanner:
         width: int,
         padding_len: int,
         host_plan: Callable[..., None] | None,
-        req_to_token: torch.Tensor,
     ) -> None:
         """`padding_len` is the prefix length of the rows that pad a graph."""
         self._width = width
         self._padding_len = padding_len
         self._host_plan = host_plan
-        self._req_to_token = req_to_token
         self._workspace: torch.Tensor | None = None
         self.captured = False
         self.prefix_lens_cpu: torch.Tensor | None = None
@@ -52,16 +51,6 @@ class ReplayPlanner:
         or cross-attention, whose lengths are not the prefix lengths.
         """
         return backend.prefill_backend == "fa2" and backend.dispatch_reason is None
-
-    def graph_page_table(self, max_batch: int) -> torch.Tensor:
-        """The KV indices that the graphs read, in place of SGLang's own buffer.
-
-        That holds a whole context for each node: 256 MiB for 256 nodes of a model with
-        a context of 256k. The nodes of a request share one.
-        """
-        # Twice, because the host's bound on a length may run past the true one.
-        longest = 2 * (self._req_to_token.shape[1] + self._width)
-        return self._req_to_token.new_zeros(max_batch * longest, dtype=torch.int32)
 
     def plan_for(
         self, wrapper: BatchPrefillWithPagedKVCacheWrapper
@@ -78,7 +67,7 @@ class ReplayPlanner:
         """FlashInfer's own plan, in a larger workspace if SGLang's is too small."""
         qo_indptr, _, _, _, heads, kv_heads, head_size, *_ = args
         batch = len(qo_indptr) - 1
-        size = _workspace_bytes(batch, self._width, heads, kv_heads, head_size)
+        size = workspace_bytes(batch, self._width, heads, kv_heads, head_size)
         if size > wrapper._float_workspace_buffer.nbytes:
             # The largest batch is captured first, and the others share its workspace.
             if self._workspace is None or size > self._workspace.nbytes:
@@ -125,16 +114,3 @@ class ReplayPlanner:
             "max_q_len": self._width,
             "max_kv_len": int(kv_lens.max()),
         }
-
-
-def _workspace_bytes(
-    batch: int, width: int, heads: int, kv_heads: int, head_size: int
-) -> int:
-    """An upper bound on the workspace that a graph's tiles of queries take.
-
-    Under a graph, FlashInfer sets aside float32 outputs and a logsumexp for every tile
-    (`PrefillPlan` in scheduler.cuh). Many wide trees outgrow SGLang's 384 or 512 MiB.
-    """
-    tile = 128 if head_size < 256 else 64
-    rows = batch * (width * heads // kv_heads + tile)
-    return heads * rows * (head_size + 1) * 4

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 
-from .kernels.layout import MaskBuffer, write_layout
+from .kernels.layout import write_layout
 
 if TYPE_CHECKING:
     from .flashinfer import ReplayPlanner
     from .kernels.tree import Tree
     from .recurrent import TreeRecurrence
+    from .tier_buffers import TierBuffers
     from .window import DepthWindow
 
 
@@ -25,7 +25,6 @@ class Layout:
     mask: torch.Tensor | None = None  # Flat; [width, prefix + width] for each request.
     next_token: torch.Tensor | None = None  # [batch, width]: each node's first child.
     next_sibling: torch.Tensor | None = None  # [batch, width]
-    replayable: bool = True  # False if the mask outgrew the CUDA graphs' buffer.
 
 
 def chain_layout(tree: Tree, prefix_lens: torch.Tensor) -> Layout:
@@ -38,15 +37,11 @@ def chain_layout(tree: Tree, prefix_lens: torch.Tensor) -> Layout:
 class TreeLayout:
     """Lays out the trees of one tier for that tier's attention backend."""
 
-    def __init__(self, width: int, device: torch.device | str) -> None:
-        self._width, self._device = width, device
-        # Gives the buffer that Triton's graphs read. Writing there saves a copy.
-        self.graph_mask: Callable[[], torch.Tensor | None] = lambda: None
+    def __init__(self, buffers: TierBuffers) -> None:
+        self._buffers = buffers
         self.window: DepthWindow | None = None
         self.planner: ReplayPlanner | None = None
         self.recurrence: TreeRecurrence | None = None
-        self._graph_buffer: MaskBuffer | None = None
-        self._own_buffer: MaskBuffer | None = None
 
     def after_capture(self) -> None:
         if self.planner is not None:
@@ -56,17 +51,14 @@ class TreeLayout:
         self,
         tree: Tree,
         prefix_lens: torch.Tensor,
-        prefix_sum: int,
         prefix_lens_cpu: torch.Tensor | None = None,
     ) -> Layout:
-        """`prefix_sum` is an upper bound, known on the host, of `prefix_lens.sum()`."""
         if self.planner is not None:
             self.planner.prefix_lens_cpu = prefix_lens_cpu
         batch, width = tree.depths.shape
         positions, next_token, next_sibling = tree.depths.new_empty((3, batch, width))
         positions = positions.view(-1)
-        captured = self.graph_mask()
-        mask = self._buffer(width * (prefix_sum + batch * width), captured)
+        mask = self._buffers.mask
         mask.write(
             tree,
             prefix_lens,
@@ -78,15 +70,4 @@ class TreeLayout:
             self.window.write(tree, prefix_lens)
         if self.recurrence is not None:
             self.recurrence.follow(tree)
-        replayable = captured is None or captured is mask.tensor
-        return Layout(positions, mask.tensor, next_token, next_sibling, replayable)
-
-    def _buffer(self, size: int, captured: torch.Tensor | None) -> MaskBuffer:
-        if captured is not None and size <= captured.numel():
-            if self._graph_buffer is None or self._graph_buffer.tensor is not captured:
-                self._graph_buffer = MaskBuffer(captured)
-            return self._graph_buffer
-        if self._own_buffer is None or self._own_buffer.tensor.numel() < size:
-            room = torch.empty(2 * size, dtype=torch.bool, device=self._device)
-            self._own_buffer = MaskBuffer(room)
-        return self._own_buffer
+        return Layout(positions, mask.tensor, next_token, next_sibling)

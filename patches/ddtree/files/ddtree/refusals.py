@@ -9,11 +9,10 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from .backend_choice import triton_only_model
+from .backend_choice import GENERAL_BACKENDS, TREE_BACKENDS, triton_only_model
 from .command_line import USE_DFLASH, Refusal, flag_of
 from .drafters import drafter_refusals
 from .features import FEATURES, SWITCHES
-from .flags import TREE_BACKENDS
 from .schedule import AUTO, CHAIN, FIXED, MAX_BUDGET, parse_schedule
 from .settings import LatentAttention, Recurrence
 
@@ -70,16 +69,20 @@ def flag_refusals(args: StartupArgs) -> Iterator[Refusal]:
 
 
 def feature_refusals(startup: Startup) -> Iterator[Refusal]:
-    """Features that SGLang offers beside DFlash."""
-    for feature in FEATURES:
-        value = startup.value_of(feature.field)
-        if value is None or value in feature.served:
-            continue
-        flag = flag_of(feature.field)
-        given = f"{flag} {value}" if type(value) in (int, float, str) else flag
+    """Features that SGLang offers beside DFlash, by the flags that asked for them."""
+    names = {f.name: None for f in FEATURES if not f.serves(startup.value_of(f.field))}
+    given = [
+        f for f in FEATURES if f.name in names and not f.serves(startup.given(f.field))
+    ]
+    for feature in given:
+        flag, value = flag_of(feature.field), startup.given(feature.field)
+        typed = f"{flag} {value}" if type(value) in (int, float, str) else flag
         served = feature.served[0] if feature.served else None
         fix = str(served) if type(served) in (int, float, str) else None
-        yield _unserved(f"{feature.name} ({given})", flag, fix)
+        yield _unserved(f"{feature.name} ({typed})", flag, fix)
+    # Otherwise the rest may only follow from those flags.
+    if not given:
+        yield from map(_unserved_default, names)
 
 
 def needs_one_width(startup: Startup) -> str | None:
@@ -121,23 +124,22 @@ def environment_refusals() -> Iterator[Refusal]:
 
 
 def target_refusals(startup: Startup) -> Iterator[Refusal]:
-    """The target model's attention and recurrent layers."""
-    args, target = startup.args, startup.target_config()
-    latent = startup.latent_attention()
-    if latent is LatentAttention.SPARSE:
-        yield _unserved_model("sparse attention, whose indexer takes no tree", args)
-    if latent is LatentAttention.OTHER:
-        yield _unserved_model("latent attention other than DeepSeek's", args)
-    if target.attention_chunk_size is not None:
-        yield _unserved_model("chunked local attention", args)
+    """The target's layers, as far as its config tells. built.py has the last word."""
+    args = startup.args
+    if kind := _unserved_attention(startup):
+        yield unserved_model(kind)
 
     model = triton_only_model(startup)
     backend = args.speculative_ddtree_attention_backend
     if model and backend in TREE_BACKENDS and backend != "triton":
         yield _unserved(f"{model} with {_BACKEND_FLAG} {backend}", _BACKEND_FLAG)
-    if startup.target_has_window() and args.enable_deterministic_inference:
-        flag = "--enable-deterministic-inference"
-        yield _unserved(f"a sliding-window model with {flag}", flag)
+    if startup.target_window() and args.enable_deterministic_inference:
+        what = "deterministic inference on a sliding-window model"
+        if startup.given("enable_deterministic_inference"):
+            flag = "--enable-deterministic-inference"
+            yield _unserved(f"{what} ({flag})", flag)
+        else:
+            yield _unserved_default(what)
 
     recurrence = startup.recurrence()
     if recurrence is Recurrence.GATED_DELTA_NET:
@@ -149,6 +151,31 @@ def target_refusals(startup: Startup) -> Iterator[Refusal]:
             "that with --speculative-ddtree-allow-hybrid-unsafe.",
             USE_DFLASH,
         )
+
+
+def _unserved_attention(startup: Startup) -> str | None:
+    """What SGLang will build for this model, if that cannot follow a tree."""
+    args, target = startup.args, startup.target_config()
+    latent = startup.latent_attention()
+    if latent is LatentAttention.SPARSE:
+        return "sparse attention, whose indexer takes no tree"
+    if latent is LatentAttention.OTHER:
+        return "latent attention other than DeepSeek's"
+    if target.is_local_attention_model and target.attention_chunk_size is not None:
+        return "chunked local attention"
+    if target.is_encoder_decoder:
+        return "cross-attention"
+    if target.use_ngram_embedding:
+        return "n-gram embeddings, which would not follow a node's own path"
+    phases = (args.prefill_attention_backend, args.decode_attention_backend)
+    for backend in (name or args.attention_backend for name in phases):
+        if backend not in (None, *GENERAL_BACKENDS):
+            return f"the attention backend {backend}, which takes no tree"
+    if startup.recurrence() is Recurrence.NONE and startup.has_own_attention():
+        return (
+            "sparse or other attention with a backend of its own, which takes no tree"
+        )
+    return None
 
 
 def unsafe_hybrid(startup: Startup) -> str:
@@ -176,9 +203,13 @@ def _unserved(what: str, flag: str, value: str | None = None) -> Refusal:
     return Refusal(_does_not_serve(what, fix), {flag: value})
 
 
-def _unserved_model(what: str, args: StartupArgs) -> Refusal:
-    what = f"{what} (--model-path {args.model_path})"
-    return Refusal(_does_not_serve(what, "Serve another model"), USE_DFLASH)
+def unserved_model(what: str) -> Refusal:
+    message = f"DDTREE does not serve {what}. Use --speculative-algorithm DFLASH."
+    return Refusal(message, USE_DFLASH)
+
+
+def _unserved_default(what: str) -> Refusal:
+    return unserved_model(f"{what}, which SGLang chose for this model and command")
 
 
 def _does_not_serve(what: str, fix: str) -> str:

@@ -19,6 +19,7 @@ class SpecArgs(Protocol):
     speculative_ddtree_schedule: str
     speculative_ddtree_attention_backend: str
     speculative_ddtree_state_per_node: bool
+    speculative_ddtree_allow_hybrid_unsafe: bool
 
 
 class SchedulerArgs(Protocol):
@@ -36,6 +37,7 @@ class StartupArgs(Protocol):
     """The arguments while SGLang resolves them, when some are still unset."""
 
     device: str
+    tp_size: int
     attention_backend: str | None
     prefill_attention_backend: str | None
     decode_attention_backend: str | None

@@ -109,8 +109,8 @@ def _lay_out(stage: Stage, tree: Tree) -> None:
     if stage.layout is None:
         chain_layout(tree, prefix_lens)
         return
-    stage.layout.write(tree, prefix_lens, 0)
-    mask = stage.layout.write(tree, prefix_lens, 0).mask  # This erases the first.
+    stage.layout.write(tree, prefix_lens)
+    mask = stage.layout.write(tree, prefix_lens).mask  # This erases the first.
     if stage.layout.planner is not None and mask is not None:
         starts = prefix_lens.new_zeros(2, dtype=torch.int32)
         packed = mask.new_zeros(1, dtype=torch.uint8)

@@ -38,11 +38,6 @@ class DepthWindow:
         self._offsets[1 : batch + 1] = ends
         self._offsets[batch + 1 :] = ends[-1:]
 
-    def mask_for(self, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The mask, and each request's offset in it, for a layer with this window."""
-        if size != self._size:
-            raise RuntimeError(
-                "DDTREE serves one sliding window size for each model, and this one "
-                f"has {self._size} and {size}. Use --speculative-algorithm DFLASH."
-            )
+    def buffers(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mask, and each request's offset in it."""
         return self._mask, self._offsets

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeAlias, TypeVar
 from .memory import spec_args
 from .schedule import Tier, schedule_of
 from .tiers import (
-    TREE_TOPK,
     Stage,
     graph_sizes,
     is_tree_target,
@@ -25,6 +24,8 @@ from .tiers import (
 if TYPE_CHECKING:
     from sglang.srt.model_executor.cuda_graph_runner import CudaGraphRunner
     from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from .tier_buffers import TierBuffers
 
 GraphRunner: TypeAlias = "CudaGraphRunner"
 P = ParamSpec("P")
@@ -65,15 +66,20 @@ def for_each_tier(
         if not is_tree_target(runner):
             init_device_graphs(runner)
             return
+        # Not at the top: every server imports this module, and this loads kernels.
+        from .backends import prepare_tiers
+
         runner.graph_runner = None
-        schedule = schedule_of(spec_args(runner.server_args))
+        args = spec_args(runner.server_args)
+        schedule, buffers = schedule_of(args), prepare_tiers(runner, args)
         stages: list[Stage] = []
         graph_memory = 0
         # The largest batches first, so that the other tiers reuse their buffers.
         for tier in reversed(schedule.tiers):
             smallest = schedule.batches_of(tier, request_pool(runner).size).start
             runner.graph_mem_usage = 0
-            stages.insert(0, _build_stage(runner, tier, smallest, init_device_graphs))
+            stage = _build_stage(runner, tier, smallest, buffers, init_device_graphs)
+            stages.insert(0, stage)
             graph_memory += runner.graph_mem_usage
         runner.ddtree_stages, runner.graph_mem_usage = tuple(stages), graph_memory
 
@@ -101,6 +107,7 @@ def _build_stage(
     runner: ModelRunner,
     tier: Tier,
     smallest: int,
+    buffers: TierBuffers,
     capture: Callable[[ModelRunner], None],
 ) -> Stage:
     # Not at the top: every server imports this module, and only DDTREE needs kernels.
@@ -108,15 +115,13 @@ def _build_stage(
 
     args = runner.server_args
     sizes = graph_sizes(args.cuda_graph_bs or [], smallest, largest_batch(runner, tier))
-    backend = None if tier.chain else args.speculative_ddtree_attention_backend
     with overridden(
         args,
         speculative_num_draft_tokens=tier.width,
-        speculative_eagle_topk=1 if tier.chain else TREE_TOPK,
         cuda_graph_bs=sizes,
     ):
         stage = stage_without_graphs(
-            runner, spec_args(args), tier, tree_backend=backend
+            runner, spec_args(args), tier, buffers, tree=not tier.chain
         )
         with installed(stage, runner):
             if sizes:

@@ -150,9 +150,7 @@ class DDTreeWorker(DFlashWorker):
         if tree_layout is None:
             layout = chain_layout(tree, batch.seq_lens)
         else:
-            # Not `batch.seq_lens_sum`, which 0.5.13 sets only in the forward pass.
-            prefix_sum = sum(req.seqlen for req in batch.reqs)
-            layout = tree_layout.write(tree, batch.seq_lens, prefix_sum)
+            layout = tree_layout.write(tree, batch.seq_lens)
         self._positions = layout.positions
         return DDTreeDraftInput(
             token_ids=tree.token_ids,

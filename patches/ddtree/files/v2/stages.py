@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
-from .backends import stage_without_graphs
+from .backends import prepare_tiers, stage_without_graphs
 from .compat.runtime import decode_graph_config, spec_args, speculating
 from .pools import using_node_states
 from .schedule import Tier, schedule_of
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
         DecodeCudaGraphRunner,
     )
 
+    from .tier_buffers import TierBuffers
+
 GraphRunner: TypeAlias = "DecodeCudaGraphRunner"
 
 
@@ -26,8 +28,9 @@ def build_stages(runner: ModelRunner) -> None:
     old_graphs = {stage.tier: stage.graph_runner for stage in runner.ddtree_stages}
     runner.ddtree_stages = ()
     schedule, requests = schedule_of(spec_args()), request_pool(runner).size
+    buffers = prepare_tiers(runner, spec_args())
     stages = [
-        _build_stage(runner, tier, batches, old_graphs.get(tier))
+        _build_stage(runner, tier, batches, buffers, old_graphs.get(tier))
         for tier in schedule.tiers
         if (batches := schedule.batches_of(tier, requests))
     ]
@@ -58,22 +61,19 @@ def _build_stage(
     runner: ModelRunner,
     tier: Tier,
     batches: range,
+    buffers: TierBuffers,
     old_graphs: GraphRunner | None,
 ) -> Stage:
     args, graphs = spec_args(), decode_graph_config()
     block = args.speculative_dflash_block_size
     # Causal attention is planned for a whole block, so a shorter chain needs a mask.
     causal = tier.chain and tier.width == block
-    backend = None if causal else args.speculative_ddtree_attention_backend
     sizes = graph_sizes(graphs.bs or [], batches[0], batches[-1])
     with (
-        speculating(tier.width, tree=not causal),
+        speculating(tier.width),
         overridden(graphs, bs=sizes or graphs.bs),
     ):
-        # Overlap scheduling runs one more step for a request at the context limit.
-        stage = stage_without_graphs(
-            runner, args, tier, tree_backend=backend, overshoot=block
-        )
+        stage = stage_without_graphs(runner, args, tier, buffers, tree=not causal)
         with installed(stage, runner):
             if sizes:
                 runner.decode_cuda_graph_runner = old_graphs  # For SGLang to free.

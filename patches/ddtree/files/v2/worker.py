@@ -336,11 +336,4 @@ class DDTreeWorker(DFlashWorkerV2):
     def _lay_out(self, batch: ScheduleBatch) -> Layout:
         if self._stage.layout is None:
             return chain_layout(self._tree, batch.seq_lens)
-        # Under overlap scheduling, requests do not yet hold the last step's tokens.
-        prefix_sum = sum(req.seqlen + self.block_size for req in batch.reqs)
-        layout = self._stage.layout.write(
-            self._tree, batch.seq_lens, prefix_sum, batch.seq_lens_cpu
-        )
-        if not layout.replayable:
-            self.model_runner.decode_cuda_graph_runner = None
-        return layout
+        return self._stage.layout.write(self._tree, batch.seq_lens, batch.seq_lens_cpu)

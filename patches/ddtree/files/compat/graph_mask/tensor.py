@@ -1,15 +1,9 @@
-"""The attention mask that the Triton backend's CUDA graphs read."""
+"""The attention mask of the Triton and FlashAttention backends' CUDA graphs."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
-
-def graph_mask(backend: TritonAttnBackend) -> torch.Tensor | None:
-    """None if the backend has captured no graph."""
-    return backend.cuda_graph_custom_mask
+def set_graph_mask(backend: Any, mask: torch.Tensor) -> None:
+    backend.cuda_graph_custom_mask = mask

@@ -1,15 +1,10 @@
-"""The attention mask that the Triton backend's CUDA graphs read."""
+"""The attention mask of the Triton and FlashAttention backends' CUDA graphs."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING
-
+import msgspec
 import torch
 
-if TYPE_CHECKING:
-    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
-
-def graph_mask(backend: TritonAttnBackend) -> torch.Tensor | None:
-    """None if the backend has captured no graph."""
-    return None if backend.verify_mask is None else backend.verify_mask.buffer
+def set_graph_mask(backend: Any, mask: torch.Tensor) -> None:
+    backend._verify_mask = msgspec.structs.replace(backend._verify_mask, buffer=mask)
