@@ -170,6 +170,8 @@ def adopt(workspace: Workspace, host: str, as_json: bool, **options: Any) -> Non
             echo(f"  {path}{' (merged: the next push needs --force)' * (path in adopted.merged)}")
     if adopted.backups and not as_json:
         echo(f"left out as backups (--only takes one): {', '.join(adopted.backups)}")
+    if adopted.private and not as_json:
+        echo(f"left out as private or hidden (--only takes one): {', '.join(adopted.private)}")
 
 
 @click.command(epilog=example("patchkit bundle roles/patchkit"))

@@ -8,27 +8,25 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
-from patchkit.files import File, check_path
+from patchkit.files import File, Files, check_path
+from patchkit.remote.deploy.listing import Listing, contents
+from patchkit.remote.deploy.listing import listing as list_package
 from patchkit.remote.site.description import Description, describe
+from patchkit.remote.site.manifest import sha256
 from patchkit.targets.connection import Connection
-
-if TYPE_CHECKING:
-    from patchkit.remote.deploy.listing import Listing
 
 MAX_FILES = 100_000
 MAX_BYTES = 2 << 30
+Entries = dict[str, tuple[str, bool]]
+"""By path, a file's SHA-256 and whether it is executable."""
 
 
 def read_listing(connection: Connection) -> Listing:
-    # Imported late: a pull that finds nothing changed needs none of the deployment's code.
-    from patchkit.remote.deploy.listing import listing as list_package
-
     listing = connection.call(list_package)
     paths = {*listing.files, *listing.pristine, *listing.deployed}
     if len(paths) > MAX_FILES or listing.size > MAX_BYTES:
@@ -58,11 +56,18 @@ def read_description(connection: Connection) -> Description:
     return found
 
 
-class Download:
-    """Downloads the files with these `hashes` that a host has, in its package or in its store.
+def hash_files(files: Files) -> Entries:
+    return {
+        path: (sha256(file.data), file.executable)
+        for path in files.paths()
+        if (file := files.get(path))
+    }
 
-    They arrive in order while they are read, so keep the connection open until `finish`. They are
-    buffered in a temporary file, not in memory.
+
+class Download:
+    """The contents with these `hashes` that a host has, in its package or in its store.
+
+    They are kept in a temporary file, not in memory.
     """
 
     def __init__(
@@ -70,59 +75,44 @@ class Download:
     ) -> None:
         have: dict[str, str | None] = dict.fromkeys(listing.stored)
         have.update((digest, path) for path, digest in listing.files.items())
-        self._wanted = {digest: have[digest] for digest in hashes if digest in have}
-        self._connection = connection
+        wanted = [(have[digest], digest) for digest in dict.fromkeys(hashes) if digest in have]
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - lives as long as we do.
         weakref.finalize(self, self._file.close)
         self._places: dict[str, tuple[int, int]] = {}
-        self._arrivals = self._receive()
+        if wanted:
+            with progress.task(f"reading {connection.host.name}", len(wanted)) as advance:
+                self._receive(connection, wanted, advance)
 
     def __contains__(self, digest: str) -> bool:
-        return digest in self._wanted
+        return digest in self._places
 
     def read(self, digest: str) -> bytes:
-        for _ in () if digest in self._places else self._arrivals:
-            if digest in self._places:
-                break
         start, end = self._places[digest]
-        self._file.flush()
         return os.pread(self._file.fileno(), end - start, start)
 
-    def finish(self) -> None:
-        if left := len(self._wanted) - len(self._places):
-            with progress.task(f"reading {self._connection.host.name}", left) as advance:
-                for _ in self._arrivals:
-                    advance(1)
-                advance(1)
-
-    def _receive(self) -> Iterator[None]:
-        """Receive the files, yielding after each but the last.
-
-        The stream has then been read to its end when the last file is used, so nothing can fail
-        later.
-        """
-        from patchkit.remote.deploy.listing import contents
-
-        wanted = [(path, digest) for digest, path in self._wanted.items()]
-        batches = self._connection.stream(contents, wanted)
+    def _receive(
+        self,
+        connection: Connection,
+        wanted: list[tuple[str | None, str]],
+        advance: Callable[[int], None],
+    ) -> None:
         start, end, hasher = 0, 0, hashlib.sha256()
-        for data, is_last in itertools.chain.from_iterable(batches):
+        for data, is_last in itertools.chain.from_iterable(connection.stream(contents, wanted)):
             hasher.update(data)
             end += self._file.write(data)
             if len(self._places) == len(wanted) or end > MAX_BYTES or not (data or is_last):
-                raise self._connection.bad_reply("a malformed file")
-            if not is_last:
-                continue
-            path, digest = wanted[len(self._places)]
-            if hasher.hexdigest() != digest:
-                where = f"{(path or digest)!r} changed on {self._connection.host.name}"
-                raise Refused(f"{where} while it was being read", "try again.")
-            self._places[digest] = (start, end)
-            start, hasher = end, hashlib.sha256()
-            if len(self._places) < len(wanted):
-                yield
+                raise connection.bad_reply("a malformed file")
+            if is_last:
+                path, digest = wanted[len(self._places)]
+                if hasher.hexdigest() != digest:
+                    where = f"{(path or digest)!r} changed on {connection.host.name}"
+                    raise Refused(f"{where} while it was being read", "try again.")
+                self._places[digest] = (start, end)
+                start, hasher = end, hashlib.sha256()
+                advance(1)
         if len(self._places) < len(wanted):
-            raise self._connection.bad_reply("too few files")
+            raise connection.bad_reply("too few files")
+        self._file.flush()
 
 
 class HashedFiles:

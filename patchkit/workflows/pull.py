@@ -14,7 +14,7 @@ from patchkit.snapshot import (
     replace_snapshot,
     require_no_upgrade,
 )
-from patchkit.workflows.source import streaming_source
+from patchkit.workflows.source import open_source
 from patchkit.workspace import Workspace
 
 
@@ -66,24 +66,19 @@ def pull(workspace: Workspace, spec: str | None, *, as_is: bool = False) -> Pull
 
 def _pull_source(workspace: Workspace, old: Snapshot | None, spec: str, *, as_is: bool) -> bool:
     """Pull `spec`. Return whether it is a different package from the one in the snapshot."""
-    # git stores each file while the next ones travel.
-    with streaming_source(
-        workspace, spec, as_is=as_is, known=old.base() if old else None
-    ) as source:
-        if old and old.lock.version == source.version and old.holds(source.files):
-            relock(old, source, as_is=as_is)
-            return False
-        _replace(workspace, old, source, as_is, None)
+    source = open_source(workspace, spec, as_is=as_is, known=old.base() if old else None)
+    if old and old.lock.version == source.version and old.holds(source.files):
+        relock(old, source, as_is=as_is)
+        return False
+    _replace(workspace, old, source, as_is, None)
     return True
 
 
 def _restore(workspace: Workspace, old: Snapshot | None, lock: Lock, *, as_is: bool) -> None:
     known, as_is = old.base() if old else None, as_is or lock.as_is
     try:
-        with streaming_source(
-            workspace, lock.origin, as_is=as_is, known=known, python=lock.python
-        ) as source:
-            _replace(workspace, old, source, as_is, lock)
+        source = open_source(workspace, lock.origin, as_is=as_is, known=known, python=lock.python)
+        _replace(workspace, old, source, as_is, lock)
     except (BadInput, Unreachable) as error:
         if not lock.origin.startswith("pypi:"):  # A colleague's path or host.
             error.hint = (

@@ -4,73 +4,52 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from patchkit import progress
+from patchkit import progress, wheels
 from patchkit.errors import BadInput
 from patchkit.files import Files, FolderFiles, Installed, SourcePackage
 from patchkit.packages import SGLANG
+from patchkit.targets.config import find_host, host_names
+from patchkit.workflows.pull_host import read_host
 from patchkit.workspace import Workspace
 
 UNKNOWN_VERSION = "0.0.0.dev0"  # What SGLang itself reports when it has no version.
+_FORMS = "name a host, pypi:VERSION, a wheel, a venv, site-packages or a source checkout."
 
 
 def open_source(
-    workspace: Workspace, spec: str, *, as_is: bool = False, known: Files | None = None
-) -> SourcePackage:
-    """Open `spec`. Files equal to those in `known` need not travel from a host."""
-    with streaming_source(workspace, spec, as_is=as_is, known=known) as source:
-        return source
-
-
-def streaming_source(
     workspace: Workspace,
     spec: str,
     *,
-    as_is: bool,
-    known: Files | None,
+    as_is: bool = False,
+    known: Files | None = None,
     python: str | None = None,
-) -> AbstractContextManager[SourcePackage]:
-    """Like `open_source`, but a host's files arrive as the block reads them, so a read can fail."""
-    if not _is_host(spec):
-        return nullcontext(_local_source(spec, python))
-    from patchkit.workflows.pull_host import reading_host
+) -> SourcePackage:
+    """Open `spec`. Files equal to those in `known` need not travel from a host.
 
-    return reading_host(workspace, spec, as_is=as_is, known=known)
-
-
-def _local_source(spec: str, python: str | None) -> SourcePackage:
-    from patchkit import wheels
-
-    if spec.lower().startswith("pypi:"):
-        wheel = wheels.Wheel(wheels.fetch(spec[len("pypi:") :], python))
+    `python` is the version whose wheel `pypi:` takes.
+    """
+    scheme, _, rest = spec.partition(":")
+    if scheme.lower() == "pypi":
+        wheel = wheels.Wheel(wheels.fetch(rest, python))
         origin = f"pypi:{wheel.version}"
         return SourcePackage(wheel, wheel.version, origin, wheel.metadata, wheel.path.parent.name)
-    path = _path(spec)
+    if rest.startswith("//") and scheme != "ssh":
+        raise BadInput("a URL is not a source; download it first", _FORMS)
+    path = Path(os.path.expanduser(spec))  # Unlike Path's, it leaves an unknown ~user alone.
     if spec.lower().endswith(".whl"):
         if not path.is_file():
             raise BadInput(f"there is no wheel file {spec}", "check the path.")
         wheel = wheels.Wheel(path)
         return SourcePackage(wheel, wheel.version, str(path.resolve()), wheel.metadata)
-    if package := _package_in(path):
-        return _folder_source(package, str(path.resolve()))
-    raise BadInput(
-        f"{spec} {f'holds no {SGLANG.name} package' if path.exists() else 'does not exist'}",
-        "name a host, pypi:VERSION, a wheel, a venv, site-packages or a source checkout.",
-    )
-
-
-def _is_host(spec: str) -> bool:
-    if spec.lower().startswith("pypi:") or spec.lower().endswith(".whl"):
-        return False
-    if (_path(spec) / "bin" / "python").exists():
-        return True
-    return not spec or not (spec.startswith(("/", ".", "~")) or _package_in(_path(spec)))
-
-
-def _path(spec: str) -> Path:
-    return Path(os.path.expanduser(spec))  # Unlike Path's, it leaves an unknown ~user alone.
+    if spec and not (path / "bin" / "python").exists():
+        if (package := _package_in(path)) and ("/" in spec or spec not in host_names(workspace)):
+            return _folder_source(package, str(path.resolve()))
+        if spec.startswith(("/", ".", "~")):
+            problem = f"holds no {SGLANG.name} package" if path.exists() else "does not exist"
+            raise BadInput(f"{spec} {problem}", _FORMS)
+    return read_host(workspace, find_host(workspace, spec), as_is=as_is, known=known)
 
 
 def _package_in(folder: Path) -> Path | None:
@@ -82,8 +61,6 @@ def _package_in(folder: Path) -> Path | None:
 
 
 def _folder_source(package: Path, origin: str) -> SourcePackage:
-    from patchkit.wheels import version_in
-
     infos = [
         FolderFiles(info) for info in package.parent.glob(f"{SGLANG.distribution}-*.dist-info")
     ]
@@ -91,7 +68,7 @@ def _folder_source(package: Path, origin: str) -> SourcePackage:
     if len(infos) == 1:
         metadata = {name: file.data for name in infos[0].paths() if (file := infos[0].get(name))}
     files = FolderFiles(package)
-    version = version_in(metadata) or _version_in_code(files)
+    version = wheels.version_in(metadata) or _version_in_code(files)
     if version is None:
         progress.warn(f"{origin} states no version; it is recorded as {UNKNOWN_VERSION}")
     return SourcePackage(Installed(files, SGLANG), version or UNKNOWN_VERSION, origin, metadata)

@@ -75,7 +75,7 @@ def test_a_pull_that_fails_leaves_the_snapshot(toy, host):
     assert "check that `ssh nowhere` works" in toy("pull", "--from", "nowhere", status=4).stderr
     assert "has no Python at /absent" in toy("pull", "--from", "ct200:/absent", status=2).stderr
     empty = make_venv(host.home / "empty")
-    assert "has no SGLang" in toy("pull", "--from", "ct200:~/empty", status=2).stderr
+    assert "has no sglang" in toy("pull", "--from", "ct200:~/empty", status=2).stderr
     (empty.site / "sglang").mkdir()
     assert "left over" in toy("pull", "--from", "ct200:~/empty", status=2).stderr
     assert (toy.root / "snapshot/lock.toml").read_bytes() == lock

@@ -1,6 +1,7 @@
 """status, pull and adopt on hosts that people have touched."""
 
 import os
+import re
 import shutil
 import sys
 import time
@@ -158,3 +159,19 @@ def test_adopt_merges_an_edit_with_the_series_or_says_that_they_clash(toy, local
     merged = (toy.package / "srt/long.py").read_text()
     assert "LINE_1 = 'series'" in merged
     assert "LINE_28 = 'host'" in merged
+
+
+def test_adopt_names_private_and_hidden_files_and_takes_them_only_when_told(toy, local):
+    toy("push", local.root)
+    for path in ("srt/fix.py", ".env", ".aws/credentials", "srt/keys.py", "srt/long.py"):
+        edit(local, path, f"X = {path!r}\n")
+    for path in ("srt/keys.py", "srt/long.py"):
+        (local.package / path).chmod(0o600)
+    said = toy("adopt", local.root).stdout
+    assert ".aws/credentials, .env, srt/keys.py, srt/long.py" in said
+    stored = (toy.root / "patches/adopted/diffs").glob("*")
+    assert re.findall(r"\+X = (.*)", "".join(file.read_text() for file in stored)) == [
+        "'srt/fix.py'"
+    ]
+    toy("adopt", local.root, "--only", "srt/keys.py")
+    assert (toy.package / "srt/keys.py").exists()

@@ -21,6 +21,7 @@ class Listing(NamedTuple):
 
     files: dict[str, str]
     executable: set[str]
+    private: set[str]  # Fewer users may read them than may import the package.
     size: int  # Of all the files, in bytes.
     pristine: dict[str, str]
     deployed: dict[str, str | None]
@@ -50,9 +51,11 @@ def listing(session: Session) -> Listing:
         for content in (file["original"], file["new"])
         if content and state.store.get(content["sha256"]) is not None
     }
+    readers = found["__init__.py"].st_mode & 0o044 if "__init__.py" in found else 0o044
     return Listing(
         files=files,
         executable={path for path in files if manifest.is_executable(found[path])},
+        private={path for path in files if readers & ~found[path].st_mode},
         size=sum(info.st_size for info in found.values()),
         pristine=pristine,
         deployed=_inside(state.side("new")),

@@ -14,8 +14,7 @@ from patchkit.remote.site import manifest
 from patchkit.snapshot import Snapshot, is_backup
 from patchkit.targets.config import find_host
 from patchkit.targets.connection import connect
-from patchkit.targets.memo import hash_base
-from patchkit.targets.reading import Download, read_description, read_listing
+from patchkit.targets.reading import Download, hash_files, read_description, read_listing
 from patchkit.workflows.save import save_changes
 from patchkit.workflows.tree_state import require_current
 from patchkit.workspace import Workspace
@@ -27,7 +26,8 @@ DEFAULT_SERIES = "adopted"
 class Adopted:
     """`merged` are the files in which the host's edit joined the series' own changes.
 
-    `backups` are the new files that were left out because their names mark them as backups.
+    Two kinds of file are left out: new ones whose names mark them as `backups`, and `private` ones,
+    which are hidden or unreadable to others. A series goes to git and to every host.
     """
 
     series: str
@@ -35,6 +35,7 @@ class Adopted:
     paths: tuple[str, ...]
     merged: tuple[str, ...]
     backups: tuple[str, ...]
+    private: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def adopt(
     snapshot = Snapshot.open(workspace)
     require_current(snapshot, whole=True)
     tree = Overlay(inside(snapshot.head()))
-    edits, backups = _read_edits(snapshot, spec, [path.removeprefix("sglang/") for path in only])
+    edits, backups, private = _read_edits(
+        snapshot, spec, [path.removeprefix("sglang/") for path in only]
+    )
     for path, edit in edits.items():
         _replay(tree, path, edit, spec)
     changes: Changes = tree.changes
@@ -67,16 +70,15 @@ def adopt(
     if changes and not dry_run:
         why = why or f"Edits that were made by hand on {spec}."
         step = save_changes(workspace, series, installed(changes), step=step, why=why).step
-    return Adopted(series, step, tuple(changes), merged, tuple(backups))
+    return Adopted(series, step, tuple(changes), merged, tuple(backups), tuple(private))
 
 
 def _read_edits(
     snapshot: Snapshot, spec: str, only: Sequence[str]
-) -> tuple[dict[str, _Edit], list[str]]:
-    """The host's edits, and the backups that were left out."""
+) -> tuple[dict[str, _Edit], list[str], list[str]]:
+    """The host's edits, and the backups and private files that were left out."""
     workspace, base = snapshot.workspace, inside(snapshot.base())
-    entries = hash_base(workspace, base, snapshot.lock.content_hash)
-    ours = {path: digest for path, (digest, _) in entries.items()}
+    ours = {path: digest for path, (digest, _) in hash_files(base).items()}
     with connect(find_host(workspace, spec)) as connection:
         version, _, _ = read_description(connection)
         if version != snapshot.lock.version:
@@ -95,10 +97,11 @@ def _read_edits(
             )
         added = (path for path, kind in edited.items() if kind == "added" and not only)
         backups = [path for path in added if is_backup(path)]
-        paths = only or sorted(edited.keys() - set(backups))
+        hidden = {path for path, kind in edited.items() if kind == "added" and "/." in f"/{path}"}
+        private = [] if only else sorted((hidden | listing.private & edited.keys()) - set(backups))
+        paths = only or sorted(edited.keys() - {*backups, *private})
         sides = (side.get(path) for path in paths for side in (expected, listing.files))
         download = Download(connection, listing, filter(None, sides), workspace.state)
-        download.finish()
 
     def edit(path: str) -> _Edit:
         was, now = expected.get(path), listing.files.get(path)
@@ -106,7 +109,7 @@ def _read_edits(
         after = File(download.read(now), path in listing.executable) if now else None
         return _Edit(before if was else None, after)
 
-    return {path: edit(path) for path in paths}, backups
+    return {path: edit(path) for path in paths}, backups, private
 
 
 def _replay(tree: Overlay, path: str, edit: _Edit, spec: str) -> None:
