@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 from patchkit_plugin_probes.probes import SWITCHES  # The rig's own plugin.
 
 from patchkit.remote.sglang.cpu_shim.hooks import after_import
@@ -42,11 +43,14 @@ def verdicts(module, runner, args):
     judge("layout", mock.patch.object(pool, "kv_cache_layout", "hnd", create=True))
     judge("layer", subclassed(layer, "DecidingAttention"))
     judge("cross", mock.patch.object(layer, "is_cross_attention", True))
+    judge("index", mock.patch.object(layer, "xai_temperature_len", 64))
     judge("unread chunk", chunk)
     judge("chunk", chunk, mock.patch.object(layer, "use_irope", True))
     judge("windows", window, mock.patch.object(runner, "sliding_window_size", 9))
     on_fa3 = SimpleNamespace(speculative_ddtree_attention_backend="fa3")
     judge("window", window, check=lambda: module.tree_backend(runner, on_fa3))
+    sinks = mock.patch.dict(layer._parameters, sinks=torch.nn.Parameter(torch.zeros(2)))
+    judge("sinks", sinks, check=lambda: module.tree_backend(runner, on_fa3))
     inner = type("TritonAttnBackend", (), {})()
     wrapper = type("SparseAttnBackend", (), {})()
     judge("wrapper", check=lambda: module.check_backend(wrapper, inner, args))

@@ -164,12 +164,14 @@ class FlashInferPlans:
 class Refusals:
     def test_what_sglang_built_is_judged_and_not_the_config(self, rig):
         said = json.loads((rig.switches / "built.json").read_text())
-        assert (said.pop("unread chunk"), said.pop("window")) == (None, "triton")
+        assert said.pop("unread chunk") is None
+        assert said.pop("window") == said.pop("sinks") == "triton"
         assert {name: re.search(r"serve (.*)\. Use", said[name])[1] for name in said} == {
             "pool": "the KV pool IndexedPool",
             "layout": "the KV layout hnd",
             "layer": "the attention layer DecidingAttention",
             "cross": "attention that is not causal",
+            "index": "attention with xai_temperature_len, which goes by a token's index",
             "chunk": "chunked local attention",
             "windows": "sliding windows of several sizes, [7, 9]",
             "wrapper": "the attention backend SparseAttnBackend",

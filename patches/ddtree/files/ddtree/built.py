@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _BACKENDS = ("TritonAttnBackend", "FlashInferAttnBackend", "FlashAttentionBackend")
+# With other values a kernel takes a node's index for its position in the text.
+_PLAIN_OPTIONS = {
+    "pos_encoding_mode": "NONE",
+    "window_anchor_at_start": False,
+    "xai_temperature_len": -1,
+}
 # They keep nothing for a token but one row of each layer's buffers.
 _POOLS = ("MHATokenToKVPool", "MLATokenToKVPool")
 # The pools that only hold others, and where.
@@ -37,10 +43,12 @@ _POOL_PARTS = {
 def tree_backend(runner: ModelRunner, args: SpecArgs) -> str:
     """The name of the backend that verifies this model's trees."""
     name = args.speculative_ddtree_attention_backend
-    if name != "triton" and (_windows(runner) or runner.use_mla_backend):
+    # FlashInfer's backend takes no sinks, and FlashAttention's would count them twice.
+    sinks = any("sink" in name for name, _ in runner.model.named_parameters())
+    if name != "triton" and (sinks or _windows(runner) or runner.use_mla_backend):
         logger.warning(
             "DDTREE verifies this model's trees on triton, not on %s, which cannot "
-            "follow a tree in its sliding-window or latent attention.",
+            "follow a tree in its sliding windows, sinks or latent attention.",
             name,
         )
         return "triton"
@@ -80,6 +88,9 @@ def _layer_faults(runner: ModelRunner) -> Iterator[str]:
             yield f"the attention layer {_kind(layer)}"
         if layer.is_cross_attention or layer.attn_type is AttentionType.ENCODER_ONLY:
             yield "attention that is not causal"
+        for option, plain in _PLAIN_OPTIONS.items():
+            if getattr(layer, option, plain) != plain:
+                yield f"attention with {option}, which goes by a token's index"
         if layer.use_irope and runner.model_config.attention_chunk_size is not None:
             yield "chunked local attention"
     if len(windows := _windows(runner)) > 1:

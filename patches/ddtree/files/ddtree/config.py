@@ -98,6 +98,11 @@ class Startup:
                 f"of a DFlash draft model. The cause: {error}"
             ) from error
 
+    def head_sizes(self) -> tuple[int, int]:
+        """Of a key and of a value."""
+        target = self.target_config()
+        return target.head_dim, target.v_head_dim
+
     def target_window(self) -> int | None:
         """The size of the target's sliding window, if its config suggests one."""
         target = self.target_config()

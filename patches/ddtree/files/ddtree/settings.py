@@ -38,6 +38,7 @@ class StartupArgs(Protocol):
 
     device: str
     tp_size: int
+    kv_cache_dtype: str
     attention_backend: str | None
     prefill_attention_backend: str | None
     decode_attention_backend: str | None
