@@ -54,7 +54,7 @@ def main(job: Job[None], request: Question) -> dict[str, Any]:
         runtime = dataclasses.replace(runtime, device="cuda")
         os.environ.pop("SGLANG_MAMBA_CONV_DTYPE", None)  # Set for a CPU; it would double a state.
     command = _command(request)
-    secrets = secrets_in([*flag_values(command.flags), *command.env.items()])
+    secrets = secrets_in([*flag_values(command.with_config().flags), *command.env.items()])
     with tempfile.TemporaryDirectory(prefix="patchkit-") as scratch:
         given, stand_in = command.value_of(*MODEL_FLAGS), _needs_stand_in(command, request)
         if stand_in:

@@ -39,7 +39,7 @@ def startup(recurrence="NONE", window=False, latent="NONE", by_sglang=(), **fiel
         target_config=lambda: target,
         given={name: fields[name] for name in fields if name not in by_sglang}.get,
         target_window=lambda: window,
-        head_sizes=lambda: fields.get("heads", (128, 128)),
+        heads=lambda: common("settings").Heads(8, 2, *fields.get("heads", (128, 128))),
         has_own_attention=lambda: False,
         latent_attention=lambda: common("settings").LatentAttention[latent],
         recurrence=lambda: common("settings").Recurrence[recurrence],

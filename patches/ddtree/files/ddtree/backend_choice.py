@@ -24,9 +24,9 @@ GENERAL_BACKENDS = (
     *("flashmla", "cutlass_mla", "trtllm_mla", "cutedsl_mla", "tokenspeed_mla"),
     "intel_amx",
 )
-# The sizes of a key and a value that FlashInfer and FlashAttention 3 both take. With
+# The head sizes that FlashInfer and FlashAttention 3 both take. With
 # others FlashInfer reads out of bounds, and FlashAttention 3 has no fp8_e5m2.
-_PLAIN_HEADS = ((64, 64), (128, 128), (256, 256))
+_PLAIN_HEADS = (64, 128, 256)
 
 
 def choose_tree_backend(startup: Startup) -> str:
@@ -38,7 +38,8 @@ def choose_tree_backend(startup: Startup) -> str:
     own = chain_backend(args)
     if own is not None and own in TREE_BACKENDS:
         return own
-    plain_heads = startup.head_sizes() in _PLAIN_HEADS
+    heads = startup.heads()
+    plain_heads = heads.key_size == heads.value_size in _PLAIN_HEADS
     if args.device == "cuda" and plain_heads and args.kv_cache_dtype != "fp8_e5m2":
         return _fastest_on_this_gpu()
     return "triton"

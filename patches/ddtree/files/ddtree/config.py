@@ -12,7 +12,7 @@ from .compat import arguments
 from .compat.hf_config import get_config
 from .compat.recurrence import is_recurrent
 from .features import given_values
-from .settings import LatentAttention, Recurrence
+from .settings import Heads, LatentAttention, Recurrence
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -98,10 +98,11 @@ class Startup:
                 f"of a DFlash draft model. The cause: {error}"
             ) from error
 
-    def head_sizes(self) -> tuple[int, int]:
-        """Of a key and of a value."""
-        target = self.target_config()
-        return target.head_dim, target.v_head_dim
+    def heads(self) -> Heads:
+        target: Any = self.target_config()  # Only a model with no attention lacks them.
+        ranks = self.args.tp_size
+        counts = target.num_attention_heads // ranks, target.get_num_kv_heads(ranks)
+        return Heads(*counts, target.head_dim, target.v_head_dim)
 
     def target_window(self) -> int | None:
         """The size of the target's sliding window, if its config suggests one."""

@@ -7,7 +7,7 @@ checker. These protocols name the ones that every release has.
 from __future__ import annotations
 
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 
 class SpecArgs(Protocol):
@@ -63,6 +63,15 @@ class StartupArgs(Protocol):
     speculative_ddtree_attention_backend: str | None
     speculative_ddtree_state_per_node: bool
     speculative_ddtree_allow_hybrid_unsafe: bool
+
+
+class Heads(NamedTuple):
+    """The target's attention heads on one rank."""
+
+    queries: int
+    kv: int
+    key_size: int
+    value_size: int
 
 
 class Recurrence(Enum):

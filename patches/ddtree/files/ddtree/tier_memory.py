@@ -97,12 +97,11 @@ def tier_buffer_bytes(
 
 
 def _triton_bytes(sizes: BufferSizes, startup: Startup) -> int:
-    model, total = startup.target_config(), sizes.page_table(sizes.requests) * 8
-    heads = model.num_attention_heads // startup.args.tp_size
-    window = startup.target_window()
+    heads, window = startup.heads(), startup.target_window()
+    total = sizes.page_table(sizes.requests) * 8
     for batches, width in sizes.tiers:
         # The decode kernel's partial results, in the one split that a tier leaves it.
-        total += batches[-1] * width * heads * (2 * model.head_dim + 1) * 4
+        total += batches[-1] * width * heads.queries * (2 * heads.key_size + 1) * 4
         if window:
             total += sizes.page_table(batches[-1]) * 8
             total += (batches[-1] + 1) * width * (window + width)
@@ -114,8 +113,7 @@ def _flashinfer_bytes(
 ) -> int:
     from sglang.srt.environ import envs
 
-    model, ranks = startup.target_config(), startup.args.tp_size
-    heads = model.num_attention_heads // ranks, model.get_num_kv_heads(ranks)
+    queries, kv, size, _ = startup.heads()
     stock_workspace: int = envs.SGLANG_FLASHINFER_WORKSPACE_SIZE.get()
     total = sizes.packed_mask + sizes.page_table(sizes.requests) * 4
     if chain_backend(startup.args) not in ("flashinfer", "trtllm_mha"):
@@ -123,7 +121,7 @@ def _flashinfer_bytes(
     for batches, width in sizes.tiers:
         graphs = graph_sizes(list(graph_batches), batches[0], batches[-1])
         total += (_EAGER_WRAPPERS + len(graphs)) * _WRAPPER_BYTES
-        needed = workspace_bytes(max(graphs, default=0), width, *heads, model.head_dim)
+        needed = workspace_bytes(max(graphs, default=0), width, queries, kv, size)
         total += needed if needed > stock_workspace else 0
     return total
 
