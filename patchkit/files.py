@@ -9,8 +9,9 @@ from __future__ import annotations
 import functools
 import os
 import re
+import shutil
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -165,7 +166,7 @@ def inside(site: Files, package: Package = SGLANG) -> Overlay:
 
 
 # Codemods keep what they have read of a base, so every step must get the same view of it.
-_same_view = functools.lru_cache(2)(Inside)
+_same_view: Callable[[Files, Package], Files] = functools.lru_cache(2)(Inside)
 
 
 def installed(changes: Changes, package: Package = SGLANG) -> Changes:
@@ -215,37 +216,77 @@ def package_path(spelled: str) -> str:
     return re.sub(rf"^((.*/)?{SGLANG.name}|\.)(/|$)", "", spelled).rstrip("/")
 
 
-def write_atomically(path: Path, data: bytes, *, executable: bool = False) -> None:
-    """Replace `path`, so that a reader sees all of the old file or all of the new."""
+def readers_of(path: Path) -> int:
+    """The bits that let its group and others read `path`. Both are set if there is no such file."""
+    try:
+        return path.stat().st_mode & 0o044
+    except OSError:
+        return 0o044
+
+
+def write_atomically(
+    path: Path,
+    data: bytes,
+    *,
+    executable: bool = False,
+    readers: int | None = None,
+    overwrite: bool = True,
+) -> None:
+    """Write `path`, so that a reader sees all of the old file or all of the new.
+
+    It is closed to all but `readers`: by default, those who could read the file that it replaces.
+    Without `overwrite`, a file that is there raises FileExistsError.
+    """
+    readers = readers_of(path) if readers is None else readers
+    mode = (0o777 if executable else 0o666) & (0o700 | readers | readers >> 1 | readers >> 2)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(PARTIAL.replace("*", os.urandom(6).hex()))
     try:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with open(os.open(partial, flags, 0o777 if executable else 0o666), "wb") as stream:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
             stream.write(data)
-        partial.replace(path)
-    except BaseException:
+        (os.replace if overwrite else link_or_copy)(partial, path)
+    finally:
         partial.unlink(missing_ok=True)
-        raise
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Give a file a second name, which must be free. Neither patchkit nor git writes in place."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        if os.path.lexists(target):
+            raise
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def check_not_linked(folder: Path, path: str) -> None:
+    """Refuse a path that would be written outside `folder`."""
+    check_path(path)
+    for parent in Path(path).parents[:-1]:
+        if (folder / parent).is_symlink():
+            raise BadInput(
+                f"{path} lies behind the symlink {folder / parent}, outside the package",
+                "remove the symlink.",
+            )
+
+
+def drop_empty_folders(folders: Iterable[Path]) -> None:
+    """Remove each, innermost first, up to the first that holds something."""
+    with suppress(OSError):
+        for folder in folders:
+            with suppress(FileNotFoundError):
+                folder.rmdir()
 
 
 def write_changes(folder: Path, changes: Mapping[str, File | None]) -> None:
     """Carry out `changes` below `folder`, and drop the folders that this leaves empty."""
     for path in changes:
-        check_path(path)
-        for parent in Path(path).parents[:-1]:
-            if (folder / parent).is_symlink():
-                raise BadInput(
-                    f"{path} lies behind the symlink {folder / parent}, outside the package",
-                    "remove the symlink.",
-                )
+        check_not_linked(folder, path)
     # Deletions go first: a file may give way to a folder of the same name.
     for path in [path for path, file in changes.items() if file is None]:
         with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
             (folder / path).unlink()
-        with suppress(OSError):
-            for parent in Path(path).parents[:-1]:
-                (folder / parent).rmdir()
+        drop_empty_folders(folder / parent for parent in Path(path).parents[:-1])
     for path, file in changes.items():
         if file is not None:
             write_atomically(folder / path, file.data, executable=file.executable)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from patchkit.errors import BadInput
-from patchkit.remote.text import decode
+from patchkit.remote.text import decode, plain_lines
 
 MAX_BYTES = 4 << 20
 _KINDS = {str: "a string", int: "a whole number", bool: "true or false", dict: "a table"}
@@ -38,8 +38,7 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise BadInput(f"{path}:{line}: the encoding is not UTF-8", "save it as UTF-8.") from error
-    # Ctrl-Z is how some Windows tools end a file.
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    return plain_lines(text)
 
 
 def load(path: Path) -> Table:

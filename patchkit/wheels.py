@@ -83,14 +83,12 @@ def version_in(metadata: dict[str, bytes]) -> str | None:
 
 
 def differing_from_record(files: Files, metadata: dict[str, bytes]) -> list[str]:
-    """The Python files that the dist-info's RECORD lacks or knows with other content."""
+    """The files that the dist-info's RECORD lacks or knows with other content."""
     recorded, files = record.hashes(metadata.get("RECORD", b"")), Inside(files, SGLANG)
     return [
         path
         for path in (files.paths() if recorded else ())
-        if path.endswith(".py")
-        and (file := files.get(path))
-        and recorded.get(path) != sha256(file.data)
+        if (file := files.get(path)) and recorded.get(path) != sha256(file.data)
     ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,6 +54,7 @@ class Workspace:
         """Receipts and other records that belong to this machine. The folder ignores itself."""
         folder = self.root / ".patchkit"
         _ignore(folder, "*")
+        keep_private(folder)
         return folder
 
     def ignore_tree(self) -> bool:
@@ -61,6 +63,13 @@ class Workspace:
             return _ignore(self.snapshot, "/.*", "/tree/")
         except OSError:  # A workspace that cannot be written can still be read.
             return False
+
+
+def keep_private(folder: Path) -> None:
+    """Close a folder to other users, since it may hold copies of files that are closed to them."""
+    with suppress(OSError):  # A workspace that cannot be written can still be read.
+        if folder.stat().st_mode & 0o077:
+            folder.chmod(0o700)
 
 
 def _ignore(folder: Path, *patterns: str) -> bool:

@@ -22,7 +22,10 @@ def pass_workspace(command: Callable[..., None]) -> Callable[..., None]:
     )
     @functools.wraps(command)
     def with_workspace(folder: str | None, **options: Any) -> None:
-        command(_locate(folder or click.get_current_context().obj), **options)
+        from patchkit.migrations import migrate
+
+        migrate(workspace := _locate(folder or click.get_current_context().obj))
+        command(workspace, **options)
 
     return with_workspace
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from patchkit import progress
 from patchkit.cli.common import (
     complete_series,
     count,
@@ -16,9 +16,8 @@ from patchkit.cli.common import (
     json_option,
     pass_workspace,
 )
-
-if TYPE_CHECKING:
-    from patchkit.workspace import Workspace
+from patchkit.files import write_atomically
+from patchkit.workspace import Workspace
 
 
 @click.command(
@@ -57,7 +56,6 @@ def import_(
     whole replacement files, or - for standard input. Each patch must fit the snapshot exactly;
     otherwise nothing is added. Only the sglang package is patched.
     """
-    from patchkit import progress
     from patchkit.workflows.exchange.importing import import_patches
     from patchkit.workflows.exchange.updating import update_patches
 
@@ -120,7 +118,6 @@ def export(
 
     Without SERIES, those that are applied. The result is for the snapshot's release.
     """
-    from patchkit.files import write_atomically
     from patchkit.workflows.exchange import exporting
 
     output = None if str(output) == "-" and not wheel else output

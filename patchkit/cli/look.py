@@ -18,10 +18,10 @@ from patchkit.cli.common import (
     pass_workspace,
 )
 from patchkit.errors import CheckFailed
+from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
     from patchkit.workflows.doctor import Examination
-    from patchkit.workspace import Workspace
 
 on_option = click.option(
     "--on", metavar="HOST", shell_complete=complete_hosts, help="Read what HOST has installed."

@@ -12,8 +12,8 @@ from typing import Any, NoReturn, TextIO
 
 import click
 
-from patchkit import __version__
-from patchkit.errors import PatchkitError
+from patchkit import __version__, trials
+from patchkit.errors import PatchkitError, Refused, Unreachable
 from patchkit.progress import say
 from patchkit.remote import redact
 
@@ -129,6 +129,9 @@ def _restart_in_utf8() -> NoReturn:
 
 
 def _fail(error: PatchkitError) -> NoReturn:
+    trials.note(
+        "obstacles" if isinstance(error, Refused | Unreachable) else "errors", error.message
+    )
     say("error", "red", error.message)
     if error.hint:
         say("hint", "cyan", error.hint)

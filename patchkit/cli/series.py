@@ -16,10 +16,10 @@ from patchkit.cli.common import (
     pass_workspace,
 )
 from patchkit.errors import CheckFailed
+from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
     from patchkit.workflows.matrix import Cell, Row
-    from patchkit.workspace import Workspace
 
 _MARKS = {"applied": "+", "not needed": ".", "already upstream": "=", "failed": "X"}
 

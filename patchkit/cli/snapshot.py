@@ -17,11 +17,11 @@ from patchkit.cli.common import (
     pass_workspace,
 )
 from patchkit.errors import BadInput, CheckFailed
+from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
     from patchkit.workflows.apply import Applied
     from patchkit.workflows.status import Status
-    from patchkit.workspace import Workspace
 
 discard_option = click.option(
     "--discard-edits", is_flag=True, help="Overwrite unsaved edits in snapshot/tree."
@@ -64,6 +64,7 @@ def pull(workspace: Workspace, source: str | None, as_is: bool, as_json: bool) -
     "--without", metavar="STEP", multiple=True, help="Leave out this step, for a partial stack."
 )
 @discard_option
+@click.option("--verbose", "-v", is_flag=True, help="List each step and what it changed.")
 @json_option
 @pass_workspace
 def apply(
@@ -72,6 +73,7 @@ def apply(
     upto: str | None,
     without: tuple[str, ...],
     discard_edits: bool,
+    verbose: bool,
     as_json: bool,
 ) -> None:
     """Rebuild the tree from the base plus SERIES.
@@ -89,7 +91,10 @@ def apply(
         from patchkit.workflows.apply import apply
 
         applied = apply(workspace, series or None, discard_edits=discard_edits)
-    (emit_json if as_json else _show_applied)(applied)
+    if as_json:
+        emit_json(applied)
+    else:
+        _show_applied(applied, verbose)
 
 
 @click.command(epilog=example("patchkit unapply myfixes"))
@@ -105,8 +110,14 @@ def unapply(workspace: Workspace, series: str | None, discard_edits: bool, as_js
     (emit_json if as_json else _show_applied)(applied)
 
 
-def _show_applied(applied: Applied) -> None:
-    names = ", ".join(applied.series)
+def _show_applied(applied: Applied, verbose: bool = False) -> None:
+    names, rows = ", ".join(applied.series), []
+    for step in applied.steps:
+        name = f"  {step.series}: {step.step}" + (f" ({step.variant})" if step.variant else "")
+        files = step.paths[0] if len(step.paths) == 1 else count(len(step.paths), "file")
+        if verbose or step.outcome == "already upstream":
+            rows.append([name, files if step.paths else step.outcome])
+    echo_table(rows)
     if applied.removed:
         click.echo(f"removed {', '.join(applied.removed)}")
     if not applied.series:
@@ -114,16 +125,9 @@ def _show_applied(applied: Applied) -> None:
     elif not applied.changed:
         click.echo(f"unchanged: {names} on sglang {applied.version}")
     else:
-        rows = []
-        for step in applied.steps:
-            name = f"  {step.series}: {step.step}" + (f" ({step.variant})" if step.variant else "")
-            files = step.paths[0] if len(step.paths) == 1 else count(len(step.paths), "file")
-            if step.outcome != "not needed":
-                rows.append([name, files if step.paths else step.outcome])
-        echo_table(rows)
         steps = count(sum(bool(step.paths) for step in applied.steps), "step")
         files = count(len({path for step in applied.steps for path in step.paths}), "file")
-        skipped = len(applied.steps) - len(rows)
+        skipped = sum(step.outcome == "not needed" for step in applied.steps)
         rest = f" ({count(skipped, 'step')} not needed)" if skipped else ""
         click.echo(f"applied {names} to sglang {applied.version}: {steps}, {files}{rest}")
     if applied.partial:

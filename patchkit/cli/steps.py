@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import click
 
 from patchkit.cli.common import count, emit_json, example, json_option, pass_workspace
+from patchkit.errors import CheckFailed
+from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
     from patchkit.workflows.bisect import Trial
-    from patchkit.workspace import Workspace
 
 
 @click.command(epilog=example("patchkit blame srt/server_args.py:120"))
@@ -46,9 +47,9 @@ def bisect(workspace: Workspace, command: tuple[str, ...], as_json: bool) -> Non
     """Find the first step with which COMMAND fails.
 
     COMMAND runs on partial stacks. It exits with 0 to pass, 125 if it cannot tell, and any other
-    status to fail. The tree is restored afterwards.
+    status to fail. A stack on which patchkit fails in another way than on the whole is skipped.
+    The tree is restored afterwards.
     """
-    from patchkit.errors import CheckFailed
     from patchkit.workflows.bisect import bisect
 
     found = bisect(workspace, command, _show_trial)
@@ -62,10 +63,11 @@ def bisect(workspace: Workspace, command: tuple[str, ...], as_json: bool) -> Non
     if found.suspects[1:]:
         raise CheckFailed(
             f"the fault is in one of {len(found.suspects)} steps",
-            "the command exited with 125 on the stacks between them.",
+            "the stacks between them could not be judged.",
         )
 
 
 def _show_trial(trial: Trial) -> None:
     stack = f"{count(trial.steps, 'step')}, up to {trial.last}" if trial.last else "no step"
-    click.echo(f"bisect: {trial.outcome} with {stack}", err=True)
+    reason = f" ({trial.reason})" if trial.reason else ""
+    click.echo(f"bisect: {trial.outcome} with {stack}{reason}", err=True)

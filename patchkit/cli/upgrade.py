@@ -8,10 +8,10 @@ import click
 
 from patchkit.cli.common import count, echo_table, emit_json, example, json_option, pass_workspace
 from patchkit.errors import DoesNotFit
+from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
     from patchkit.workflows.upgrade import Upgraded
-    from patchkit.workspace import Workspace
 
 
 @click.command(

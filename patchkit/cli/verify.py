@@ -14,11 +14,13 @@ from patchkit.cli.common import (
     pass_workspace,
 )
 from patchkit.cli.launch_options import launch_options, take_launch_options
+from patchkit.errors import BadInput, CheckFailed
+from patchkit.progress import warn
+from patchkit.remote.jobs.rungs import Rung
+from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
-    from patchkit.remote.jobs.rungs import Rung
     from patchkit.workflows.verify import Report
-    from patchkit.workspace import Workspace
 
 _MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
 _MOST_PROBLEMS = 30
@@ -45,8 +47,6 @@ _MOST_PROBLEMS = 30
 @pass_workspace
 def verify(workspace: Workspace, launch: bool, live: bool, as_json: bool, **chosen: Any) -> None:
     """Run the tree's checks in order, and write a receipt if they pass."""
-
-    from patchkit.errors import BadInput
     from patchkit.workflows.verify import workflow
 
     if live:
@@ -77,9 +77,6 @@ def show(rung: Rung) -> None:
 
 
 def _conclude(report: Report, quiet: bool) -> None:
-    from patchkit.errors import CheckFailed
-    from patchkit.progress import warn
-
     what = " + ".join([f"sglang {report.version}", *report.series])
     if report.partial:
         what += f" ({report.partial})"

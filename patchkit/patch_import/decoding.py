@@ -28,6 +28,18 @@ class Patch:
     body: str = ""
     notes: tuple[str, ...] = ()
 
+    def places(self) -> set[tuple[str, str]]:
+        """The end of a file's name, with each line that is removed there or inserted below."""
+        found = set()
+        for part in self.parts:
+            name = "/".join(part.name.split("/")[-2:])
+            for hunk in part.hunks:
+                removed = set(hunk.old) - set(hunk.new)
+                lines = removed or hunk.old[max(hunk.leading - 1, 0) : hunk.leading] or [""]
+                found |= {(name, line.strip()) for line in lines}
+            found |= set() if part.hunks else {(name, "")}
+        return found
+
 
 def decode(data: bytes) -> list[Patch]:
     """The patches, oldest first. One without parts is a cover letter or an empty commit."""

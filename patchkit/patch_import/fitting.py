@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from patchkit.diffs import limits, make_diff
 from patchkit.diffs.model import Part, has_id
@@ -68,16 +68,16 @@ def short_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def read_incoming(specs: Sequence[str]) -> list[Incoming]:
+def read_incoming(specs: Sequence[str], root: Path) -> list[Incoming]:
     incoming = []
-    for source in read_inputs(specs):
+    for source in read_inputs(specs, root):
         try:
             patches = [Patch([])] if source.replacements else decode(source.data)
         except PatchkitError as error:
             incoming.append(Incoming(source, error=error))
             continue
-        if len(patches) > 1 and not source.origin:  # An mbox is a whole set too.
-            source = replace(source, origin=source.name, is_listed=True)
+        if len(patches) > 1:  # An mbox is a whole set too.
+            source = replace(source, is_listed=True, is_numbered=True)
         incoming += [Incoming(source, patch) for patch in patches]
     return incoming
 
@@ -110,7 +110,7 @@ class Fitter:
             raise item.error
         notes = list(item.patch.notes)
         if item.input.replacements:
-            changes, left_out = replace_files(item.input.replacements, self.tree)
+            changes, left_out = replace_files(item.input.replacements, self.tree, notes)
             notes += [_WHOLE_FILES] * bool(changes)
         else:
             parts, left_out = locate(item.patch.parts, self.tree, series_in_clone=self._in_clone)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import sys
@@ -19,6 +20,8 @@ from patchkit.remote.text import decode
 from patchkit.snapshot import is_backup
 
 _SUFFIXES = (".patch", ".diff", ".mbox", ".eml")
+PIPE = "|"
+"""A pipe has no name, so its origin is this and a hash of what came through it."""
 
 
 @dataclass(frozen=True)
@@ -29,31 +32,42 @@ class Input:
     data: bytes = b""
     replacements: dict[str, File] = field(default_factory=dict)
     origin: str = ""
-    """The folder that it came from, if it came with others."""
+    """What was named: a file or, ending in `/`, a folder, by its path from the workspace."""
     is_listed: bool = False
-    """Whether that folder, or its quilt series, was named as a whole."""
+    """Whether that is a whole set of patches: a folder, a quilt series or an mbox."""
+    is_numbered: bool = False
+    """Whether it came with others, so that its step keeps the number in its name."""
 
 
-def read_inputs(specs: Sequence[str]) -> list[Input]:
+def read_inputs(specs: Sequence[str], root: Path) -> list[Input]:
     """Everything that `specs` name, in order. The size limit is on their sum."""
     inputs: list[Input] = []
     budget = _Budget()
     for spec in specs:
         if spec == "-":
-            inputs.append(Input("standard input", budget.read("standard input", sys.stdin.buffer)))
+            data = budget.read("standard input", sys.stdin.buffer)
+            inputs.append(Input("standard input", data, origin=_pipe(data)))
             continue
         paths, is_listed = _expand(spec)
-        folder = Path(os.path.abspath(spec if os.path.isdir(spec) else os.path.dirname(spec)))
-        origin = "/".join(folder.parts[-2:]) if is_listed or len(specs) > 1 else ""
+        named = Path(os.path.abspath(spec))
+        named = named.parent if is_listed and not named.is_dir() else named
+        origin = os.path.relpath(named, root).encode(errors="replace").decode()
+        origin += "/" if named.is_dir() else ""
         if not paths:
-            inputs.append(Input(folder.name, replacements=_replacements(folder, budget)))
+            inputs.append(Input(named.name, b"", _replacements(named, budget), origin))
         for path in paths:
             budget.check(path.name, path.stat().st_size)
             with path.open("rb") as stream:
-                inputs.append(
-                    Input(path.name, budget.read(path.name, stream), {}, origin, is_listed)
-                )
+                data = budget.read(path.name, stream)
+            if re.match(r"/dev/(stdin|fd/)|/proc/self/fd/", spec):  # As for <(git format-patch).
+                origin = _pipe(data)
+            is_numbered = is_listed or len(specs) > 1
+            inputs.append(Input(path.name, data, {}, origin, is_listed, is_numbered))
     return inputs
+
+
+def _pipe(data: bytes) -> str:
+    return PIPE + hashlib.sha256(data).hexdigest()[:16]
 
 
 class _Budget:

@@ -6,16 +6,22 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from patchkit.diffs.model import AlreadyApplied, Part
-from patchkit.errors import BadInput
-from patchkit.files import Changes, File, Files, check_folders, shown
+from patchkit.errors import BadInput, DoesNotFit
+from patchkit.files import Changes, File, Files, Overlay, check_folders, shown
+from patchkit.git import scratch_repository
 from patchkit.packages import SGLANG
 from patchkit.patch_import.locating import locate
 
 _ALIKE = 0.5  # The share of a file's lines that its replacement must keep to be recognised.
 
 
-def replace_files(files: Mapping[str, File], tree: Files) -> tuple[Changes, list[str]]:
-    """What `files` change in `tree`, and the names of those that are no part of the package."""
+def replace_files(
+    files: Mapping[str, File], tree: Overlay, notes: list[str]
+) -> tuple[Changes, list[str]]:
+    """What `files` change in `tree`, and the names of those that are no part of the package.
+
+    What earlier steps changed in a file stays, and `notes` gets a line that says so.
+    """
     places = _places(files, tree)
     changes: Changes = {}
     for name, path in places.items():
@@ -23,12 +29,34 @@ def replace_files(files: Mapping[str, File], tree: Files) -> tuple[Changes, list
             raise BadInput(
                 f"two files would replace {shown(path)}; one is {name}", "remove one of them."
             )
-        changes[path] = _with_mode_and_endings(files[name], tree.get(path))
+        changes[path] = file = _with_mode_and_endings(files[name], tree.get(path))
+        if path in tree.changes and file != tree.get(path):
+            changes[path] = _merged(path, file, tree)
+            if changes[path] != file:
+                notes.append(f"{shown(path)} lacks the changes of earlier steps, which are kept")
     changes = {path: file for path, file in changes.items() if file != tree.get(path)}
     if places and not changes:
         raise AlreadyApplied("the snapshot has exactly these files already")
     check_folders(changes, tree)
     return changes, [name for name in files if name not in places]
+
+
+def _merged(path: str, file: File, tree: Overlay) -> File:
+    """Merge a whole file with the steps' own version of it, three ways from the pristine one."""
+    base, steps = (old.data if old else b"" for old in (tree.base.get(path), tree.get(path)))
+    if steps == base and tree.get(path):
+        return file
+    if tree.get(path) and b"\0" not in file.data + base + steps:
+        with scratch_repository(new=file.data, base=base, steps=steps) as git:
+            merge = ("merge-file", "--stdout", "new", "base", "steps")
+            # The sides give the same result only if there is no conflict to settle.
+            if (data := git.run(*merge, "--ours")) == git.run(*merge, "--theirs"):
+                return File(data, file.executable)
+    raise DoesNotFit(
+        f"{shown(path)}: the whole file would undo what an earlier step changed in it",
+        f"`patchkit diff {shown(path)}` shows that change. To replace it, copy the file into "
+        "snapshot/tree and run `patchkit save`; for a revised folder, add --update.",
+    )
 
 
 def _places(files: Mapping[str, File], tree: Files) -> dict[str, str]:

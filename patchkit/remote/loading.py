@@ -45,7 +45,7 @@ def load_by_location(package: str, file: Path, root: Path | None = None) -> Modu
     if not _FINDER.roots:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _FINDER)
     _FINDER.roots.add(root)
-    for name in modules_of(package):
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
         del sys.modules[name]
     sys.modules[package] = ModuleType(package)
     sys.modules[package].__path__ = [str(root)]
@@ -55,8 +55,3 @@ def load_by_location(package: str, file: Path, root: Path | None = None) -> Modu
     module.__file__, module.__package__ = str(file), parent
     exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), module.__dict__)
     return module
-
-
-def modules_of(package: str) -> dict[str, ModuleType]:
-    """Those that are loaded, by name."""
-    return {n: module for n, module in sys.modules.items() if f"{n}.".startswith(f"{package}.")}

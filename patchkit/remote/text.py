@@ -12,3 +12,8 @@ def decode(data: bytes, errors: str = "strict") -> str:
     such as a Latin-1 comment, so that they can be written back unchanged.
     """
     return data.decode(json.detect_encoding(data), errors)
+
+
+def plain_lines(text: str) -> str:
+    """With "\\n" for every line ending, and without the Ctrl-Z that Windows tools may add."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

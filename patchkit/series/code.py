@@ -12,29 +12,18 @@ from types import ModuleType
 
 from patchkit.errors import BadInput, PatchkitError
 from patchkit.files import check_size
-from patchkit.remote.loading import load_by_location, modules_of
+from patchkit.remote.loading import load_by_location
 from patchkit.series.model import Series
 
 
 def load_module(series: Series, path: str | Path) -> ModuleType:
     """Run a file of the series afresh. It may import its neighbours with `from . import x`."""
     file = Path(os.path.abspath(series.folder / path))
-    root, package = _package_of(series, file)
+    root = series.folder if file.is_relative_to(series.folder) else file.parent
+    package = f"patchkit_series_{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
     with locating_errors(series):
         check_size(file, file.stat().st_size)
         return load_by_location(package, file, root)
-
-
-def loaded_files(series: Series, path: Path) -> set[Path]:
-    """The file that `load_module` last ran, and the neighbours that it has imported since."""
-    package = _package_of(series, Path(os.path.abspath(path)))[1]
-    modules = modules_of(package).values()
-    return {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
-
-
-def _package_of(series: Series, file: Path) -> tuple[Path, str]:
-    root = series.folder if file.is_relative_to(series.folder) else file.parent
-    return root, f"patchkit_series_{hashlib.sha256(os.fsencode(root)).hexdigest()[:12]}"
 
 
 @contextmanager

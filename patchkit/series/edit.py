@@ -11,10 +11,10 @@ import tomlkit
 
 from patchkit import progress, tomlfile
 from patchkit.errors import BadInput
-from patchkit.files import File, FolderFiles
+from patchkit.files import File, FolderFiles, read_file
 from patchkit.series.catalog import available
 from patchkit.series.model import FORMAT, MANIFEST, Series, check_name, read_series
-from patchkit.series.step_text import free_name, toml_text
+from patchkit.series.step_text import StepTexts, free_name, toml_text
 from patchkit.snapshot.transaction import Transaction, transaction
 from patchkit.workspace import Workspace
 
@@ -28,7 +28,6 @@ class Editor:
     def __init__(self, folder: Path, current: Transaction) -> None:
         self.folder = folder
         self._transaction = current
-        self._document: Any = None
         self._step_names: set[str] | None = None
 
     def read(self) -> Series:
@@ -57,11 +56,8 @@ class Editor:
                 f'{self.folder.name} already has a step "{name}"', "choose another name."
             )
         step = {"name": check_name(name, "step"), "why": toml_text(why), **action}
-        if self._document is not None:
-            self._document.setdefault("step", tomlkit.aot()).append(step)
-        else:
-            text = tomlfile.read_text(self.folder / MANIFEST).rstrip("\n")
-            self.write(MANIFEST, f"{text}\n\n{tomlkit.dumps({'step': [step]})}".encode())
+        old, text = self._manifest()
+        self._rewrite(old, text.rstrip("\n") + "\n\n" + tomlkit.dumps({"step": [step]}))
         self._taken().add(name)
 
     def add_diff(self, name: str, why: str, diff: bytes) -> None:
@@ -69,31 +65,33 @@ class Editor:
         self.write(path, diff)
         self.add_step(name, why, diff=path)
 
-    def remove_step(self, name: str) -> None:
-        with self.document() as document:
-            del document["step"][[entry["name"] for entry in document["step"]].index(name)]
+    def remove_step(self, name: str) -> str:
+        """Take a step out of series.toml with its comments, and return its text."""
+        (old, text), names = self._manifest(), [step.name for step in self.read().steps]
+        texts = StepTexts.split(text, len(names))
+        removed = texts.steps.pop(names.index(name))
+        self._rewrite(old, texts.joined())
+        return removed
 
     def set_why(self, step: str, why: str) -> None:
         with self.document() as document:
-            next(entry for entry in document["step"] if entry["name"] == step)["why"] = toml_text(
-                why
-            )
+            (entry,) = (entry for entry in document["step"] if entry["name"] == step)
+            entry["why"] = toml_text(why)
 
     @contextmanager
     def document(self) -> Iterator[Any]:
-        """series.toml as a tomlkit document, written back on the way out.
+        """series.toml as a tomlkit document, written back on the way out."""
+        old, text = self._manifest()
+        yield (document := tomlkit.parse(text))
+        self._rewrite(old, tomlkit.dumps(document))
 
-        Edits inside the block share it, so many of them cost one parse.
-        """
-        if self._document is not None:
-            yield self._document
-            return
-        self._document = document = tomlkit.parse(tomlfile.read_text(self.folder / MANIFEST))
-        try:
-            yield document
-        finally:
-            self._document = None
-        self.write(MANIFEST, (tomlkit.dumps(document).rstrip("\n") + "\n").encode())
+    def _manifest(self) -> tuple[File, str]:
+        return read_file(self.folder / MANIFEST), tomlfile.read_text(self.folder / MANIFEST)
+
+    def _rewrite(self, old: File, text: str) -> None:
+        """Replace series.toml, unless someone has saved it since it was `old`."""
+        new = File((text.rstrip("\n") + "\n").encode())
+        self._transaction.replace((self.folder / MANIFEST).resolve(), old, new)
 
     def _taken(self) -> set[str]:
         if self._step_names is None:

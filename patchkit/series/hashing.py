@@ -21,7 +21,7 @@ _LITTER = re.compile(r"~$|\.sw[a-p]$|/\.(#|git|DS_Store$|(idea|vscode|\w+_(cache
 def fingerprint(stack: Sequence[Series]) -> str:
     """A hash of the series and of the code that runs them."""
     engine = (path for glob in _ENGINE for path in sorted(_TOOLKIT.glob(glob)))
-    return hash_text(sys.version, *map(_hash_file, engine), series_hash(stack))
+    return hash_text(sys.version, *map(hash_file, engine), series_hash(stack))
 
 
 def series_hash(stack: Sequence[Series]) -> str:
@@ -59,7 +59,7 @@ def hash_files(series: Series, paths: Iterable[Path]) -> str:
     """Hash each file's name below patches/, its content and whether it is executable."""
     start = f"{series.folder.parent}/"
     named = {os.path.normpath(str(path).removeprefix(start)): path for path in paths}
-    return hash_text(*(f"{name} {_hash_file(named[name])}" for name in sorted(named)))
+    return hash_text(*(f"{name} {hash_file(named[name])}" for name in sorted(named)))
 
 
 def hash_text(*parts: object) -> str:
@@ -70,7 +70,7 @@ def _files_in(series: Series) -> set[Path]:
     return {series.folder / name for name in FolderFiles(series.folder).paths()}
 
 
-def _hash_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
     try:
         with path.open("rb", buffering=0) as stream:
             info = os.fstat(stream.fileno())

@@ -9,15 +9,18 @@ import tomlkit
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
-from patchkit.files import File
+from patchkit.files import File, FolderFiles
+from patchkit.snapshot.transaction import transaction
+from patchkit.workspace import Workspace
 
 FORMAT = 2
 NAME = "lock.toml"
+_HEADING = "# Written by patchkit. Keep it in git.\n"
 
 
 @dataclass(frozen=True)
 class Lock:
-    """The contents of lock.toml. Format 1 has only the first four fields."""
+    """The contents of lock.toml. A field that is None is not stated there."""
 
     version: str
     origin: str
@@ -57,11 +60,21 @@ class Lock:
             table.optional("tree_hash", str),
         )
 
-    def as_file(self) -> File:
-        document = tomlkit.document().add(tomlkit.comment("Written by patchkit. Keep it in git."))
+    def as_file(self, text: str = _HEADING) -> File:
+        """The lock, written into `text`, whose comments stay."""
+        document = tomlkit.parse(text)
         fields = {"format": FORMAT, **asdict(self), "as_is": self.as_is or None}
-        document.update({key: value for key, value in fields.items() if value is not None})
+        for key, value in (fields | {"series": self.series and list(self.series)}).items():
+            if value is None:
+                document.pop(key, None)
+            elif document.get(key) != value:
+                document[key] = value
         return File(tomlkit.dumps(document).encode(errors="replace"))
+
+    def write(self, workspace: Workspace) -> None:
+        path, old = workspace.snapshot / NAME, FolderFiles(workspace.snapshot).get(NAME)
+        with transaction(workspace) as current:
+            current.replace(path, old, self.as_file(tomlfile.read_text(path) if old else _HEADING))
 
     def has_base(self, content_hash: str, source_hash: str | None) -> bool:
         """Whether it names that package, or the same one built for another processor or Python."""

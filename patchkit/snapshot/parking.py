@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import PatchkitError
-from patchkit.files import Changes, FolderFiles
+from patchkit.files import Changes, File, FolderFiles, link_or_copy
+from patchkit.remote.text import decode
 from patchkit.snapshot.lock import NAME
 from patchkit.snapshot.snapshot import (
     Snapshot,
     describe_base,
-    is_upgrading,
-    require_no_upgrade,
-    upgrade_journal,
 )
-from patchkit.snapshot.transaction import link_or_copy, transaction
+from patchkit.snapshot.transaction import transaction
 from patchkit.workspace import Workspace
-
-__all__ = ["is_upgrading", "park", "require_no_upgrade", "restore", "upgrade_journal"]
 
 
 def park(workspace: Workspace, aside: Workspace) -> None:
@@ -45,7 +42,16 @@ def restore(workspace: Workspace, aside: Workspace, *, over: Changes | None = No
             snapshot.git.set_tags(parked.tag_ids())
             describe_base(current, snapshot.root, parked.lock, parked.metadata)
         if lock := FolderFiles(aside.snapshot).get(NAME):
-            current.write(workspace.snapshot / NAME, lock)
+            now = FolderFiles(workspace.snapshot).get(NAME)
+            current.replace(workspace.snapshot / NAME, now, _with_comments_of(now, lock))
+
+
+def _with_comments_of(now: File | None, lock: File) -> File:
+    """The parked `lock`, below the comments that were written while the upgrade waited."""
+    text = decode(lock.data, "replace")
+    comments = re.findall(r"#[^\r\n]*", decode(now.data, "replace")) if now else []
+    added = "".join(f"{comment}\n" for comment in comments if comment not in text)
+    return File((added + text).encode()) if added else lock
 
 
 def _working_snapshot(workspace: Workspace, parked: Snapshot) -> Snapshot:
@@ -66,10 +72,7 @@ def _working_snapshot(workspace: Workspace, parked: Snapshot) -> Snapshot:
 
 
 def take_repository(snapshot: Snapshot, old: Snapshot) -> None:
-    """Bring back the old objects and refs if they are missing.
-
-    The `upgrade` of patchkit's first release gave the tree a new, unrelated repository.
-    """
+    """Bring back the old objects and refs if they are missing, as after a `git gc`."""
     if snapshot.git.run("rev-list", "--ignore-missing", "-1", old.base().commit):
         return
     current, parked = snapshot.git.folder, old.git.folder

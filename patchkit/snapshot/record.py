@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from patchkit.errors import BadInput
 
@@ -48,14 +48,8 @@ class Record:
     @classmethod
     def loads(cls, text: str) -> Record:
         fields = json.loads(text)
-        if fields["format"] > FORMAT:
+        if fields.pop("format") > FORMAT:
             raise BadInput("a newer patchkit wrote this snapshot", "upgrade patchkit.")
         steps = (AppliedStep(**step | {"paths": tuple(step["paths"])}) for step in fields["steps"])
-        return cls(
-            tuple(fields["series"]),
-            tuple(steps),
-            fields["fingerprint"],
-            fields.get("own_fingerprint", ""),
-            tuple(map(tuple, fields.get("left_out", ()))),
-            fields.get("lock_tree_hash"),
-        )
+        record = cls(**fields | {"series": tuple(fields["series"]), "steps": tuple(steps)})
+        return replace(record, left_out=tuple((series, step) for series, step in record.left_out))

@@ -10,7 +10,7 @@ from patchkit import progress
 from patchkit.errors import Refused
 from patchkit.files import Changes, File, Files, SourcePackage
 from patchkit.snapshot.commit import CommitFiles
-from patchkit.snapshot.lock import NAME, Lock
+from patchkit.snapshot.lock import Lock
 from patchkit.snapshot.record import Record
 from patchkit.snapshot.repository import Repository
 from patchkit.snapshot.snapshot import Snapshot, describe_base
@@ -39,7 +39,7 @@ def replace_snapshot(
         else:
             lock = _create_tree(workspace, source, as_is, restoring)
         if not restoring:
-            current.write(workspace.snapshot / NAME, _workspace_lock(workspace, lock).as_file())
+            _workspace_lock(workspace, lock).write(workspace)
 
 
 def relock(snapshot: Snapshot, source: SourcePackage, *, as_is: bool) -> None:
@@ -49,7 +49,7 @@ def relock(snapshot: Snapshot, source: SourcePackage, *, as_is: bool) -> None:
         if lock != snapshot.lock or not snapshot.metadata:
             describe_base(current, snapshot.root, lock, snapshot.metadata or source.metadata)
         if (named := _workspace_lock(snapshot.workspace, lock, snapshot)) != snapshot.named():
-            current.write(snapshot.workspace.snapshot / NAME, named.as_file())
+            named.write(snapshot.workspace)
 
 
 def _workspace_lock(workspace: Workspace, base: Lock, kept: Snapshot | None = None) -> Lock:

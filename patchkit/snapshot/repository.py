@@ -32,6 +32,7 @@ class Repository(Git):
 
     @classmethod
     def create(cls, root: Path) -> Self:
+        root.mkdir(0o700, parents=True)
         repository = super().create(root)
         (repository.folder / "info" / "exclude").write_text("\n".join([*_LEFTOVERS, ""]))
         said = repository.line("version")

@@ -28,10 +28,9 @@ from patchkit.snapshot.transaction import (
     recover,
     transaction,
 )
-from patchkit.workspace import Workspace
+from patchkit.workspace import Workspace, keep_private
 
 _BEFORE_BISECT = "before-bisect"
-_PENDING = "pending"  # Left by the first release's `apply`, if it was killed.
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,6 @@ class Snapshot:
         self.package = self.root / SGLANG.name
         self.git = Repository(self.root)
         self._commits: dict[str, CommitFiles] = {}
-        self._hashes: dict[tuple[str, str], str] = {}
         self._read_tags()
 
     @classmethod
@@ -70,12 +68,11 @@ class Snapshot:
         if workspace.ignore_tree():
             _warn_if_tracked(workspace)
         snapshot = cls(workspace, lock)
-        if _PENDING in snapshot._tags:
-            snapshot._return_to(_PENDING)
+        keep_private(snapshot.root)
         bisected = _BEFORE_BISECT in snapshot._tags
         if bisected and not (is_bisected_here(workspace) or is_bisected_by_another(workspace)):
             progress.warn("`patchkit bisect` was interrupted, so the tree is restored now")
-            snapshot._return_to(_BEFORE_BISECT)
+            snapshot.return_to(_BEFORE_BISECT)
         return snapshot
 
     @classmethod
@@ -97,10 +94,7 @@ class Snapshot:
     @property
     def tree_hash(self) -> str:
         """The applied tree's hash as in the lock: the same on every architecture and Python."""
-        key = self.base().commit, self.applied_files().commit
-        if key not in self._hashes:
-            self._hashes[key] = self.applied_files().hash(self.base())
-        return self._hashes[key]
+        return self.applied_files().hash(self.base())
 
     @property
     def metadata(self) -> dict[str, bytes]:
@@ -216,7 +210,7 @@ class Snapshot:
             for path in sorted({*new.differing(old), *over}, key=lambda p: (p in new.paths(), p)):
                 before = over[path] if path in over else old.get(path)
                 if (after := new.get(path)) != before:
-                    current.replace(self.root, path, before, after)
+                    current.replace_in(self.root, path, before, after)
             current.check_out_applied(self.git)
 
     @contextmanager
@@ -227,9 +221,10 @@ class Snapshot:
             try:
                 yield
             finally:
-                self._return_to(_BEFORE_BISECT)
+                self.return_to(_BEFORE_BISECT)
 
-    def _return_to(self, tag: str) -> None:
+    def return_to(self, tag: str) -> None:
+        """Make the steps of a tag the applied ones, and delete it."""
         with exclusive(self.workspace):
             self._read_tags()
             if tag not in self._tags:
@@ -247,9 +242,9 @@ class Snapshot:
 
     def _read_tags(self) -> None:
         fields = "--format=%(refname)%00%(objectname)%00%(*objectname)%00%(contents)"
-        names = [f"refs/tags/{name}" for name in ("base", "applied", _PENDING, _BEFORE_BISECT)]
         rows = (
-            row.split("\0") for row in self.git.line("for-each-ref", fields, *names).split("\n")
+            row.split("\0")
+            for row in self.git.line("for-each-ref", fields, "refs/tags").split("\n")
         )
         self._tags = {
             row[0].removeprefix("refs/tags/"): _Tag(row[1], row[2], Record.loads(row[3]))

@@ -18,11 +18,19 @@ from typing import Any
 
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
-from patchkit.files import PARTIAL, File, FolderFiles, write_atomically, write_changes
+from patchkit.files import (
+    PARTIAL,
+    File,
+    FolderFiles,
+    check_not_linked,
+    drop_empty_folders,
+    link_or_copy,
+    readers_of,
+    write_atomically,
+)
 from patchkit.remote.site.bytecode import caches_of
 from patchkit.snapshot.head import check_out_applied
-from patchkit.snapshot.lock import Lock
-from patchkit.snapshot.repository import OWN, Repository
+from patchkit.snapshot.repository import Repository
 from patchkit.workspace import Workspace
 
 _held: set[Path] = set()
@@ -33,32 +41,49 @@ class Transaction:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._folder = _undo_folder(workspace)
-        self._originals: dict[Path, Path] = {}
-        self._guarded: dict[Path, tuple[int, int]] = {}
+        self._taken: list[tuple[Path, Path, tuple[int, int]]] = []
 
     def write(self, path: Path, file: File | None) -> None:
         """Write a file or, given None, delete it."""
-        self._prepare(path, file)
-        if file is None:
-            path.unlink(missing_ok=True)
-        else:
-            write_atomically(path, file.data, executable=file.executable)
+        self.replace(path, _read(path), file)
 
-    def replace(self, folder: Path, name: str, old: File | None, new: File | None) -> None:
-        """Change a package's file from `old` to `new`. Refuses if someone has edited it."""
-        if new and (folder / name).is_dir():
+    def replace(self, path: Path, old: File | None, new: File | None) -> None:
+        """Change a file from `old` to `new`. Refuses if someone has edited it.
+
+        The old file is moved into the log, and the new one takes the name only while it is free.
+        So whenever an editor saves, in place or by a rename, its file is not overwritten.
+        """
+        if new and path.is_dir():
             raise Refused(
-                f"{folder / name} is a folder of yours, where this command would write a file",
+                f"{path} is a folder of yours, where this command would write a file",
                 "nothing was changed. Move the folder away, then run the command again.",
             )
-        original = self._prepare(folder / name, new)
-        with suppress(FileNotFoundError):
-            # `upgrade` replaces a file twice, and an edit since the first time still counts.
-            self._guarded.setdefault(folder / name, _stamp(original))
-        if _read(folder / name) not in (old, new):
-            raise _edited(folder / name)
-        _drop_bytecode(folder / name)
-        write_changes(folder, {name: new})
+        seen = _stamp(path) if path.is_file() or path.is_symlink() else None
+        if _read(path) not in (old, new):
+            raise _edited(path)
+        original, readers = self._folder / str(len(self._taken)), readers_of(path)
+        self._log(
+            path=os.path.relpath(path, self._workspace.root),
+            original=original.name if seen else None,
+            new_folders=next(n for n, parent in enumerate(path.parents) if parent.is_dir()),
+            written=_digest(new),
+        )
+        _drop_bytecode(path)
+        if seen:
+            shutil.move(path, original)
+            self._taken.append((path, original, seen))
+        try:
+            if new:
+                options = {"executable": new.executable, "overwrite": False}
+                write_atomically(path, new.data, readers=readers, **options)
+        except FileExistsError:
+            raise _edited(path) from None
+
+    def replace_in(self, root: Path, name: str, old: File | None, new: File | None) -> None:
+        """`replace` a file of the tree at `root`, and drop the folders that this leaves empty."""
+        check_not_linked(root, name)
+        self.replace(root / name, old, new)
+        drop_empty_folders(root / parent for parent in Path(name).parents[:-1])
 
     def remember_tags(self, tags: dict[str, str]) -> None:
         """Note the object id of each of the tree's tags, before they move."""
@@ -68,30 +93,15 @@ class Transaction:
         self._log(head=True)
         check_out_applied(git)
 
-    def _prepare(self, path: Path, file: File | None) -> Path:
-        """Back the file up with a hard link, and log what will replace it."""
-        if path not in self._originals:
-            self._folder.mkdir(exist_ok=True)
-            self._originals[path] = self._folder / str(len(self._originals))
-            if path.is_file() or path.is_symlink():
-                link_or_copy(path, self._originals[path])
-        self._log(
-            path=os.path.relpath(path, self._workspace.root),
-            original=self._originals[path].name if os.path.lexists(self._originals[path]) else None,
-            new_folders=next(n for n, parent in enumerate(path.parents) if parent.is_dir()),
-            written=_digest(file),
-        )
-        return self._originals[path]
-
     def _log(self, **entry: object) -> None:
         self._folder.mkdir(exist_ok=True)
         with (self._folder / "log").open("a") as log:
             log.write(json.dumps(entry) + "\n")
 
     def _commit(self) -> None:
-        # An editor that had a file open has written to the original, which the log still holds.
-        for path, stamp in self._guarded.items():
-            if _stamp(self._originals[path]) != stamp:
+        # An editor has saved just before the file was moved, or had it open and has saved since.
+        for path, original, seen in self._taken:
+            if _stamp(original) != seen:
                 raise _edited(path)
         _discard_log(self._folder)
 
@@ -145,17 +155,9 @@ def is_bisected_here(workspace: Workspace) -> bool:
 
 def recover(workspace: Workspace) -> None:
     """Undo what a killed command left half done. Refuses while a live one is writing."""
-    if _undo_folder(workspace).exists() or (workspace.snapshot / ".previous").exists():
+    if _undo_folder(workspace).exists():
         with exclusive(workspace):
             pass
-
-
-def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """Hard-link a file, or copy it. A link is enough: patchkit and git never write in place."""
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:
-        shutil.copy2(source, target, follow_symlinks=False)
 
 
 @contextmanager
@@ -184,18 +186,8 @@ def _is_locked(path: Path) -> bool:
 
 
 def _clean_up_after_a_kill(workspace: Workspace) -> None:
-    folder = workspace.snapshot
-    tree, previous, incoming = folder / "tree", folder / ".previous", folder / ".incoming"
-    if incoming.exists():
-        shutil.rmtree(incoming)
-    if previous.exists():  # The first release's `pull` swapped whole trees, then wrote the lock.
-        if tree.exists():
-            committed = Lock.read(tree / OWN) == Lock.read(folder)
-            (previous if committed else tree).rename(incoming)
-            shutil.rmtree(incoming)
-        if previous.exists():
-            previous.rename(tree)
-    Repository(tree).remove_stale_locks()
+    shutil.rmtree(workspace.snapshot / ".incoming", ignore_errors=True)
+    Repository(workspace.snapshot / "tree").remove_stale_locks()
     if (_undo_folder(workspace) / "log").exists():
         progress.warn("an earlier command was interrupted, and what it had changed is put back")
     _undo(workspace)
@@ -218,52 +210,40 @@ def _undo(workspace: Workspace) -> None:
 
 def _undo_writes(workspace: Workspace, entries: list[dict[str, Any]]) -> None:
     """Restore the logged files, except any that someone has edited since they were written."""
-    first: dict[Path, dict[str, Any]] = {}
-    ours: set[Path] = set()
-    for entry in entries:
-        path = Path(os.path.normpath(workspace.root / entry["path"]))
-        first.setdefault(path, entry)
-        with suppress(BadInput):  # Too large to be ours.
-            ours |= {path} if _digest(_read(path)) == entry["written"] else set()
-    for folder in {path.parent for path in first}:
-        for leftover in folder.glob(PARTIAL):
+    folder, edited_series = _undo_folder(workspace), list[Path]()
+    paths = [Path(os.path.normpath(workspace.root / entry["path"])) for entry in entries]
+    for parent in {path.parent for path in paths}:
+        for leftover in parent.glob(PARTIAL):
             leftover.unlink()
-    originals = {
-        path: _undo_folder(workspace) / entry["original"]
-        for path, entry in first.items()
-        if entry["original"]
-    }
-    # An edited series.toml may name the new files beside it, so those stay too.
-    edited = [
-        path.parent
-        for path in first.keys() - ours
-        if path.name == "series.toml" and _was_replaced(path, originals.get(path))
-    ]
-    for path, entry in reversed(first.items()):
-        if path in ours and path in originals and os.path.lexists(originals[path]):
+    for path in {path for path in paths if path.name == "series.toml"}:
+        own = [entry for entry, other in zip(entries, paths, strict=True) if other == path]
+        known = [_digest_at(folder / (entry["original"] or "none")) for entry in own]
+        if _digest_at(path) not in (None, *known, *(entry["written"] for entry in own)):
+            edited_series.append(path.parent)  # It may name the new files beside it: they stay.
+    for path, entry in zip(paths[::-1], entries[::-1], strict=True):
+        if entry["original"] and os.path.lexists(folder / entry["original"]):
+            _put_back(path, entry["written"], folder / entry["original"], folder)
+        elif not entry["original"] and not any(map(path.is_relative_to, edited_series)):
+            _put_back(path, entry["written"], None, folder)
+        drop_empty_folders(path.parents[: entry["new_folders"]])
+
+
+def _put_back(path: Path, written: str | None, original: Path | None, folder: Path) -> None:
+    if path.is_dir() or _digest_at(path) not in (written, None):
+        return
+    if path.is_file() and _digest_at(Path(shutil.move(path, folder / "undone"))) != written:
+        original = folder / "undone"  # An editor has saved at this very moment.
+    if original:
+        with suppress(FileExistsError, NotADirectoryError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(originals[path], path)
-        elif path in ours and path not in originals and not any(map(path.is_relative_to, edited)):
-            with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-                path.unlink()
-        with suppress(OSError):
-            for parent in path.parents[: entry["new_folders"]]:
-                with suppress(FileNotFoundError):
-                    parent.rmdir()
+            link_or_copy(original, path)
 
 
 def _drop_bytecode(source: Path) -> None:
     """Python would keep using it for a new file of the same size, written in the same second."""
-    for cache in caches_of(source):
+    for cache in caches_of(source) if source.suffix == ".py" else ():
         cache.unlink(missing_ok=True)
-        with suppress(OSError):
-            cache.parent.rmdir()
-
-
-def _was_replaced(path: Path, original: Path | None) -> bool:
-    if original is None:
-        return path.exists()
-    return original.exists() and _read(original) != _read(path)
+        drop_empty_folders([cache.parent])
 
 
 def _discard_log(folder: Path) -> None:
@@ -282,6 +262,13 @@ def _read(path: Path) -> File | None:
 
 def _digest(file: File | None) -> str | None:
     return f"{hashlib.sha256(file.data).hexdigest()} {file.executable}" if file else None
+
+
+def _digest_at(path: Path) -> str | None:
+    try:
+        return _digest(_read(path))
+    except BadInput:
+        return "too large to be ours"
 
 
 def _stamp(path: Path) -> tuple[int, int]:

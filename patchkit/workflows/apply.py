@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from patchkit import progress
 from patchkit.errors import BadInput, DoesNotFit, Refused
 from patchkit.files import Changes, shown
-from patchkit.series import Outcome, Plan, Series, StepResult, plan, resolve
+from patchkit.series import Outcome, Plan, Series, StepResult, available, find, plan, resolve
 from patchkit.series.hashing import series_hash
 from patchkit.snapshot import (
     AppliedStep,
@@ -19,7 +19,6 @@ from patchkit.snapshot import (
     require_no_upgrade,
     transaction,
 )
-from patchkit.snapshot.lock import NAME
 from patchkit.wheels import differing_from_record
 from patchkit.workspace import Workspace
 
@@ -58,7 +57,7 @@ def apply(
         unrecorded = named is not None and named.series is None
         if names is None and unrecorded and not (before.series or discard_edits):
             raise BadInput(
-                "no series is applied, and snapshot/lock.toml is too old to name any",
+                "no series is applied, and snapshot/lock.toml names none",
                 "name them, as in `patchkit apply ddtree`.",
             )
         stack = resolve(workspace, snapshot.wanted_series() if names is None else names)
@@ -75,28 +74,28 @@ def apply(
                 update_lock(snapshot, may_relock=may_relock)
     _warn_if_untested(stack, snapshot.lock.version)
     applied = Applied.of(snapshot, before, changed=changed)
-    if (
-        named
-        and named.series == applied.series
-        and named.tree_hash not in (None, snapshot.tree_hash)
-    ):
+    same_series = named and (names is None or named.series == applied.series)
+    if named and same_series and named.tree_hash not in (None, snapshot.tree_hash):
         progress.warn(_lock_differs(applied.series, relocked=may_relock))
         return replace(applied, differs_from_lock=True)
     return applied
 
 
-def reapply(workspace: Workspace, *, discard_edits: bool = False) -> Applied:
-    """Rebuild the tree with the series that the lock names."""
-    return apply(workspace, None, discard_edits=discard_edits)
-
-
 def unapply(workspace: Workspace, name: str | None, *, discard_edits: bool = False) -> Applied:
-    """Rebuild the tree without the series `name`, or without any."""
+    """Rebuild the tree without the series `name`, or without any.
+
+    What a bundled series brought along goes with it, unless another series requires that too.
+    """
     snapshot = Snapshot.open(workspace)
     wanted = snapshot.wanted_series()
     if name is not None and name not in (*wanted, *snapshot.applied()):
         raise BadInput(f"{name} is not applied", f"applied: {', '.join(wanted) or 'nothing'}.")
-    kept = [other for other in wanted if name not in (None, other)]
+    folders = available(workspace)
+    bundled = {other for other, folder in folders.items() if folder.parent != workspace.patches}
+    brought = (
+        bundled.intersection(find(workspace, name).requires) if name and name in bundled else set()
+    )
+    kept = [other for other in wanted if name not in (None, other) and other not in brought]
     for series in resolve(workspace, kept):
         if name in series.requires:
             raise BadInput(f"{series.name} requires {name}", f"unapply {series.name} first.")
@@ -210,9 +209,9 @@ def update_lock(snapshot: Snapshot, *, may_relock: bool = True) -> None:
         lock = replace(lock, source_hash=snapshot.base().hash(), tree_hash=tree_hash)
     else:
         kept = lock.tree_hash
-    with transaction(snapshot.workspace) as current:
+    with transaction(snapshot.workspace):
         if lock != named:
-            current.write(snapshot.workspace.snapshot / NAME, lock.as_file())
+            lock.write(snapshot.workspace)
         if record.lock_tree_hash != kept:
             snapshot.rerecord(replace(record, lock_tree_hash=kept))
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from patchkit import tomlfile
 from patchkit.errors import DoesNotFit
 from patchkit.files import File, read_file, write_atomically
 from patchkit.series import available, find, resolve
 from patchkit.series.catalog import find_step
 from patchkit.series.edit import Editor, editing
-from patchkit.series.model import MANIFEST
-from patchkit.series.step_text import StepTexts
 from patchkit.snapshot import Snapshot, exclusive
 from patchkit.workflows.apply import compute, open_for_rebuild, store
 from patchkit.workspace import Workspace
@@ -52,10 +49,8 @@ def drop(workspace: Workspace, spelled: str) -> Dropped:
 def _remove(editor: Editor, name: str) -> tuple[dict[str, File], tuple[Path, ...]]:
     """Remove the step's entry and diffs. Return them, and its other files that no step uses."""
     steps = list(editor.read().steps)
-    texts = StepTexts.split(tomlfile.read_text(editor.folder / MANIFEST), len(steps))
-    at = [step.name for step in steps].index(name)
-    removed, actions = {"step.toml": File(texts.steps.pop(at).encode())}, steps.pop(at).actions
-    editor.write(MANIFEST, texts.joined().encode())
+    actions = steps.pop([step.name for step in steps].index(name)).actions
+    removed = {"step.toml": File(editor.remove_step(name).encode())}
     others = [action for step in steps for action in step.actions]
     used = {path for a in others for path in (a.diff, a.codemod, *a.files.values())}
     for diff in {action.diff for action in actions} - used:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from patchkit.codemods.source import first_line, last_line
 from patchkit.errors import BadInput
 from patchkit.files import File, Files, FolderFiles, MemoryFiles, check_path, package_path
 from patchkit.remote.site import search
-from patchkit.remote.text import decode
+from patchkit.remote.text import decode, plain_lines
 from patchkit.snapshot import Snapshot
 from patchkit.targets.config import find_host
 from patchkit.targets.connection import Connection, connect
@@ -112,5 +111,9 @@ def _fetch(connection: Connection, name: str) -> Files:
 def _lines(path: str, file: File) -> list[Line]:
     if b"\0" in file.data[:8192]:
         raise BadInput(f"{path} is a binary file", "show prints only text.")
-    texts = (line.removesuffix("\n") for line in io.StringIO(decode(file.data, "replace"), None))
+    texts = (
+        plain_lines(decode(file.data, "replace")).removesuffix("\n").split("\n")
+        if file.data
+        else []
+    )
     return [Line(path, number, text) for number, text in enumerate(texts, 1)]

@@ -7,20 +7,23 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
 from patchkit import progress, wheels
+from patchkit.environments.selection import runtime_for
 from patchkit.errors import BadInput, PatchkitError, Unreachable
 from patchkit.files import write_changes
 from patchkit.remote.jobs.rungs import Rung
 from patchkit.series import Outcome, Series, plan, resolve
 from patchkit.snapshot import Lock
+from patchkit.workflows.jobs import STEP_TIMEOUT, Here
 from patchkit.workflows.source import open_source
 from patchkit.workflows.verify import launching, static
+from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workspace import Workspace
 
 _MOST_WORKERS = 4  # Each holds a release's sources in memory.
@@ -107,7 +110,8 @@ def _row(workspace: Workspace, stack: Sequence[Series], launch: bool, release: s
         if launch and not any(rung.failed for rung in rungs):
             with tempfile.TemporaryDirectory(prefix="patchkit-") as folder:
                 write_changes(Path(folder), {path: tree.get(path) for path in tree.paths()})
-                rungs += launching.launch_locally(Path(folder), base, tree.changes, stack)
+                runtime = replace(runtime_for(Path(folder)), timeout=STEP_TIMEOUT)
+            rungs += launching.launch_at(Here(runtime, tree), tree, stack, LaunchOptions()).rungs
     except PatchkitError as error:
         return Row(release, False, error=error.message)
     return Row(release, not any(rung.failed for rung in rungs), cells, rungs)

@@ -1,13 +1,13 @@
 """Have a release of patchkit write everything that it stores, and pack that as a fixture.
 
-    python -m tests.compatibility.record CHECKOUT_OF_THE_RELEASE format-1.tar.xz
+    python -m tests.compatibility.record CHECKOUT_OF_THE_RELEASE tests/compatibility/COMMIT.tar.xz
 
-Run it once for each released format. The archive holds:
+Run it once for each release. The archive holds:
 
     wheels/     a toy SGLang 1.0 and 2.0
-    workspace/  two applied series, a launch receipt, patchkit.toml and an unsaved note
+    workspace/  three applied series, a launch receipt, a vendor's patches and a user's note
     upgrading/  a copy of it, stopped at a conflict on the way to 2.0
-    site/       the site-packages of a host that has had two pushes
+    killed/     copies in which a command was killed, as COMMAND-NUMBER
     bundled/    the release's own patches/ and kernels/
 """
 
@@ -18,7 +18,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import zipfile
 from pathlib import Path
 
 from tests.support import fake_sglang, small, toy_server
@@ -37,11 +36,19 @@ name = "helper"
 why = "A new file."
 until = "SGLang has one."
 files = { "srt/extra/" = "files/" }
+
+[[step]]
+name = "pasted"
+why = "A diff as it came from a chat."
+diff = "diffs/pasted.diff"
 """
 SERIES = {
     "codemods/member.py": (
         "from patchkit.codemods import Tree\n\n\ndef apply(tree: Tree) -> None:\n"
         '    tree.find_class("ServerArgs").add_member("fast: bool = False")\n'
+    ),
+    "diffs/pasted.diff": (
+        "Try:\n```diff\n--- spec.py\n+++ spec.py\n@@\n+# Pasted.\n def drafts(name):\n```\n"
     ),
     "files/helper.py": "HELP = 1\n",
     "checks.py": (
@@ -55,7 +62,10 @@ SERIES = {
     "smoke/smoke.py": toy_server.SMOKE,
 }
 PACKAGE = toy_server.FILES | {"srt/spec.py": 'def drafts(name):\n    return name == "EAGLE"\n'}
-CONFIG = '[hosts.box]\nexec = ["env"]\npython = "../host"\n\n[groups]\nall = ["box"]\n'
+
+
+def vendor_patch(name, value):
+    return f"--- /dev/null\n+++ b/sglang/srt/{name}.py\n@@ -0,0 +1 @@\n+VALUE = {value}\n"
 
 
 def record(release, root):
@@ -68,36 +78,48 @@ def record(release, root):
 
     old = fake_sglang.build_wheel(root / "wheels", "1.0", PACKAGE)
     new = fake_sglang.build_wheel(root / "wheels", "2.0", PACKAGE | {"srt/old.py": "OLD = 2\n"})
-    site = toy_server.make_environment(root / "host")
-    zipfile.ZipFile(old).extractall(site)
-    (site / "sglang/tools/run.sh").chmod(0o755)
+    toy_server.make_environment(root / "host")
     small.series(workspace, "toy", MANIFEST, SERIES)
-    (workspace / "patchkit.toml").write_text(CONFIG)
-    patchkit("pull", "--from", f"../wheels/{old.name}")
-    patchkit("apply", "toy")
-    patchkit("push", "box", "--skip-launch")
+    small.write(workspace / "vendor/patches", {f"{n}.patch": vendor_patch(n, 1) for n in "ab"})
+    patchkit("pull", "--from", old)
+    patchkit("import", "vendor/patches", "--series", "vendor")
+    patchkit("apply", "toy", "vendor")
     patchkit("new", "fixes")
     small.edit(workspace / "snapshot/tree/sglang/srt/old.py", "True", "False")
     patchkit("save", "--step", "not-old", "--why", "A diff.")
     (workspace / "snapshot/tree/notes.txt").write_text("A user's own file.\n")
     patchkit("verify", "--launch", "--python", "../host")
-    patchkit("push", "box")
     (workspace / ".patchkit/server.log").unlink(missing_ok=True)
-    shutil.copytree(workspace, root / "upgrading")
-    patchkit("upgrade", "--to", f"../wheels/{new.name}", folder=root / "upgrading", status=1)
-    shutil.move(site, root / "site")
+    upgrading = shutil.copytree(workspace, root / "upgrading")
+    patchkit("upgrade", "--to", new, folder=upgrading, status=1)
+    resolved = shutil.copytree(upgrading, root / "resolved")
+    (resolved / "snapshot/tree/sglang/srt/old.py").write_text("OLD = 3\n")
+    (root / "killed").mkdir()
+    for name, (folder, *words) in {
+        "pull": (workspace, "pull", "--from", new),
+        "unapply": (workspace, "unapply"),
+        "upgrade": (workspace, "upgrade", "--to", new),
+        "continue": (resolved, "upgrade", "--continue"),
+        "abort": (resolved, "upgrade", "--abort"),
+    }.items():
+        script = Path(__file__).with_name("killing.py")
+        subprocess.run(
+            [sys.executable, "-P", script, folder, root / "killed" / name, *words],
+            env=env,
+            check=True,
+        )
     for name in ("patches", "kernels"):
         shutil.copytree(release / name, root / "bundled" / name)
 
 
 def without_bytecode(entry):
     entry.uname = entry.gname = ""
-    return None if "__pycache__" in entry.name else entry
+    return None if "__pycache__" in entry.name or "/.patchkit/cache" in entry.name else entry
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="patchkit-") as scratch:
         record(Path(sys.argv[1]).absolute(), Path(scratch))
         with tarfile.open(sys.argv[2], "w:xz", preset=9 | lzma.PRESET_EXTREME) as archive:
-            for name in ("wheels", "workspace", "upgrading", "site", "bundled"):
+            for name in ("wheels", "workspace", "upgrading", "killed", "bundled"):
                 archive.add(Path(scratch, name), name, filter=without_bytecode)

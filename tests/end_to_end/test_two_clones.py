@@ -10,7 +10,7 @@ from patchkit.files import inside
 from patchkit.series import plan, resolve
 from patchkit.snapshot import Lock
 from patchkit.wheels import Wheel
-from patchkit.workflows.apply import reapply, unapply
+from patchkit.workflows.apply import apply, unapply
 from patchkit.workflows.new import new
 from patchkit.workflows.partial import apply_partly
 from patchkit.workflows.pull import pull
@@ -47,7 +47,7 @@ class Team:
         commit(first)
         self.people = [first, clone(first, folder / "second")]
         pull(self.people[1].workspace, None)
-        reapply(self.people[1].workspace)
+        apply(self.people, None[1].workspace)
         self.edits, self.unsaved, self.pushes = 0, [{}, {}], set()
 
     def move(self):
@@ -106,7 +106,7 @@ class Team:
         elif how == "partly":
             last = [step.name for step in resolve(workspace, ["mine"])[0].steps[-1:]]
             attempt(apply_partly, workspace, None, upto=None, without=last)
-        elif attempt(reapply, workspace, discard_edits=how == "discard") and how == "discard":
+        elif attempt(apply, workspace, None, discard_edits=how == "discard") and how == "discard":
             self.unsaved[who] = {}
 
     def verify(self, who):

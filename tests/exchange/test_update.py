@@ -20,7 +20,7 @@ def vendor(tmp_path):
 
     def write(*patches, folder="vendor"):
         shutil.rmtree(folder := tmp_path / folder, ignore_errors=True)
-        folder.mkdir()
+        folder.mkdir(parents=True)
         for number, patch in enumerate(patches, 1):
             file, _, value = patch.partition("=")
             text = mail(f"Add {file}", file, f"X = {value or 0}")
@@ -119,3 +119,53 @@ def test_a_series_without_a_record_is_matched_by_name_and_loses_no_diff(run, ven
     assert names(run) == ["0001-add-a", "add-b"] and values(run)["a"] == "X = 1"
     (kept,) = read_tree(run.root / ".patchkit/replaced").values()
     assert b"+X = 0" in kept.data
+
+
+def piped(run, *patches, option=("--update",)):
+    mails = "".join(mail(subject, file, text) for subject, file, text in patches)
+    return run("import", *option, "-", "--series", "theirs", input=mails)
+
+
+def test_folders_whose_paths_end_alike_are_different_sources(run, vendor):
+    run("import", vendor("a", folder="acme/sglang/patches"), "--series", "theirs")
+    run("import", vendor("b", "c", folder="beta/sglang/patches"), "--series", "theirs")
+    update(run, vendor("b=1", folder="beta/sglang/patches"))
+    assert values(run) == {"a": "X = 0", "b": "X = 1"}
+
+
+def test_a_pipe_revises_only_the_steps_that_its_patches_show_to_be_its_own(run):
+    piped(run, ("Fix", "a", "X = 0"), ("Tune", "b", "X = 0"), option=())
+    piped(run, ("Fix", "c", "X = 0"), ("Tune", "d", "X = 0"), ("More", "e", "X = 0"))
+    piped(run, ("Fix", "c", "X = 1"), ("Tune", "d", "X = 1"))
+    assert values(run) == {"a": "X = 0", "b": "X = 0", "c": "X = 1", "d": "X = 1"}
+
+
+def test_diffs_without_a_name_are_told_apart_by_the_lines_that_they_change(run):
+    for file, text in (("a", "X = 0"), ("b", "X = 0"), ("b", "X = 1")):
+        diff = mail("", file, text).partition("\n\n")[2]
+        run("import", "--update", "-", "--series", "theirs", input=diff)
+    assert values(run) == {"a": "X = 0", "b": "X = 1"}
+
+
+def test_a_patch_that_two_vendors_carry_does_not_make_them_one(run, vendor):
+    update(run, vendor("a", "b", folder="acme"))
+    assert "0002-add-b" in update(run, vendor("a", "c", folder="beta")).stderr
+    update(run, vendor("c=1", folder="beta"))
+    assert values(run) == {"a": "X = 0", "b": "X = 0", "c": "X = 1"}
+
+
+def test_your_own_step_is_not_taken_for_a_patch_of_the_same_name(run, vendor):
+    update(run, vendor("a"))
+    add_own_step(run, "m", "X = 7")
+    manifest(run).write_text(manifest(run).read_text().replace('"my-m"', '"add-b"'))
+    update(run, vendor("a", "b"))
+    assert sorted(values(run)) == ["a", "b", "m"]
+
+
+def test_an_mbox_from_the_vendors_folder_does_not_stand_for_the_folder(run, vendor):
+    mbox = vendor("a") / "0002-more.mbox"
+    mbox.write_text(mail("B", "b", "X = 0") + mail("C", "c", "X = 0"))
+    update(run, mbox.parent)
+    mbox.write_text(mail("B", "b", "X = 0") + mail("C", "c", "X = 1"))
+    update(run, mbox)
+    assert values(run) == {"a": "X = 0", "b": "X = 0", "c": "X = 1"}

@@ -30,7 +30,7 @@ def changes_something(event, arguments):
         return bool(WRITING_GIT & set(arguments[1]))
     if event == "open":
         return arguments[1] == "a"
-    return event in ("os.rename", "os.remove", "shutil.rmtree")
+    return event in ("os.rename", "os.link", "os.remove", "shutil.rmtree")
 
 
 def killed_at(number, action):
@@ -166,17 +166,17 @@ def test_a_series_that_was_edited_after_the_kill_keeps_the_files_that_it_names(p
     assert not status(patchkit.workspace).differences()
 
 
-@pytest.mark.parametrize("victim", ["server_args.py", "lock.toml"])
+@pytest.mark.parametrize("victim", ["srt", "snapshot"])
 def test_a_failed_write_puts_every_file_back(pulled, monkeypatch, victim):
     small.three_kinds(pulled.root)
-    old, replace = state(pulled), os.replace
+    old, create = state(pulled), os.open
 
-    def full_disk(source, target):
-        if str(target).endswith(victim):
+    def full_disk(path, *rest, **options):
+        if str(path).rpartition("/.patchkit-")[0].endswith(victim):
             raise OSError(28, "No space left on device")
-        replace(source, target)
+        return create(path, *rest, **options)
 
-    monkeypatch.setattr(os, "replace", full_disk)
+    monkeypatch.setattr(os, "open", full_disk)
     with pytest.raises(OSError, match="No space"):
         apply(pulled.workspace, ["toy"])
     assert state(pulled) == old

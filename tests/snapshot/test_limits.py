@@ -8,7 +8,7 @@ import pytest
 from patchkit.errors import BadInput, PatchkitError
 from patchkit.files import File
 from patchkit.snapshot import Snapshot
-from patchkit.workflows.apply import apply, reapply, unapply
+from patchkit.workflows.apply import apply, unapply
 from patchkit.workflows.pull import pull
 from patchkit.workflows.status import status
 from patchkit.workflows.verify import verify
@@ -43,7 +43,7 @@ def test_a_huge_file_that_no_step_takes_is_never_read(pulled):
     )
     make_huge(folder / "model.safetensors")
     apply(pulled.workspace, ["toy"])
-    assert verify(pulled.workspace).receipt and not reapply(pulled.workspace).changed
+    assert verify(pulled.workspace).receipt and not apply(pulled.workspace, None).changed
 
 
 @pytest.mark.parametrize("name", ["files/core", "diffs/ten.diff", "codemods/flag.py"])
@@ -76,7 +76,7 @@ def test_the_defaults_of_git_3_change_no_id(pulled, tmp_path, wrap_git):
     shutil.rmtree(pulled.package.parent)
     wrap_git("export GIT_DEFAULT_HASH=sha256 GIT_DEFAULT_REF_FORMAT=reftable")
     pull(pulled.workspace, None)
-    assert not reapply(pulled.workspace).differs_from_lock
+    assert not apply(pulled.workspace, None).differs_from_lock
     assert Snapshot.open(pulled.workspace).tag_ids() == before
     save_edit(pulled, "twenty", "return 2", "return 20")
     git(pulled.package, "gc", "-q")  # It packs the refs too.

@@ -6,7 +6,7 @@ import pytest
 
 from patchkit.errors import Refused
 from patchkit.snapshot import Snapshot, is_backup
-from patchkit.workflows.apply import apply, reapply, unapply
+from patchkit.workflows.apply import apply, unapply
 from patchkit.workflows.pull import pull
 from patchkit.workflows.save import save
 from patchkit.workflows.status import status
@@ -34,7 +34,9 @@ def commands(mine, tmp_path):
         assert upgrade.start(workspace, str(clashing)).conflicts
         small.write(mine.package.parent, {"during.txt": "Written during the upgrade."})
         git(mine.package, "branch", "during")
+        small.edit(lock := workspace.snapshot / "lock.toml", "origin", "# Not yet.\norigin")
         upgrade.abort(workspace)
+        assert "# Not yet.\n" in lock.read_text()
         assert (mine.package.parent / "during.txt").exists()
         assert git(mine.package, "branch", "--list", "during")
 
@@ -94,36 +96,71 @@ def test_the_users_own_branch_stays_where_it_is_when_its_edits_are_saved(mine):
     assert git(mine.package, "status", "--porcelain", "--branch") == "## main"
 
 
+def editor_that_saves(monkeypatch, path, when, how):
+    """It adds a line to `path` just before patchkit's first call of `os.NAME` on that file."""
+    (name, file), saved = when, []
+    real = getattr(os, name)
+
+    def saving_first(*arguments, **options):
+        if not saved and any(str(one).endswith(file) for one in arguments):
+            saved.append(path)
+            text = (path.read_text() if path.exists() else "") + "# PRECIOUS\n"
+            if how == "in place":
+                path.write_text(text)
+            else:
+                path.with_name("new~").write_text(text)
+                os.replace(path.with_name("new~"), path)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(os, name, saving_first)
+
+
 @pytest.mark.parametrize(
-    ("path", "moment"),
-    [(ARGS, "log"), (ARGS, "replace"), ("version.py", "log"), ("srt/new.py", "replace")],
+    ("path", "when", "how"),
+    [
+        (ARGS, ("mkdir", "undo"), "in place"),
+        (ARGS, ("rename", ARGS), "in place"),
+        (ARGS, ("rename", ARGS), "by a rename"),
+        (ARGS, ("link", ARGS), "by a rename"),
+        ("version.py", ("mkdir", "undo"), "in place"),
+    ],
 )
-@pytest.mark.parametrize("command", ["save", "unapply", "pull", "upgrade"])
+@pytest.mark.parametrize("command", ["unapply", "pull", "upgrade"])
 def test_an_edit_made_while_a_command_runs_is_still_there(
-    mine, commands, command, path, moment, monkeypatch
+    mine, commands, command, path, when, how, monkeypatch
 ):
-    """It is made once the command has checked for edits, or just as it replaces a file."""
-    name = {"log": "mkdir", "replace": "replace"}[moment]
-    real, edited = getattr(os, name), []
-
-    def editing_first(source, *rest, **options):
-        if moment == "log":
-            due = str(source).endswith("undo")
-        else:
-            due = str(rest[0]).endswith("lock.toml" if command == "save" else ARGS)
-        if due and not edited:
-            edited.append(path)
-            with (mine.package / path).open("a") as stream:
-                stream.write("PRECIOUS = 1\n")
-        return real(source, *rest, **options)
-
-    monkeypatch.setattr(os, name, editing_first)
-    if path == ARGS and command != "save":
+    """It is made once the command has checked for edits, or just as it replaces the file."""
+    editor_that_saves(monkeypatch, mine.package / path, when, how)
+    if path == ARGS:
         with pytest.raises(Refused, match="would have overwritten"):
             commands[command]()
     else:
         commands[command]()
-    assert edited and b"PRECIOUS" in Snapshot.open(mine.workspace).edits()[f"sglang/{path}"].data
+    assert b"PRECIOUS" in Snapshot.open(mine.workspace).edits()[f"sglang/{path}"].data
+
+
+@pytest.mark.parametrize("path", ["patches/mine/series.toml", "snapshot/lock.toml"])
+def test_save_does_not_overwrite_what_an_editor_saves_meanwhile(mine, path, monkeypatch):
+    editor_that_saves(monkeypatch, mine.root / path, ("rename", path), "by a rename")
+    with pytest.raises(Refused, match="would have overwritten"):
+        save_edit(mine, "twenty", "return 2", "return 20")
+    save(mine.workspace, None, step="twenty", why="Twenty.")
+    assert "PRECIOUS" in (mine.root / path).read_text()
+    assert not status(mine.workspace).differences()
+
+
+def test_an_edit_made_while_save_runs_stays_unsaved(mine, monkeypatch):
+    editor_that_saves(monkeypatch, mine.package / ARGS, ("rename", "lock.toml"), "by a rename")
+    save_edit(mine, "twenty", "return 2", "return 20")
+    assert status(mine.workspace).edits == {ARGS: "modified"}
+
+
+@pytest.mark.parametrize("command", ["save", "unapply", "pull", "upgrade", "abort"])
+def test_comments_in_the_lock_stay(mine, commands, command):
+    lock = mine.root / "snapshot/lock.toml"
+    small.edit(lock, 'version = "1.2.3"', '# Ask first.\nversion = "1.2.3"  # For the driver.')
+    commands[command]()
+    assert "# Ask first.\n" in lock.read_text() and "# For the driver.\n" in lock.read_text()
 
 
 def test_a_series_that_is_edited_while_it_is_applied_counts_as_changed(pulled):
@@ -136,7 +173,7 @@ def test_a_series_that_is_edited_while_it_is_applied_counts_as_changed(pulled):
         manifest.write('[[step]]\nname = "late"\nwhy = "Edits a diff."\ncodemod = "late.py"\n')
     apply(pulled.workspace, ["toy"])
     assert "the series changed" in status(pulled.workspace).notes[0]
-    assert reapply(pulled.workspace).changed
+    assert apply(pulled.workspace, None).changed
 
 
 def test_save_leaves_out_backups_and_names_them(mine):

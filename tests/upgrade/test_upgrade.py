@@ -212,6 +212,20 @@ def test_a_vendors_rebased_patch_resolves_the_step(start, release, tmp_path, has
     assert_serves(run, {new: read_tree(run.package), tmp_path / "1.0": old})
 
 
+@pytest.mark.parametrize(("path", "old"), [(ARGS, "import"), (SCHEDULER, "class")])
+def test_what_a_rebased_patch_lacks_of_the_step_is_named_and_kept(start, release, path, old):
+    run = start(PORT)
+    merged = (run.package / path).read_text().replace(old, f"# Merges cleanly.\n{old}", 1)
+    (run.package / path).write_text(merged)
+    run("save", "--step", "step0")
+    theirs = text(ARGS, "30000", "8000")
+    run("upgrade", "--to", release("2.0", {ARGS: theirs}), status=1)
+    diff = make_diff(site({ARGS: theirs}), installed(as_files({ARGS: text(ARGS, "30000", "81")})))
+    said = run("upgrade", "--continue", "--with", "-", input=diff).stderr
+    assert f"also changed {path} without a conflict" in said
+    assert "+# Merges cleanly." in (run.root / ".patchkit/upgrade-edits.diff").read_text()
+
+
 def test_the_lock_follows_an_upgrade_so_that_a_clone_gets_the_same_tree(start, release, tmp_path):
     run = start(PORT)
     run("upgrade", "--to", release("2.0", {ARGS: text(ARGS, "30000", "8000")}), status=1)

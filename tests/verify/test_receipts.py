@@ -1,13 +1,14 @@
 """A receipt stands for one exact tree, and only while that tree passes."""
 
 import json
-import os
 from dataclasses import replace
 
 import pytest
 
 from patchkit.errors import CheckFailed, Refused
+from patchkit.series import hashing
 from patchkit.snapshot import Snapshot
+from patchkit.workflows.apply import apply
 from patchkit.workflows.save import save
 from patchkit.workflows.tree_state import applied_stack
 from patchkit.workflows.verify import receipts, verify
@@ -18,7 +19,9 @@ from patchkit.workspace import Workspace
 from tests.support import small
 from tests.support.toy_server import SMOKE, edited, toy_series
 
-STATIC = Receipt("abc", "2026-01-01T00:00:00+00:00", ("compile", "names"))
+STATIC = Receipt(
+    "abc", "2026-01-01T00:00:00+00:00", ("compile", "names"), tests_hash=hashing.tests_hash([])
+)
 CPU = replace(STATIC, rungs=("compile", "start", "smoke"), smoked=("toy",), device="cpu")
 GPU = replace(CPU, device="cuda")
 
@@ -134,14 +137,28 @@ def test_a_check_added_after_verify_stops_the_push(toy):
         gate(toy)
 
 
-def test_a_receipt_of_the_first_release_stands_until_a_test_is_written_to(toy):
-    toy_series(toy, own={"smoke/smoke.py": SMOKE})
-    receipts.record(toy.workspace, replace(CPU, tree_id=Snapshot.open(toy.workspace).tree_id))
-    assert gate(toy).launched
-    (receipt,) = (toy.workspace.state / "receipts").iterdir()
-    os.utime(toy.root / "patches/toy/smoke/smoke.py", (receipt.stat().st_mtime + 1,) * 2)
-    with pytest.raises(Refused, match="smoke test of toy"):
-        gate(toy)
+RULES = "BANNED = []\n\n\ndef apply(tree):\n    tree.module('__init__.py').append('LIMIT = 8')\n"
+BANNING = "def check_it(tree):\n    return [word for word in BANNED if tree.search(word)]\n"
+
+
+@pytest.mark.parametrize("home", ["patches/mine/limit.py", "lib/team_rules.py", "rules.txt"])
+def test_a_receipt_does_not_outlive_a_rule_that_a_check_takes_from_elsewhere(toy, home):
+    taking = {
+        "patches/mine/limit.py": "from .limit import BANNED",
+        "lib/team_rules.py": "import sys; sys.path.append('lib'); from team_rules import BANNED",
+        "rules.txt": "exec(open('rules.txt').read())",
+    }
+    step = '[[step]]\nname = "limit"\nwhy = "A limit."\ncodemod = "limit.py"\n'
+    files = {"limit.py": RULES, "checks.py": f"{taking[home]}\n{BANNING}"}
+    small.series(toy.root, "mine", step, files)
+    small.write(toy.root, {home: RULES})
+    apply(toy.workspace, ["mine"])
+    toy("verify")
+    assert current(toy)
+    small.edit(toy.root / home, "[]", "['LIMIT']")
+    assert home == "rules.txt" or current(toy) is None
+    assert "structure: LIMIT" in toy("bundle", "role", status=1).stderr
+    assert current(toy) is None
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from patchkit.errors import BadInput, DoesNotFit, Refused
-from patchkit.workflows.apply import apply, reapply, unapply
+from patchkit.series import catalog
+from patchkit.workflows.apply import apply, unapply
 from patchkit.workflows.pull import pull
 from patchkit.workflows.status import status
 from tests.support import small
@@ -20,7 +21,8 @@ def git(patchkit, *arguments):
 def test_each_step_is_a_commit_and_unapply_restores_the_base(pulled):
     small.three_kinds(pulled.root)
     base = small.read(pulled.package)
-    assert "3 steps, 2 files" in pulled("apply", "toy").stdout
+    assert pulled("apply", "toy").stdout == "applied toy to sglang 1.2.3: 3 steps, 2 files\n"
+    assert "toy: helper  srt/extra/helper.py" in pulled("apply", "-v").stdout
     subjects = git(pulled, "log", "--format=%s").splitlines()
     assert subjects == ["toy: helper", "toy: ten", "toy: flag", "sglang 1.2.3"]
     assert git(pulled, "status", "--porcelain") == ""
@@ -35,12 +37,12 @@ def test_twice_equals_once_until_the_series_changes(pulled):
     apply(pulled.workspace, ["toy"])
     head = git(pulled, "rev-parse", "HEAD")
     assert not apply(pulled.workspace, ["toy"]).changed
-    reapply(pulled.workspace, discard_edits=True)
+    apply(pulled.workspace, None, discard_edits=True)
     assert git(pulled, "rev-parse", "HEAD") == head
 
     small.edit(folder / "files" / "helper.py", "1", "2")
     assert "the series changed" in status(pulled.workspace).notes[0]
-    assert reapply(pulled.workspace).changed
+    assert apply(pulled.workspace, None).changed
     assert (pulled.package / "srt/extra/helper.py").read_text() == "HELP = 2\n"
 
 
@@ -80,6 +82,20 @@ def test_a_required_series_comes_along_and_cannot_come_off_first(pulled):
     assert apply(pulled.workspace, ["mine"]).series == ("toy", "mine")
     with pytest.raises(BadInput, match="mine requires toy"):
         unapply(pulled.workspace, "toy")
+
+
+def test_what_a_bundled_series_brought_along_comes_off_with_it(pulled, tmp_path, monkeypatch):
+    small.three_kinds(tmp_path, "fixes")
+    small.diff_series(tmp_path, "big", small.returning("first", 10, 11), 'requires = ["fixes"]')
+    monkeypatch.setattr(catalog, "BUNDLED", tmp_path / "patches")
+    apply(pulled.workspace, ["big"])
+    assert unapply(pulled.workspace, "big").removed == ("fixes", "big")
+
+
+def test_backups_in_a_shipped_folder_do_not_ship(pulled):
+    backups = ["helper.py.bak", "helper.py.orig", "helper.py~", "helper.py.20260131", ".env"]
+    small.write(small.three_kinds(pulled.root) / "files", dict.fromkeys(backups, "A = 1\n"))
+    assert apply(pulled.workspace, ["toy"]).steps[-1].paths == ("srt/extra/helper.py",)
 
 
 def test_unsaved_edits_are_kept_unless_discarded(pulled):

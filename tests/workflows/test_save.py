@@ -9,7 +9,7 @@ from patchkit.errors import BadInput, DoesNotFit
 from patchkit.files import File
 from patchkit.series import catalog, find
 from patchkit.snapshot import Snapshot
-from patchkit.workflows.apply import apply, reapply, unapply
+from patchkit.workflows.apply import apply, unapply
 from patchkit.workflows.new import new
 from patchkit.workflows.pull import pull
 from patchkit.workflows.save import save
@@ -98,7 +98,7 @@ def test_edits_survive_a_series_that_changed_since_it_was_applied(toy):
     save(toy.workspace, None, step=None, why="Thirty.")
     text = (toy.package / "srt/server_args.py").read_text()
     assert "slow: bool" in text and "return 30" in text
-    assert not reapply(toy.workspace).changed
+    assert not apply(toy.workspace, None).changed
 
 
 @pytest.mark.parametrize(

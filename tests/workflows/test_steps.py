@@ -4,13 +4,14 @@ import json
 import os
 import signal
 import sys
+import zipfile
 
 import pytest
 
 from patchkit.diffs import make_diff
 from patchkit.errors import BadInput, CheckFailed, DoesNotFit, Refused
 from patchkit.snapshot import Snapshot
-from patchkit.workflows.apply import apply, reapply
+from patchkit.workflows.apply import apply
 from patchkit.workflows.bisect import bisect
 from patchkit.workflows.blame import blame
 from patchkit.workflows.diff import difference
@@ -18,7 +19,7 @@ from patchkit.workflows.partial import apply_partly
 from patchkit.workflows.status import status
 from patchkit.workflows.verify import verify
 from patchkit.workflows.verify.gate import require_verified
-from tests.support import small
+from tests.support import fake_sglang, small, toy_server
 from tests.support.deploying import start_patchkit
 from tests.support.ssh import wait_until
 from tests.support.team import ARGS, save_edit
@@ -72,7 +73,7 @@ def test_a_partial_stack_is_verified_but_earns_nothing_and_cannot_be_shipped(toy
     assert status(toy.workspace).differences() == ["it is a partial stack, without toy:ten"]
     with pytest.raises(Refused, match="partial stack"):
         require_verified(toy.workspace, opened(toy), skip_launch=True)
-    assert reapply(toy.workspace).partial is None and small.read(toy.package) == whole
+    assert apply(toy.workspace, None).partial is None and small.read(toy.package) == whole
     assert partly(toy, upto="helper").partial is None
 
 
@@ -114,7 +115,7 @@ def needs_its_symbol(patchkit):
     with (patchkit.root / "patches/toy/series.toml").open("a") as manifest:
         manifest.write('[[step]]\nname = "later"\nwhy = "a"\ndiff = "x.diff"\n')
         manifest.write('when = { symbol = "ServerArgs.fast" }\n')
-    reapply(patchkit.workspace)
+    apply(patchkit.workspace, None)
     return "flag"
 
 
@@ -210,11 +211,42 @@ def test_bisect_names_every_suspect_among_stacks_that_were_skipped(pulled):
     assert [suspect.step for suspect in found.suspects] == ["s2", "s3"]
 
 
+WANTS_HELPER = "def check_it(tree):\n    return [] if tree.search('HELP') else ['no helper']\n"
+
+
 @pytest.mark.slow
-def test_bisect_can_run_patchkit_itself(toy):
-    save_edit(toy, "typo", "return 2", "return tow")
+def test_bisect_does_not_blame_a_step_for_a_check_that_wants_a_later_one(toy):
+    small.write(toy.root / "patches/toy", {"checks.py": WANTS_HELPER})
+    save_edit(toy, "typo", "return 2", "return tow", series="toy")
     result = toy("bisect", "--json", "--", sys.executable, "-m", "patchkit", "verify")
-    assert [suspect["step"] for suspect in json.loads(result.stdout)["suspects"]] == ["typo"]
+    found = json.loads(result.stdout)
+    assert [suspect["step"] for suspect in found["suspects"]] == ["typo"]
+    assert [trial["outcome"] for trial in found["trials"]] == ["failed", *["skipped"] * 2, "passed"]
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    ["exit 255", "no-such-program; exit", "kill -9 $$", '"$0" -m patchkit unapply; exit 1'],
+)
+def test_bisect_skips_a_trial_that_never_tested_the_stack(pulled, mishap):
+    many_steps(pulled, 4)
+    script = f'if [ "$PATCHKIT_STEP" = many:s2 ]; then cd {pulled.root}; {mishap}; fi; {lacks(4)}'
+    found = bisect(pulled.workspace, ["sh", "-c", script, sys.executable])
+    assert [suspect.step for suspect in found.suspects] == ["s4"]
+    assert found.trials[1].outcome == "skipped"
+
+
+@pytest.mark.slow
+def test_bisect_names_the_host_that_it_leaves_on_a_trial(patchkit, tmp_path):
+    wheel = fake_sglang.build_wheel(tmp_path, "1.0", {ARGS: small.ARGS})
+    site = toy_server.make_environment(tmp_path / "host")
+    zipfile.ZipFile(wheel).extractall(site)
+    patchkit("pull", "--from", wheel)
+    save_edit(patchkit, "ten", "return 1", "return 10")
+    script = f'"$0" -m patchkit try {tmp_path}/host && ! grep -q "return 10" {site}/sglang/{ARGS}'
+    result = patchkit("bisect", "--json", "--", "sh", "-c", script, sys.executable)
+    assert json.loads(result.stdout)["tried_on"] == [f"{tmp_path}/host"]
+    assert f"`patchkit try {tmp_path}/host --undo`" in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.slow
@@ -227,7 +259,7 @@ def test_the_tree_is_restored_after_bisect_is_killed(pulled, tmp_path):
             wait_until(flag.exists)
             assert status(pulled.workspace).partial
             with pytest.raises(Refused, match="bisect"):
-                reapply(pulled.workspace)
+                apply(pulled.workspace, None)
         finally:
             os.killpg(process.pid, signal.SIGKILL)
     assert not status(pulled.workspace).differences()

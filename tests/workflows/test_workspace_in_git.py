@@ -9,7 +9,7 @@ import pytest
 from patchkit.errors import BadInput, Refused
 from patchkit.series import catalog
 from patchkit.snapshot import Lock, Snapshot
-from patchkit.workflows.apply import apply, reapply, unapply
+from patchkit.workflows.apply import apply, unapply
 from patchkit.workflows.new import new
 from patchkit.workflows.pull import pull
 from patchkit.workflows.status import status
@@ -37,7 +37,7 @@ def current(patchkit, **options):
 
 def rebuilt(patchkit):
     pull(patchkit.workspace, None)
-    return reapply(patchkit.workspace)
+    return apply(patchkit.workspace, None)
 
 
 def write_lock(patchkit, **changes):
@@ -72,7 +72,7 @@ def test_a_clone_on_another_processor_or_python_has_the_same_tree_and_lock(patch
     commit(second)
     git(patchkit.root, "pull", "-q", second.root, "main")
     assert not pull(patchkit.workspace, None).changed
-    assert not reapply(patchkit.workspace).differs_from_lock
+    assert not apply(patchkit.workspace, None).differs_from_lock
 
 
 def another_step(patchkit, tmp_path):
@@ -132,7 +132,7 @@ def test_after_git_pull_the_tree_is_refused_until_the_named_command_is_run(first
     assert "patchkit apply`" in refusal.value.hint
     rebuilt(first)
     current(first, whole=True)
-    reapply(second.workspace)
+    apply(second.workspace, None)
     assert small.read(first.package) == small.read(second.package)
 
 
@@ -189,7 +189,7 @@ def test_the_lock_follows_an_edit_to_ones_own_series_but_ci_catches_a_forgotten_
     commit(first)
     assert rebuilt(in_ci := clone(first, tmp_path / "ci")).differs_from_lock
     assert status(in_ci.workspace).differences()
-    assert reapply(first.workspace).differs_from_lock
+    assert apply(first.workspace, None).differs_from_lock
     assert not status(first.workspace).differences()
 
 
@@ -218,7 +218,7 @@ def test_unsaved_edits_can_be_saved_or_dropped_when_the_lock_names_another_base(
     git(first.root, "pull", "-q", second.root, "main")
     small.write(first.package, {"scratch.py": ""})
     with pytest.raises(Refused, match="another package"):
-        reapply(first.workspace, discard_edits=True)
+        apply(first.workspace, None, discard_edits=True)
     save_edit(first, "thirty", "return 3", "return 30")
     rebuilt(first)
     assert {"new.py", "scratch.py"} & set(small.read(first.package)) == {"new.py"}
@@ -233,7 +233,7 @@ def test_another_source_of_the_same_package_keeps_the_series_in_the_lock(first, 
         pull(second.workspace, None)
     assert "pull --from pypi:1.2.3" in error.value.hint
     assert pull(second.workspace, str(tmp_path / "elsewhere")).locked == ("mine",)
-    assert not reapply(second.workspace).differs_from_lock
+    assert not apply(second.workspace, None).differs_from_lock
 
 
 @pytest.mark.slow
@@ -254,7 +254,7 @@ def test_a_lock_of_format_1_is_read_and_gains_the_series_at_the_next_apply(first
     with pytest.raises(BadInput, match="too old to name any"):
         rebuilt(clone(first, tmp_path / "second"))
     current(first, whole=True)
-    assert not reapply(first.workspace).changed
+    assert not apply(first.workspace, None).changed
     assert Lock.read(first.workspace.snapshot) == lock
 
 
@@ -310,6 +310,6 @@ def test_a_file_outside_the_series_that_a_codemod_reads_makes_the_tree_out_of_da
     limit.write_text("2")
     with pytest.raises(Refused, match="out of date"):
         current(pulled)
-    reapply(pulled.workspace)
+    apply(pulled.workspace, None)
     assert "LIMIT = 2" in (pulled.package / "__init__.py").read_text()
     assert current(pulled, whole=True)

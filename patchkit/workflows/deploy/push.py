@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from patchkit import trials
 from patchkit.errors import Refused
 from patchkit.remote.deploy import operations
 from patchkit.remote.deploy.messages import DeployRequest, DeployResult
@@ -33,7 +34,10 @@ def try_on(workspace: Workspace, spec: str, options: RolloutOptions) -> list[Hos
             f"{host.name} requires a GPU receipt, and `try` deploys without one",
             f"nothing was changed. Save, run `patchkit verify --launch --on {spec}`, and push.",
         )
-    return _deploy([host], make_scratch_offer(workspace, [host]), options)
+    offer = make_scratch_offer(workspace, [host])
+    if not options.dry_run:
+        trials.note("hosts", spec)
+    return _deploy([host], offer, options)
 
 
 def _deploy(hosts: Sequence[Host], offer: Offer, options: RolloutOptions) -> list[HostResult]:

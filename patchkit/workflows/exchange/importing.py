@@ -60,7 +60,7 @@ def import_patches(
 ) -> Imported:
     """Append a step to the series `name` for each patch. If one does not fit, none is added."""
     check_name(name, "series")
-    incoming = read_incoming(specs)
+    incoming = read_incoming(specs, workspace.root)
     with locked(workspace) as snapshot:
 
         def fit_on(below: list[str]) -> list[Fitted]:
@@ -77,11 +77,11 @@ def import_patches(
         require_changes(fitted)
         patches = []
         with editing(workspace, name) as editor:
-            provenance = read_provenance(editor.folder)
+            provenance = read_provenance(workspace, editor.folder)
             for item, fit in zip(incoming, fitted, strict=True):
                 step = None
                 if fit.diff:
-                    step = editor.free_name(item.title(numbered=bool(item.input.origin)))
+                    step = editor.free_name(item.title(numbered=item.input.is_numbered))
                     editor.write(path := editor.free_path("diffs", step, ".diff"), fit.diff)
                     editor.add_step(step, why or item.why, diff=path)
                     provenance[path] = Provenance.of(item, fit.diff)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import tomlkit
 
-from patchkit import tomlfile
+from patchkit import migrations, tomlfile
 from patchkit.patch_import.fitting import Incoming, short_hash
 from patchkit.series.edit import Editor
+from patchkit.workspace import Workspace
 
-FORMAT = 1
+FORMAT = 2
 NAME = "imported.toml"
 
 
@@ -19,7 +20,7 @@ NAME = "imported.toml"
 class Provenance:
     file: str
     origin: str
-    """The vendor's folder or mbox. Empty for a patch that came alone."""
+    """As in `Input`. Empty if it is not known."""
     patch: str
     """This and the next two are hashes: of the vendor's change, its message, and our diff."""
     why: str
@@ -27,13 +28,8 @@ class Provenance:
 
     @classmethod
     def of(cls, item: Incoming, diff: bytes) -> Provenance:
-        names = (item.input.name, item.input.origin)
-        file, origin = (name.encode(errors="replace").decode() for name in names)
-        return cls(file, origin, item.digest, text_hash(item.why), diff_hash(diff))
-
-    def renewed(self, other: Provenance) -> Provenance:
-        """The entry for a patch that was imported again without changing the stored diff."""
-        return replace(other, origin=other.origin or self.origin, diff=self.diff)
+        file = item.input.name.encode(errors="replace").decode()
+        return cls(file, item.input.origin, item.digest, text_hash(item.why), diff_hash(diff))
 
 
 def text_hash(text: str) -> str:
@@ -45,17 +41,18 @@ def diff_hash(diff: bytes) -> str:
     return short_hash(diff.replace(b"\r\n", b"\n"))
 
 
-def read_provenance(folder: Path) -> dict[str, Provenance]:
+def read_provenance(workspace: Workspace, folder: Path) -> dict[str, Provenance]:
     """The entries by diff path, which does not change when a step is renamed or gets variants."""
     if not (folder / NAME).exists():
         return {}
     top = tomlfile.load(folder / NAME)
-    top.check_format(FORMAT)
-    tables = {path: top.table(path) for path in top.values if path != "format"}
-    return {
-        path: Provenance(*(table.optional(key.name, str) or "" for key in fields(Provenance)))
-        for path, table in tables.items()
-    }
+    number, entries = top.check_format(FORMAT), {}
+    for path in (path for path in top.values if path != "format"):
+        values = {
+            key.name: top.table(path).optional(key.name, str) or "" for key in fields(Provenance)
+        }
+        entries[path] = Provenance(**migrations.imported_patch(values, number, workspace))
+    return entries
 
 
 def write_provenance(editor: Editor, entries: dict[str, Provenance]) -> None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from patchkit import progress, tomlfile
@@ -18,14 +17,16 @@ from patchkit.patch_import.fitting import (
     read_incoming,
     require_changes,
 )
-from patchkit.series import Series, Step, available, run_step
+from patchkit.series import Series, available, run_step
 from patchkit.series.catalog import find
 from patchkit.series.edit import Editor, editing
+from patchkit.series.hashing import series_hash
 from patchkit.series.model import MANIFEST
-from patchkit.series.step_text import StepTexts, free_name, slug
+from patchkit.series.step_text import StepTexts, free_name
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.exchange import importing
 from patchkit.workflows.exchange.importing import Imported, ImportedPatch
+from patchkit.workflows.exchange.matching import Existing, Matches, match
 from patchkit.workflows.exchange.provenance import (
     Provenance,
     diff_hash,
@@ -36,25 +37,13 @@ from patchkit.workflows.exchange.provenance import (
 from patchkit.workspace import Workspace
 
 
-@dataclass(frozen=True, eq=False)
-class _Existing:
-    """A step of the series before the update."""
-
-    step: Step
-    diffs: dict[str | None, str]
-    """The path of each variant's diff."""
-    imported: str = ""
-    """The path of the one that `import` wrote, as far as imported.toml knows."""
-    record: Provenance | None = None
-    is_edited: bool = False
-
-
 @dataclass
 class _Slot:
     """A step of the series after the update: the vendor's if it has an `item`, else the user's."""
 
     item: Incoming | None
-    old: _Existing | None
+    old: Existing | None
+    origin: str = ""
     fit: Fitted = field(default_factory=Fitted)
     variant: str | None = None
     outcome: str = "unchanged"
@@ -66,11 +55,11 @@ def update_patches(
     """Add, change, reorder and remove imported steps to match `specs`: all of it, or nothing."""
     if name not in available(workspace):
         return importing.import_patches(workspace, specs, name, why=why)
-    incoming = read_incoming(specs)
+    incoming = read_incoming(specs, workspace.root)
     with importing.locked(workspace) as snapshot:
         series = find(workspace, name)
-        existing = _existing(series)
-        slots = _arrange(incoming, existing)
+        existing, as_read = _existing(workspace, series), series_hash([series])
+        slots = _arrange(incoming, existing, match(incoming, existing, workspace.root))
         stack, _ = importing.fit_somewhere(
             snapshot, name, lambda below: _fit(snapshot, below, series, slots)
         )
@@ -86,67 +75,31 @@ def update_patches(
                     f"nothing was changed. Move {series.folder / old.imported} away and take the "
                     f"step out of {MANIFEST}; update; then make your edit a step of its own.",
                 )
+        if series.is_outdated() or series_hash([series]) != as_read:
+            raise Refused(f"{name} was edited meanwhile", "nothing was changed. Run it again.")
         with editing(workspace, name) as editor:
             patches = _write(workspace, editor, existing, slots, removed, why)
             stack = importing.still_fitting(snapshot, stack, name)
     return Imported(name, patches, tuple(stack), tuple(old.step.name for old in removed))
 
 
-def _existing(series: Series) -> list[_Existing]:
-    provenance, found = read_provenance(series.folder), []
+def _existing(workspace: Workspace, series: Series) -> list[Existing]:
+    provenance, found = read_provenance(workspace, series.folder), []
     for step in series.steps:
         diffs = {a.variant: os.path.relpath(a.diff, series.folder) for a in step.actions if a.diff}
         if path := next((path for path in diffs.values() if path in provenance), None):
             is_edited = diff_hash(read_file(series.folder / path).data) != provenance[path].diff
-            found.append(_Existing(step, diffs, path, provenance[path], is_edited))
+            found.append(Existing(step, diffs, path, provenance[path], is_edited))
         else:
-            found.append(_Existing(step, diffs))
+            found.append(Existing(step, diffs))
     return found
 
 
-def _unnumbered(name: str) -> str:
-    return re.sub(r"^(v\d+-)?\d+-(?=.)", "", slug(name))[:36]
-
-
-def _match(incoming: list[Incoming], existing: list[_Existing]) -> dict[int, _Existing]:
-    """Pair each patch with the step made from it earlier: by content, else title, else file."""
-    origins = {item.input.origin for item in incoming} - {""}
-    is_known = any(old.record and old.record.origin in origins for old in existing)
-    free = [
-        old
-        for old in existing
-        if old.diffs and not (is_known and old.record and old.record.origin not in {"", *origins})
-    ]
-    keys: list[tuple[Callable[[Incoming], str], Callable[[_Existing], str | None]]] = [
-        (lambda item: item.digest, lambda old: old.record.patch if old.record else None),
-        (
-            lambda item: _unnumbered(item.title(numbered=True)),
-            lambda old: _unnumbered(old.step.name),
-        ),
-        (lambda item: item.input.name, lambda old: old.record.file if old.record else None),
-    ]
-    matches: dict[int, _Existing] = {}
-    for of_patch, of_step in keys:
-        by_key: dict[str | None, list[_Existing]] = {}
-        for old in free:
-            by_key.setdefault(of_step(old), []).append(old)
-        for index, item in enumerate(incoming):
-            if index not in matches and (candidates := by_key.get(of_patch(item))):
-                matches[index] = candidates.pop(0)
-        free = [old for olds in by_key.values() for old in olds]
-    return matches
-
-
-def _arrange(incoming: list[Incoming], existing: list[_Existing]) -> list[_Slot]:
+def _arrange(incoming: list[Incoming], existing: list[Existing], matches: Matches) -> list[_Slot]:
     """The vendor's patches in their order. Any other step stays behind the one it followed."""
-    matches = _match(incoming, existing)
-    matched = set(matches.values())
-    revised = set()
-    if any(item.input.is_listed for item in incoming):
-        revised = {old.record.origin for old in matched if old.record}
-        revised = (revised | {item.input.origin for item in incoming}) - {""}
-    vendors = [o for o in existing if o in matched or (o.record and o.record.origin in revised)]
-    following: dict[_Existing | None, list[_Slot]] = {old: [] for old in [None, *matched]}
+    matched = set(matches.steps.values())
+    vendors = [o for o in existing if o in matched or o.origin in matches.revised]
+    following: dict[Existing | None, list[_Slot]] = {old: [] for old in [None, *matched]}
     last: list[_Slot] = []  # What followed all of the vendor's steps follows its new ones too.
     group, dropped = following[None], set(vendors) - matched
     for old in existing:
@@ -158,8 +111,10 @@ def _arrange(incoming: list[Incoming], existing: list[_Existing]) -> list[_Slot]
             group = last
     slots = following[None]
     for index, item in enumerate(incoming):
-        match = matches.get(index)
-        slots += [_Slot(item, match), *(following[match] if match else ())]
+        own = matches.steps.get(index)
+        # Unless its source came in whole, a step remains that source's.
+        origin = own.origin if own and own.origin not in matches.revised else ""
+        slots += [_Slot(item, own, origin or item.input.origin), *(following[own] if own else ())]
     return slots + last
 
 
@@ -184,7 +139,7 @@ def _fit(snapshot: Snapshot, below: list[str], series: Series, slots: list[_Slot
     fitter.finish()
 
 
-def _keeps(item: Incoming, old: _Existing, has_effect: bool, error: object) -> bool:
+def _keeps(item: Incoming, old: Existing, has_effect: bool, error: object) -> bool:
     """Whether to keep a step: its patch is the same, yet it has edits, variants or no effect."""
     has_moved_on = old.is_edited or len(old.step.actions) > 1 or not (has_effect or error)
     return has_moved_on and old.record is not None and old.record.patch == item.digest
@@ -193,12 +148,12 @@ def _keeps(item: Incoming, old: _Existing, has_effect: bool, error: object) -> b
 def _write(
     workspace: Workspace,
     editor: Editor,
-    existing: list[_Existing],
+    existing: list[Existing],
     slots: list[_Slot],
-    removed: list[_Existing],
+    removed: list[Existing],
     why: str | None,
 ) -> tuple[ImportedPatch, ...]:
-    provenance = read_provenance(editor.folder)
+    provenance = read_provenance(workspace, editor.folder)
     before = StepTexts.split(tomlfile.read_text(editor.folder / MANIFEST), len(existing))
     texts = dict(zip(existing, before.steps, strict=True))
     after = StepTexts(before.head, [])
@@ -228,8 +183,8 @@ def _write(
                 provenance.pop(old.imported, None)
             entry = Provenance.of(item, read_file(editor.folder / path).data)
             if old and old.record and slot.outcome == "unchanged":
-                path, entry = old.imported, old.record.renewed(entry)
-            provenance[path] = entry
+                path, entry = old.imported, replace(entry, diff=old.record.diff)
+            provenance[path] = replace(entry, origin=slot.origin)
         if item:
             patches.append(ImportedPatch.of(item, slot.fit, name, slot.outcome))
     editor.write(MANIFEST, after.joined().encode())
@@ -238,7 +193,7 @@ def _write(
 
 
 def _replace(
-    workspace: Workspace, editor: Editor, old: _Existing | None, path: str, diff: bytes | None
+    workspace: Workspace, editor: Editor, old: Existing | None, path: str, diff: bytes | None
 ) -> None:
     """Write or delete a diff. Back it up first unless `import` is known to have written it."""
     if old and path != old.imported:

@@ -18,8 +18,9 @@ from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.files import Changes, File, shown, write_atomically
 from patchkit.packages import SGLANG
-from patchkit.remote.site.record import row_for
+from patchkit.remote.site.record import hashes, row_for
 from patchkit.snapshot import Lock
+from patchkit.wheels import differing_from_record
 from patchkit.workflows.exchange.exporting import plan_export
 from patchkit.workflows.verify.failures import FailureLog
 from patchkit.workspace import Workspace
@@ -55,7 +56,10 @@ def export_wheel(workspace: Workspace, names: Sequence[str], folder: Path) -> Pa
     columns = zip(*(str(tag).strip().split("-", 2) for tag in tags), strict=False)
     tag = "-".join(".".join(sorted(set(column))) for column in columns)
     path = folder / f"{SGLANG.distribution}-{version}-{tag}.whl"
-    write_atomically(path, _zipped(files))
+    # Only what the installer put there is known to be public. A folder may also hold a `.env`.
+    listed = hashes(snapshot.metadata.get("RECORD", b""))
+    is_public = listed and not differing_from_record(snapshot.base(), snapshot.metadata)
+    write_atomically(path, _zipped(files), readers=None if is_public else 0)
     return path
 
 

@@ -10,9 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from patchkit.errors import BadInput
-from patchkit.files import File, FolderFiles, write_atomically
-from patchkit.series.model import MANIFEST
-from patchkit.snapshot import parking, transaction
+from patchkit.files import File, write_atomically
+from patchkit.snapshot import is_upgrading, transaction, upgrade_journal
 from patchkit.workspace import Workspace
 
 FORMAT = 1
@@ -28,18 +27,12 @@ class Journal:
     stopped_at: str | None = None
     resolutions: dict[str, str] = field(default_factory=dict)
     """For each step that had a conflict, the user's diff, one character for each byte."""
-    # The first release wrote in stages. Only a journal that it left when it was killed has
-    # another phase ("parked" or "aborting"), no `stopped_at`, or any of the last two.
-    phase: str = "switched"
-    manifests: dict[str, str | None] = field(default_factory=dict)
-    """The series.toml of each series before it got variants; None if it was a bundled one."""
-    listings: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, workspace: Workspace) -> Journal:
-        if not parking.is_upgrading(workspace):
+        if not is_upgrading(workspace):
             raise BadInput("no upgrade is in progress", "start one with `patchkit upgrade --to`.")
-        path = parking.upgrade_journal(workspace)
+        path = upgrade_journal(workspace)
         try:
             fields = json.loads(path.read_bytes())
             if fields.pop("format") > FORMAT:
@@ -55,26 +48,13 @@ class Journal:
     def save(self, workspace: Workspace) -> None:
         with transaction(workspace) as current:
             data = json.dumps({"format": FORMAT, **asdict(self)}).encode()
-            current.write(parking.upgrade_journal(workspace), File(data))
+            current.write(upgrade_journal(workspace), File(data))
 
     @staticmethod
     def delete(workspace: Workspace) -> None:
         with transaction(workspace) as current:
-            if (path := parking.upgrade_journal(workspace)).exists():
+            if (path := upgrade_journal(workspace)).exists():
                 current.write(path, None)
-
-    def restore_series(self, workspace: Workspace) -> None:
-        """Remove the variants left by a killed `upgrade` of patchkit's first release."""
-        with transaction(workspace) as current:
-            for name, manifest in self.manifests.items():
-                folder = workspace.patches / name
-                if manifest is not None:
-                    current.write(folder / MANIFEST, File(manifest.encode("latin-1")))
-                for path in FolderFiles(folder).paths() if folder.exists() else ():
-                    ours = manifest is None or path.startswith("diffs/")
-                    if ours and path not in self.listings[name]:
-                        current.write(folder / path, None)
-        self.manifests, self.listings = {}, {}
 
 
 @dataclass(frozen=True)
@@ -89,7 +69,7 @@ class Attempt:
     @classmethod
     def killed(cls, workspace: Workspace) -> Attempt | None:
         """The command that was killed last, unless an upgrade is waiting at a conflict."""
-        if parking.is_upgrading(workspace) or not _attempt_file(workspace).exists():
+        if is_upgrading(workspace) or not _attempt_file(workspace).exists():
             return None
         return cls(**json.loads(_attempt_file(workspace).read_bytes()))
 
@@ -110,11 +90,11 @@ class Attempt:
 
 
 def parked(workspace: Workspace) -> Workspace:
-    return Workspace(parking.upgrade_journal(workspace).parent)
+    return Workspace(upgrade_journal(workspace).parent)
 
 
 def _drop_parked(workspace: Workspace) -> None:
-    if not parking.is_upgrading(workspace) and parked(workspace).root.exists():
+    if not is_upgrading(workspace) and parked(workspace).root.exists():
         shutil.rmtree(parked(workspace).root)
 
 

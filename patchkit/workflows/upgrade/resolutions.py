@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from contextlib import suppress
 
 from patchkit import progress
@@ -17,6 +18,7 @@ from patchkit.workflows.upgrade.name_clashes import ASIDE
 from patchkit.workspace import Workspace
 
 _MARKER = re.compile(rb"^(?:[<>]{7} |[<=>]{7}\r?$)", re.MULTILINE)
+_CONFLICT = re.compile(rb"(?ms)^<{7} [^\n]*\n(.*?)^={7}\r?\n.*?^>{7} [^\n]*\n")
 
 
 def from_edits(head: Files, edits: Changes) -> bytes:
@@ -40,8 +42,11 @@ def from_edits(head: Files, edits: Changes) -> bytes:
     return make_diff(head, edits)
 
 
-def from_patch(head: Files, incoming: list[Incoming]) -> bytes:
-    """A rebased patch, read as `import` reads it, as a clean diff on the steps before it."""
+def from_patch(head: Files, incoming: list[Incoming], merged: Changes) -> tuple[bytes, bool]:
+    """A rebased patch, read as `import` reads it, as a clean diff on the steps before it.
+
+    Also whether it makes every change of the step that `merged` cleanly. The others are named.
+    """
     fitter = Fitter(Overlay(head), incoming)
     fitted = [fitter.fit(item) for item in incoming]
     fitter.finish()
@@ -49,7 +54,22 @@ def from_patch(head: Files, incoming: list[Incoming]) -> bytes:
     for item, fit in zip(incoming, fitted, strict=True):
         for note in (*fit.notes, *(f"{path} is outside the package" for path in fit.left_out)):
             progress.warn(f"{item}: {note}")
-    return make_diff(head, fitter.tree.changes)
+    lacking = [shown(p) for p, file in merged.items() if not _has(fitter.tree, head, p, file)]
+    if lacking:
+        progress.warn(
+            f"the step also changed {', '.join(lacking)} without a conflict, and the patch does "
+            "not make those changes, so the step no longer does"
+        )
+    return make_diff(head, fitter.tree.changes), not lacking
+
+
+def _has(tree: Files, head: Files, path: str, merged: File | None) -> bool:
+    """Whether `tree` has what the merge did to a file of `head`, outside its conflicts."""
+    if merged is None or not _CONFLICT.search(merged.data):
+        return tree.get(path) == merged
+    versions = head.get(path), File(_CONFLICT.sub(rb"\1", merged.data)), tree.get(path)
+    old, clean, new = (Counter(file.data.splitlines() if file else ()) for file in versions)
+    return clean - old <= new - old and old - clean <= old - new
 
 
 def _fault(path: str, data: bytes) -> str | None:

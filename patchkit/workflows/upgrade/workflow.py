@@ -10,11 +10,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from patchkit import progress
-from patchkit.errors import BadInput, DoesNotFit, Refused
+from patchkit.errors import BadInput, DoesNotFit
 from patchkit.files import Changes, Files, Overlay, shown, write_atomically
 from patchkit.patch_import.fitting import read_incoming
 from patchkit.series import Plan, resolve
-from patchkit.snapshot import Record, Snapshot, exclusive, parking, replace_snapshot, transaction
+from patchkit.snapshot import (
+    Record,
+    Snapshot,
+    exclusive,
+    parking,
+    replace_snapshot,
+    require_no_upgrade,
+    transaction,
+)
 from patchkit.workflows.apply import compute, store
 from patchkit.workflows.source import open_source
 from patchkit.workflows.tree_state import require_current
@@ -48,7 +56,7 @@ class Upgraded:
 
 
 def start(workspace: Workspace, spec: str, *, as_is: bool = False) -> Upgraded:
-    parking.require_no_upgrade(workspace)
+    require_no_upgrade(workspace)
     Snapshot.open(workspace)  # Without a snapshot, fail before the lock makes its folder.
     with exclusive(workspace):
         old = Snapshot.open(workspace)
@@ -73,33 +81,32 @@ def start(workspace: Workspace, spec: str, *, as_is: bool = False) -> Upgraded:
 
 def resume(workspace: Workspace, patch: str | None = None) -> Upgraded:
     """Resolve the stopped step with the edits in the tree or, if one is given, with `patch`."""
-    incoming = read_incoming([patch]) if patch else None
+    incoming = read_incoming([patch], workspace.root) if patch else None
     with exclusive(workspace):
         if not patch and (killed := Attempt.killed(workspace)) and killed.origin:
             return start(workspace, killed.origin, as_is=killed.as_is)
         journal = Journal.read(workspace)
-        if journal.phase == "aborting":
-            raise Refused("this upgrade is half undone", "run `patchkit upgrade --abort` again.")
         if patch and journal.stopped_at is None:
             raise BadInput("no step is waiting for a patch", "run it without --with first.")
         old = Snapshot.open(parked(workspace))
         with Attempt(journal.origin, journal.as_is, old.lock.content_hash).running(workspace):
-            journal.restore_series(workspace)
-            before = compute(old, resolve(workspace, journal.series))
-            edits = _collect_edits(workspace, journal, old)
-            new = Snapshot.open(workspace)
+            before, new = compute(old, resolve(workspace, journal.series)), Snapshot.open(workspace)
+            edits = new.edits()
 
             def replayed() -> list[Replayed]:
                 return replay(before, new.base(), new.lock.version, journal.resolutions)
 
-            if journal.stopped_at and incoming:
-                diff = resolutions.from_patch(new.head(), incoming)
-                if [edits] != [step.carried.changes for step in replayed()[-1:]]:
-                    edits = resolutions.keep_edits(workspace)  # They are more than our markers.
-                journal.resolutions[journal.stopped_at] = diff.decode("latin-1")
-            elif journal.stopped_at:
+            if journal.stopped_at and not incoming:
                 diff = resolutions.from_edits(new.head(), edits)
                 journal.resolutions[journal.stopped_at] = diff.decode("latin-1")
+            elif journal.stopped_at and incoming:
+                merged = replayed()[-1].carried.changes
+                diff, is_whole = resolutions.from_patch(new.head(), incoming, merged)
+                journal.resolutions[journal.stopped_at] = diff.decode("latin-1")
+                if edits != merged or not is_whole:  # More is overwritten than our own markers.
+                    edits = resolutions.keep_edits(workspace)
+            else:
+                edits = resolutions.keep_edits(workspace)
             steps = replayed()
             _keep_unused(workspace, journal, steps, before)
             report = _report(workspace, old, new.lock.version, steps, before, new.base())
@@ -119,23 +126,9 @@ def abort(workspace: Workspace) -> str:
         with Attempt(None, False, old.content_hash).running(workspace):
             earlier = "".join(journal.resolutions.values()).encode("latin-1")
             edits = resolutions.keep_edits(workspace, earlier)
-            journal.restore_series(workspace)
             parking.restore(workspace, parked(workspace), over=edits)
             journal.delete(workspace)
         return old.version
-
-
-def _collect_edits(workspace: Workspace, journal: Journal, old: Snapshot) -> Changes:
-    """The edits in the tree. Completes the switch of an upgrade that the first release left."""
-    edits = Snapshot.open(workspace).edits()
-    if journal.stopped_at is None:
-        edits = resolutions.keep_edits(workspace)
-    if journal.phase == "parked":
-        source = open_source(workspace, journal.origin, as_is=journal.as_is, known=old.base())
-        replace_snapshot(workspace, source, as_is=journal.as_is, over=edits)
-        journal.phase, edits = "switched", {}
-    parking.take_repository(Snapshot.open(workspace), old)
-    return edits
 
 
 def _stop_or_finish(
@@ -153,7 +146,7 @@ def _stop_or_finish(
         with transaction(workspace) as current:
             new.rewrite(commits, Record(tuple(journal.series)), over=over)
             for path, file in sorted(steps[-1].carried.changes.items(), key=lambda c: bool(c[1])):
-                current.replace(new.root, path, new.applied_files().get(path), file)
+                current.replace_in(new.root, path, new.applied_files().get(path), file)
         journal.stopped_at = steps[-1].key
         journal.save(workspace)
         return

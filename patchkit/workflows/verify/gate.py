@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from patchkit import progress
 from patchkit.errors import CheckFailed, Refused
+from patchkit.remote.jobs.rungs import timed_rung
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.tree_state import TreeState, require_current
-from patchkit.workflows.verify import receipts
+from patchkit.workflows.verify import receipts, structure
 from patchkit.workflows.verify.failures import FailureLog
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workflows.verify.receipts import Receipt
@@ -34,9 +35,12 @@ def require_verified(
                 "the options of that launch until it passes, or use --skip-launch.",
             )
         progress.warn(f"on this tree, {failure}")
-    receipt = (
-        receipts.find(workspace, tree_id, stack) or require_static_pass(snapshot, state).receipt
-    )
+    if receipt := receipts.find(workspace, tree_id, stack):
+        # The other static rungs depend on the tree alone. A series' checks may read anything.
+        with timed_rung("structure") as rung:
+            structure.check(rung, snapshot.head(), stack)
+    if receipt is None or rung.failed:
+        receipt = require_static_pass(snapshot, state).receipt
     if receipt is None or receipt.tree_id != tree_id:
         raise Refused("the tree changed while it was being verified", "run it again.")
     unsmoked = [

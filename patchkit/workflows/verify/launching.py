@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from patchkit.environments.selection import runtime_for
 from patchkit.errors import BadInput, CheckFailed
-from patchkit.files import Changes, Files, Overlay, inside, write_changes
+from patchkit.files import Overlay, inside, write_changes
 from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
 from patchkit.remote.jobs.verify.launch_checks import Hardware, ServerLog, VerifyRequest, run_checks
 from patchkit.remote.redact import printable, redact
 from patchkit.series import Series
-from patchkit.workflows.jobs import STEP_TIMEOUT, Here, Place, run_job
+from patchkit.workflows.jobs import Place, run_job
 from patchkit.workflows.verify.options import LaunchOptions
 
 OnRung = Callable[[Rung], object]
@@ -53,25 +52,12 @@ class LaunchProgress:
         return LAUNCH[LAUNCH.index(self.rungs[-1].name) + 1 :] if self.rungs else LAUNCH
 
 
-def launch_locally(
-    folder: Path,
-    base: Files,
-    changes: Changes,
-    series: Sequence[Series],
-    on_rung: OnRung | None = None,
-) -> list[Rung]:
-    """Run the launch rungs on this machine, for any folder that holds a patched `sglang/`."""
-    place = Here(replace(runtime_for(folder), timeout=STEP_TIMEOUT), Overlay(base, changes))
-    return launch_at(place, base, changes, series, LaunchOptions(), on_rung).rungs
-
-
 def launch_at(
     place: Place,
-    base: Files,
-    changes: Changes,
+    tree: Overlay,
     series: Sequence[Series],
     options: LaunchOptions,
-    on_rung: OnRung | None,
+    on_rung: OnRung | None = None,
 ) -> LaunchProgress:
     tested = [one for one in series if one.has_smoke_test()]
     for one in tested:
@@ -79,7 +65,7 @@ def launch_at(
             raise BadInput(
                 f"{one.folder / 'smoke'} has no smoke.py", "add one, or remove the folder."
             )
-    package = inside(Overlay(base, changes))
+    package = inside(tree)
     base, changes = package.base, package.changes
     present = [path for path, file in changes.items() if file]
     names = [one.name for one in tested]

@@ -6,19 +6,20 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from patchkit import progress
 from patchkit.errors import BadInput
+from patchkit.remote.jobs.devices import DeviceNeeds
+from patchkit.remote.jobs.like_service import service_launch
 from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.redact import MASK, is_secret, printable, redact
 from patchkit.remote.sglang.flags import cards_needed
 from patchkit.remote.sglang.launch_command.command import Command, flag_groups
 from patchkit.snapshot import Snapshot
+from patchkit.targets.config import find_host
+from patchkit.targets.connection import connect
+from patchkit.workflows.jobs import Place, place_of
 from patchkit.workspace import Workspace
-
-if TYPE_CHECKING:
-    from patchkit.workflows.jobs import Place
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,6 @@ class LaunchOptions:
         """
         if not (self.like_service and self.on):
             return self
-        from patchkit.remote.jobs.like_service import service_launch
-        from patchkit.targets.config import find_host
-        from patchkit.targets.connection import connect
-
         host = find_host(workspace, self.on)
         with connect(host) as connection:
             found = connection.call(service_launch, host.service_settings())
@@ -88,9 +85,6 @@ class LaunchOptions:
         return options
 
     def place(self, snapshot: Snapshot) -> Place:
-        from patchkit.remote.jobs.devices import DeviceNeeds
-        from patchkit.workflows.jobs import place_of
-
         needs = DeviceNeeds(self.gpu, self.flags)
         return place_of(snapshot, needs, on=self.on, python=self.python, step_timeout=self.timeout)
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from patchkit import migrations
 from patchkit.files import write_atomically
 from patchkit.series import Series
-from patchkit.series.hashing import test_files, tests_hash
+from patchkit.series.hashing import hash_file, test_files, tests_hash
 from patchkit.workspace import Workspace
 
 FORMAT = 1
@@ -32,6 +34,8 @@ class Receipt:
     draft: str | None = None
     flags: tuple[str, ...] = ()  # The user's own server flags, with secrets masked.
     tests_hash: str | None = None  # Of the checks and smoke tests that ran.
+    imported: dict[str, str] = field(default_factory=dict)
+    """The hash of each other file that the checks imported, such as a codemod."""
 
     @property
     def launched(self) -> bool:
@@ -39,14 +43,26 @@ class Receipt:
 
 
 def find(workspace: Workspace, tree_id: str, stack: Sequence[Series] = ()) -> Receipt | None:
-    """The tree's receipt, if it was earned with the checks and smoke tests that `stack` has now."""
-    if (receipt := _read(workspace, tree_id)) is None:
-        return None
-    if receipt.tests_hash is None:  # The first release wrote no hash, so file times must decide.
-        written = _file(workspace, tree_id).stat().st_mtime_ns
-        tests = (path for series in stack for path in test_files(series))
-        return receipt if all(path.stat().st_mtime_ns <= written for path in tests) else None
-    return receipt if receipt.tests_hash == tests_hash(stack) else None
+    """The tree's receipt, if it was earned with the checks and smoke tests that `stack` has now.
+
+    One that is damaged, of another format or for another tree counts as none.
+    """
+    path, tests = _file(workspace, tree_id), tests_hash(stack)
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+        files = (file for series in stack for file in test_files(series))
+        fields = migrations.receipt(json.loads(path.read_bytes()), path, files, tests)
+        fields |= {key: tuple(fields[key]) for key in ("rungs", "smoked", "flags")}
+        if fields.pop("format") == FORMAT:
+            found = Receipt(**fields)
+            now = tree_id, tests, hashes_of(workspace, found.imported)
+            return found if (found.tree_id, found.tests_hash, found.imported) == now else None
+    return None
+
+
+def hashes_of(workspace: Workspace, paths: Iterable[str | Path]) -> dict[str, str]:
+    """Each file's hash, by its path from the workspace."""
+    files = (workspace.root / path for path in paths)
+    return {os.path.relpath(file, workspace.root): hash_file(file) for file in files}
 
 
 def record(workspace: Workspace, receipt: Receipt, stack: Sequence[Series] = ()) -> Receipt:
@@ -61,16 +77,6 @@ def record(workspace: Workspace, receipt: Receipt, stack: Sequence[Series] = ())
 
 def void(workspace: Workspace, tree_id: str) -> None:
     _file(workspace, tree_id).unlink(missing_ok=True)
-
-
-def _read(workspace: Workspace, tree_id: str) -> Receipt | None:
-    """A receipt that is damaged, of another format or for another tree counts as none."""
-    with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
-        fields = json.loads(_file(workspace, tree_id).read_bytes())
-        if fields.pop("format") == FORMAT and fields["tree_id"] == tree_id:
-            lists = {key: tuple(fields[key]) for key in ("rungs", "smoked")}
-            return Receipt(**fields | lists | {"flags": tuple(fields.get("flags", ()))})
-    return None
 
 
 def _reach(receipt: Receipt) -> tuple[bool, bool]:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import sys
+import sysconfig
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import patchkit
 from patchkit.codemods import Tree
 from patchkit.errors import PatchkitError
 from patchkit.files import Overlay, inside
 from patchkit.remote.jobs.rungs import Rung, count
 from patchkit.series import Series, load_module
+from patchkit.series.hashing import test_files
 
 CHECKS = "checks.py"
 
@@ -39,6 +45,19 @@ def check(rung: Rung, tree: Overlay, series: Sequence[Series]) -> None:
         rung.detail = count(ran, "check")
     elif not rung.problems:
         rung.skip("no series has checks")
+
+
+@contextmanager
+def noting_imports(series: Sequence[Series]) -> Iterator[set[Path]]:
+    """Collect the files that the block imports, but for libraries and the series' test files."""
+    before, found = dict(sys.modules), set[Path]()
+    yield found
+    libraries = (sysconfig.get_path("stdlib"), *patchkit.__path__)
+    for name, module in dict(sys.modules).items():
+        file = before.get(name) is not module and getattr(module, "__file__", None)
+        if file and "-packages/" not in file and not any(map(Path(file).is_relative_to, libraries)):
+            found.add(Path(file))
+    found.difference_update(*map(test_files, series))
 
 
 def _run(function: Callable[[Any], Any], tree: Overlay) -> list[str]:

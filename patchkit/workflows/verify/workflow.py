@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from patchkit import progress
+from patchkit import progress, trials
 from patchkit.errors import Refused
-from patchkit.files import Changes, shown, write_atomically
+from patchkit.files import shown, write_atomically
 from patchkit.remote.jobs.rungs import LAUNCH, Rung, not_reached
 from patchkit.remote.sglang.flags import ranks
 from patchkit.series import Series
@@ -17,8 +17,9 @@ from patchkit.series.hashing import tests_hash
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.blame import blame_lines_in
 from patchkit.workflows.tree_state import TreeState, require_current
-from patchkit.workflows.verify import receipts, static
+from patchkit.workflows.verify import receipts, static, structure
 from patchkit.workflows.verify.failures import FailedLaunch, FailureLog
+from patchkit.workflows.verify.launching import launch_at
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workflows.verify.receipts import Receipt
 from patchkit.workspace import Workspace
@@ -87,25 +88,29 @@ def verify_state(
         if is_whole:
             receipts.void(workspace, report.tree_id)
         if rung.name in LAUNCH:
-            failures.write([*earlier, _failure(report, rung, options)])
+            setup = report.device, options.on, report.ranks, options.model, report.flags
+            failures.write([*earlier, FailedLaunch(_now(), rung.name, *setup)])
 
     def take(rung: Rung) -> None:
         report.rungs.append(rung)
         if rung.failed:
             note_failure(rung)  # At once: the user may not wait for the end.
+            for problem in rung.problems:
+                trials.note("problems", problem)
             lines = blame_lines_in(snapshot, rung.problems)
             rung.notes += [f"{one.path}:{one.line} was written by {one.author}" for one in lines]
         if on_rung:
             on_rung(rung)
 
-    static.run_rungs(tree, series, take)
+    with structure.noting_imports(series) as imported_files:
+        static.run_rungs(tree, series, take)
+    imported = receipts.hashes_of(workspace, imported_files)
     if launch and any(rung.failed for rung in report.rungs):
         for rung in not_reached(LAUNCH):
             take(rung)
     elif launch:
-        from patchkit.workflows.verify.launching import launch_at
-
-        outcome = launch_at(options.place(snapshot), tree.base, tree.changes, series, options, take)
+        place = replace(options.place(snapshot), tree=tree)  # The very files that were just judged.
+        outcome = launch_at(place, tree, series, options, take)
         report.host = options.on
         if outcome.hardware:
             report.device, report.device_name = outcome.hardware
@@ -113,10 +118,11 @@ def verify_state(
         if outcome.log:
             report.log = workspace.state / "server.log"
             write_atomically(report.log, outcome.log.encode())
-        if _has_changed(workspace, report, state.edits):
+        now = Snapshot.open(workspace)
+        if (now.tree_id, now.edits()) != (report.tree_id, state.edits):
             failures.write(earlier)
             raise Refused(
-                "the tree changed during the launch, so the result holds for neither version",
+                "the tree changed during the launch, so the result does not hold for it",
                 "run `patchkit verify --launch` again.",
             )
     failed = next((rung for rung in report.rungs if rung.failed), None)
@@ -126,7 +132,7 @@ def verify_state(
         return report
     if tests_hash(series) != tested_with:
         raise Refused("the checks or the smoke test changed as they ran", "verify again.")
-    earned = _receipt(report, tested_with)
+    earned = _receipt(report, tested_with, imported)
     for failure in failures.note_pass(earned):
         progress.warn(f"`push` still refuses this tree: {failure}, and this run is weaker")
     if is_whole:
@@ -141,29 +147,11 @@ def _series_to_check(stack: list[Series], snapshot: Snapshot) -> list[Series]:
     return [series for series in stack if series.name not in absent]
 
 
-def _has_changed(workspace: Workspace, report: Report, edits: Changes) -> bool:
-    """Whether the tree changed during the launch, while the server read its files from disk."""
-    now = Snapshot.open(workspace)
-    return (now.tree_id, now.edits()) != (report.tree_id, edits)
-
-
-def _failure(report: Report, rung: Rung, options: LaunchOptions) -> FailedLaunch:
-    return FailedLaunch(
-        _now(),
-        rung.name,
-        report.device,
-        options.on,
-        report.ranks,
-        options.model,
-        report.flags,
-    )
-
-
 def _now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def _receipt(report: Report, tested_with: str) -> Receipt:
+def _receipt(report: Report, tested_with: str, imported: dict[str, str]) -> Receipt:
     passed = [rung for rung in report.rungs if rung.status == "passed"]
     return Receipt(
         report.tree_id,
@@ -179,4 +167,5 @@ def _receipt(report: Report, tested_with: str) -> Receipt:
         draft=report.draft,
         flags=report.flags,
         tests_hash=tested_with,
+        imported=imported,
     )
