@@ -38,3 +38,9 @@ class Unreachable(PatchkitError):
     """A host did not answer."""
 
     exit_status = 4
+
+
+class Undecided(PatchkitError):
+    """A check ran, and showed neither a pass nor a failure."""
+
+    exit_status = 5

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from patchkit.cli.common import count, echo_table, emit_json
-from patchkit.errors import CheckFailed
-from patchkit.progress import say, warn
+from patchkit.errors import CheckFailed, Undecided
+from patchkit.progress import say
 from patchkit.remote.errors import indent
 from patchkit.remote.redact import printable
 
@@ -30,7 +30,6 @@ _UNCHANGED = {
     "undo": "no scratch deployment to remove",
 }
 _FLAG_PROBLEMS = {
-    "unit changed": "the unit has changed since they were deployed; push again to take that in",
     "left over": "left without their files, so the service may not start; push, or roll back",
     "missing": "deployed, but {path} is gone; push again",
     "edited": "{path} was edited, and these are not the deployed flags; push again",
@@ -84,8 +83,11 @@ def print_live_report(report: LiveReport, as_json: bool) -> None:
             f"{what} failed its live test", f"`patchkit rollback {report.host}` takes it back."
         )
     if report.status == "undecided":
-        warn(f"undecided: the live test showed nothing about {what}")
-    elif not as_json:
+        raise Undecided(
+            f"undecided: the live test showed nothing about {what}",
+            "mend what it names, and run it again.",
+        )
+    if not as_json:
         echo(f"passed: {what}")
 
 
@@ -159,7 +161,7 @@ def _service(result: HostResult) -> str:
     if result.outcome == "planned":
         return "is stopped, and would be started" if result.stopped else "would be restarted"
     verb = "started" if result.stopped else "restarted"
-    return f"{verb}, and healthy" if result.healthy else f"{verb}; no health check is set"
+    return f"{verb}, and healthy" if result.healthy else f"{verb}, and listening"
 
 
 def _live_line(test: dict[str, Any]) -> str:

@@ -123,7 +123,7 @@ class HostSettings:
 
     def service_settings(self) -> Service | None:
         """Its service as the agent needs it, if one is configured."""
-        if not self.service and not self.restart:
+        if not (self.service or self.restart or self.flags or self.health):
             return None
         return Service(
             unit=self.service,
@@ -140,7 +140,7 @@ class HostSettings:
 KEYS = {key.name: key.metadata["read"] for key in fields(HostSettings) if key.metadata}
 # How to reach a host. Where Ansible runs the role, it has seen to that.
 TRANSPORT_KEYS = ("ssh", "ssh_options", "exec", "sudo", "sudo_user", "timeout")
-ROLE_KEYS = ("force", "always_restart", "result")
+ROLE_KEYS = ("force", "always_restart", "no_restart", "result")
 
 
 def read_settings(given: Mapping[str, object]) -> dict[str, Any]:
@@ -157,9 +157,6 @@ def read_settings(given: Mapping[str, object]) -> dict[str, Any]:
             raise BadSetting(f"cannot go with `{one}`", "keep one of them.", other)
     if "sudo_user" in settings and not settings.get("sudo"):
         raise BadSetting("needs `sudo = true`", "add that.", "sudo_user")
-    for key in ("health", "flags", "live_check"):
-        if settings.get(key) and not settings.keys() & {"service", "restart"}:
-            raise BadSetting("needs something to restart", "add `service` or `restart`.", key)
     redact.remember(settings.get("env", ()))
     for key in ("ssh_options", "exec", "restart", "flags"):
         redact.remember_words(settings.get(key, ()))

@@ -5,25 +5,22 @@ Arguments: a file of instructions, in JSON. Prints how often each outcome was se
 
 import collections
 import errno
-import functools
 import gc
 import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 from patchkit.errors import PatchkitError
-from patchkit.remote.deploy import exchange, import_check, operations, phases, recovery
+from patchkit.remote.deploy import exchange, operations, phases, preflight, recovery
 from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.messages import DeployRequest
-from patchkit.remote.service import servers, systemd
+from patchkit.remote.service import flag_hook, servers, systemd
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 from patchkit.remote.sglang.launch_command.command import flag_values
-from patchkit.remote.sglang.launch_command.unit import read_unit, unit_text
 from patchkit.remote.site import manifest, record
 from patchkit.remote.values import parse
 
@@ -31,7 +28,7 @@ ORDER = json.loads(Path(sys.argv[1]).read_text())
 SITE = Path(ORDER["site"])
 [RECORD] = SITE.glob("sglang-*.dist-info/RECORD")
 EVENTS = {"os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir", "os.chmod", "os.chown"}
-EVENTS |= {"os.truncate", "os.utime", "os.symlink", "sync", "exchange", "reload"}
+EVENTS |= {"os.truncate", "os.utime", "os.symlink", "sync", "exchange"}
 # Those that a full disk can fail.
 GROWING = {"open", "sync", "os.link", "os.mkdir"}
 
@@ -52,48 +49,14 @@ os.fsync = audited("sync", lambda descriptor: None)
 exchange.exchange = audited("exchange", exchange.exchange if ORDER["exchange"] else no_exchange)
 servers.running = list  # A look at every process of this machine, for each of the runs.
 ARGUMENTS = "srt/server_args.py"
-UNIT = Path(ORDER["units"], "sglang.service")
-LOADED = SITE.with_name("loaded")
+preflight._try_tree = lambda *_: None  # It writes nothing on the host, and takes most of the time.
+systemd.show = lambda name: systemd.Unit("sglang.service", "active", "running", 0, 0, [], False)
+systemd.own_units = list
 
 
-def unknown_flags(source, flags):
-    """As the toy's parser would answer: it spells out each flag and each choice in capitals."""
-    return [
-        name if f'"{name}"' not in source else f"{name} {value}"
-        for name, value in flags
-        if f'"{name}"' not in source or (value.isupper() and f'"{value}"' not in source)
-    ]
-
-
-def try_tree(session, changes, flags, **_):
-    """The real one writes nothing on the host, and takes most of the time."""
-    changed = {change.path: change.data for change in changes}
-    source = changed.get(f"sglang/{ARGUMENTS}") or (SITE / "sglang" / ARGUMENTS).read_bytes()
-    return unknown_flags(source.decode(), flags)
-
-
-def loaded_flags():
-    """Those that systemd would start the unit with now."""
-    if not ORDER["real_systemd"]:
-        return read_unit(UNIT, LOADED.read_text()).flags
-    shown = subprocess.check_output(["systemctl", "show", "--property=ExecStart", UNIT.name])
-    return tuple(shown.decode().split(" ; ")[1].split()[3:])
-
-
-def note_reload():
-    """In one step that no fault can interrupt, as systemd's own reload is."""
-    text = unit_text(UNIT).encode()
-    os.ftruncate(LOADED_FILE, os.pwrite(LOADED_FILE, text, 0))
-
-
-import_check.try_tree = try_tree
-LOADED_FILE = os.open(LOADED, os.O_WRONLY | os.O_CREAT)
-systemd.reload = audited("reload", systemd.reload if ORDER["real_systemd"] else note_reload)
-if ORDER["real_systemd"]:
-    systemd.show = functools.cache(systemd.show)
-else:
-    systemd.UNITS = UNIT.parent
-    systemd.show = lambda name: systemd.Unit(UNIT.name, "active", "running", 0, 0, [UNIT], False)
+def flags():
+    """Those that the unit would take now."""
+    return flag_hook.deployed(session().install).get("sglang.service", [])
 
 
 def session():
@@ -121,9 +84,10 @@ def prepare(host, action):
 
 
 def can_start():
-    """With the flags that systemd has loaded, and with those that it would load at a boot."""
+    """As the toy's parser would answer: it spells out each flag and each choice in capitals."""
     source = (SITE / "sglang" / ARGUMENTS).read_text()
-    return not unknown_flags(source, flag_values([*loaded_flags(), *read_unit(UNIT).flags]))
+    words = (word for pair in flag_values(flags()) for word in pair)
+    return all(f'"{word}"' in source for word in words if word.isupper() or word[:2] == "--")
 
 
 def interrupted(work, at, fault="kill"):
@@ -170,9 +134,7 @@ def host():
         sorted(os.listdir(RECORD.parent)),
         record.hashes(RECORD.read_bytes()),
         [(entry["tree"], entry["flags"], entry["scratch"]) for entry in deployments],
-        sorted(map(str, UNIT.parent.glob(f"{UNIT.name}.d/**/*"))),
-        read_unit(UNIT).flags,
-        loaded_flags(),
+        flags(),
     )
 
 
@@ -182,23 +144,14 @@ def next_command():
 
 
 def main():
-    systemd.reload()
     for action in ORDER["before"]:
         act(action)
     saved = SITE.with_name("saved")
     shutil.copytree(SITE, saved)
-    drop_in = Path(f"{UNIT}.d", systemd.DROP_IN)
-    saved_drop_in = manifest.read(drop_in)
 
     def restore():
         shutil.rmtree(SITE)
         shutil.copytree(saved, SITE, copy_function=os.link)
-        if manifest.read(drop_in) != saved_drop_in:
-            shutil.rmtree(drop_in.parent, ignore_errors=True)
-            if saved_drop_in:
-                drop_in.parent.mkdir()
-                drop_in.write_bytes(saved_drop_in)
-            systemd.reload()
 
     old = host()
     switch = act(ORDER["action"])["switch"]
@@ -214,7 +167,7 @@ def main():
         is_mixed = package() not in (old[0], new[0])
         if is_mixed:
             outcomes["mixed until the next command"] += 1
-        if flags_differ := loaded_flags() != (new if package() == new[0] else old)[-1]:
+        if flags_differ := flags() != (new if package() == new[0] else old)[-1]:
             outcomes["other flags until the next command"] += 1
         if is_mixed or flags_differ:
             # The command that comes to mend it dies too.

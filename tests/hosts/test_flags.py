@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.deploying import report, use_series
+from tests.support.deploying import contents, report, use_series
 from tests.support.fake_sglang import TREE_FLAGS, engine
+from tests.support.ssh import wait_until
 
 pytestmark = pytest.mark.slow
 ENABLED_BY = 'enabled_by = "--speculative-algorithm TREE"'
@@ -23,13 +24,19 @@ def tree(toy):
     return toy
 
 
+def restarted(box, port=30000):
+    """The server's answer and flags after a restart by its owner."""
+    box.machine.run("systemctl", "restart", "sglang")
+    wait_until(lambda: box.machine.get(port))
+    return box.machine.get(port), box.machine.flags(port)
+
+
 def test_flags_go_on_with_the_files_and_come_off_with_them(tree, box):
     machine = box.machine
     box.start(" ".join(EAGLE))
-    unit = (machine.units / "sglang.service").read_bytes()
+    before = contents(machine.units), contents(box.venv.site)
     box.configure(tree, flags=TREE)
     assert "flags would be --speculative-algorithm TREE" in tree("push", "ct", "--dry-run").stdout
-    assert not box.drop_in.exists()
     assert tree("push", "ct").stderr == ""
     assert (machine.get(), machine.flags()) == ("toyed", TREE)
     status = tree("status", "ct").stdout
@@ -44,8 +51,28 @@ def test_flags_go_on_with_the_files_and_come_off_with_them(tree, box):
     assert machine.flags() == TREE
     tree("rollback", "ct")
     assert (machine.get(), machine.flags()) == ("stock", EAGLE)
-    assert not box.drop_in.parent.exists()
-    assert (machine.units / "sglang.service").read_bytes() == unit
+    assert (contents(machine.units), contents(box.venv.site)) == before
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_plain_restart_follows_an_edit_of_the_unit_and_a_reinstall(
+    tree, box, tiny_wheel, installer
+):
+    box.start()
+    text = ["--served-model-name", '{"a": "$HOME ${B} 100%i \\ ;\'"}']
+    box.configure(tree, flags=[*TREE, *text])
+    tree("push", "ct")
+    box.machine.write_unit(f"ExecStart={box.launch} --api-key hunter22")
+    assert restarted(box) == ("toyed", ["--api-key", "hunter22", *TREE, *text])
+    assert not report(tree, "status", "ct")["restart_due"]
+
+    if installer == "uv":
+        box.venv.uv("install", "--reinstall", "--no-deps", tiny_wheel)
+    else:
+        pip = [sys.executable, "-m", "pip", "--python", box.venv.python, "install", "-q"]
+        subprocess.run([*pip, "--no-index", "--force-reinstall", tiny_wheel], check=True)
+    assert restarted(box) == ("stock", ["--api-key", "hunter22"])
+    assert not list(box.venv.package.rglob("*patchkit*"))
 
 
 def test_a_server_that_dies_of_its_flags_gets_its_old_files_and_flags_back(tree, box):
@@ -57,82 +84,52 @@ def test_a_server_that_dies_of_its_flags_gets_its_old_files_and_flags_back(tree,
     assert (box.machine.get(), box.machine.flags()) == ("stock", ["--api-key", "hunter22"])
 
 
-def test_flags_that_the_incoming_tree_lacks_are_refused_even_without_a_restart(toy, box):
-    box.start()
-    box.configure(toy, flags=TREE)
-    error = toy("push", "ct", "--no-restart", "--force", status=3).stderr
-    assert "--speculative-algorithm TREE\n  --tree-budget\n" in error
-    assert not box.drop_in.exists()
+def test_flags_with_which_the_service_cannot_start_are_refused_without_a_restart_too(tree, box):
+    box.start("--compile --name mine")
+    before = contents(box.venv.site, skip=["__pycache__"])
+    for flags, says in [
+        (["--no-such", "1", "--tree-budget", "16k"], "\n  --no-such\n  --tree-budget 16k\n"),
+        (["--tree-budget"], "--tree-budget (with no value)"),
+        (TREE, "speculation does not go with --compile"),
+        (["!--served-model-name"], "also sets it as --name"),
+        (["!--compiled"], "neither the service nor SGLang has"),
+    ]:
+        box.configure(tree, flags=flags)
+        assert says in tree("push", "ct", "--no-restart", "--force", status=3).stderr
+    assert contents(box.venv.site, skip=["__pycache__"]) == before
 
-
-def test_a_value_that_the_incoming_tree_cannot_parse_is_refused(tree, box):
-    box.start()
-    box.configure(tree, flags=["--tree-budget", "16k"])
-    assert "--tree-budget 16k" in tree("push", "ct", "--dry-run", status=3).stderr
-
-
-def test_a_flag_without_the_value_that_it_needs_is_refused(tree, box):
-    box.start()
-    box.configure(tree, flags=["--tree-budget"])
-    assert "no value for --tree-budget" in tree("push", "ct", "--dry-run", status=3).stderr
-
-
-@pytest.mark.parametrize("shell", [False, True])
-def test_variables_stay_unexpanded_and_a_value_stays_text(tree, box, shell):
-    machine, value = box.machine, '{"a": "$HOME ${B} 100%i \\ ;\'"}'
-    variables = machine.folder / "variables"
-    variables.write_text("MORE=--api-key first-key\n")
-    start = f"{box.launch} --served-model-name old $MORE"
-    start = f"/bin/sh -c 'exec {start} 2>&1'" if shell else start
-    machine.start_unit(f"EnvironmentFile={variables}\nExecStart={start}")
-    box.configure(tree, flags=["--served-model-name", value])
+    box.configure(tree, flags=[*TREE, "!--compile"])
     tree("push", "ct")
-    assert "first-key" not in box.drop_in.read_text()
-    variables.write_text("MORE=--api-key second-key\n")
-    tree("push", "ct", "--restart")
-    assert machine.flags() == ["--api-key", "second-key", "--served-model-name", value]
+    assert box.machine.flags() == ["--name", "mine", *TREE]
+    tree("rollback", "ct")
+    assert box.machine.flags() == ["--compile", "--name", "mine"]
 
 
-def test_status_reports_a_unit_that_has_changed_and_a_push_rebuilds_the_drop_in(tree, box):
-    box.start()
-    box.configure(tree, flags=TREE)
+def test_no_command_takes_away_the_flags_that_a_unit_needs(tree, box):
+    box.configure(tree, unit=None, health=None, python=box.venv.root)
     tree("push", "ct")
-    box.machine.write_unit(f"ExecStart={box.launch} --served-model-name new")
-    assert "the unit has changed since" in tree("status", "ct").stdout
-    tree("push", "ct")
-    assert box.machine.flags() == ["--served-model-name", "new", *TREE]
-    status = report(tree, "status", "ct")
-    assert ([entry["problem"] for entry in status["flags"]], status["history"]) == ([None], [])
+    script = box.script(f"exec {box.launch} --tree-budget 8")
+    box.machine.write_unit(f"ExecStart={script}", "llm")  # Stopped, and in no patchkit.toml.
+    box.machine.write_unit(f"ExecStart={box.launch} --long-gone", "broken")
+    assert "flags of llm.service\n  --tree-budget\n" in tree("rollback", "ct", status=3).stderr
+
+    box.configure(tree, unit="llm")
+    error = tree("rollback", "ct", "--no-restart", "--force", status=3).stderr
+    assert "flags of the service\n  --tree-budget\n" in error
+    box.script(f"exec {box.launch}")
+    tree("rollback", "ct", "--no-restart")
 
 
-def test_flags_that_pip_has_left_without_their_files_are_reported_and_taken_off(
-    tree, box, tiny_wheel
-):
-    box.start()
+def test_a_scripts_dead_branch_blocks_nothing(tree, box):
+    lines = f"""\
+if [ -n "$NIGHTLY" ]; then MORE=--workers; fi
+if [ -n "$NIGHTLY" ]; then exec {box.launch} --workers 4; fi
+exec {box.launch} --speculative-algo EAGLE $MORE $PATCHKIT_FLAGS"""
+    box.machine.write_unit(f"ExecStart={box.script(lines)}")
     box.configure(tree, flags=TREE)
-    tree("push", "ct")
-    box.venv.uv("install", "--reinstall", "--no-deps", tiny_wheel)
-    assert "left without their files" in tree("status", "ct").stdout
-    tree("rollback", "ct", "--original")
-    assert (box.machine.get(), box.machine.flags()) == ("stock", [""])
-
-
-def test_a_script_must_pass_the_variable_on(tree, box):
-    box.machine.start_unit(f"ExecStart={box.script(f'exec {box.launch}')}")
-    box.configure(tree, flags=TREE)
-    assert "with $PATCHKIT_FLAGS, unquoted" in tree("push", "ct", status=3).stderr
-    box.script(f"exec {box.launch} $(true)")  # Now its text does not tell.
-    assert "started without the host's `flags`" in tree("push", "ct", status=1).stderr
-    assert box.machine.get() == "stock"
-
-
-def test_a_script_must_not_override_the_flags_under_another_spelling(tree, box):
-    box.machine.start_unit(f"ExecStart={box.script(f'exec {box.launch}')}")
-    box.configure(tree, flags=TREE)
-    box.script(f"exec {box.launch} $PATCHKIT_FLAGS --speculative-algo EAGLE --port 30000")
-    assert "gives --speculative-algo after" in tree("push", "ct", status=3).stderr
-    box.script(f"exec {box.launch} --speculative-algo EAGLE $PATCHKIT_FLAGS --port 30000")
-    tree("push", "ct", "--dry-run")
+    assert tree("push", "ct").stderr == ""
+    assert box.machine.flags() == ["--speculative-algo", "EAGLE", *TREE]
+    assert tree("rollback", "ct").stderr == ""
 
 
 def test_flags_may_move_the_server_to_the_health_address_and_back(tree, box):
@@ -170,7 +167,7 @@ def test_the_ansible_role_switches_flags_and_rolls_them_back(tree, box):
     [
         ('service = "s"\nflags = ["--tp 2"]', "and its value in one item"),
         ('service = "s"\nflags = ["DDTREE"]', "must start with a flag"),
-        ('flags = ["--tp", "2"]', "needs something to restart"),
+        ('service = "s"\nflags = ["!--tp", "2"]', "which it removes"),
     ],
 )
 def test_flags_that_cannot_work_are_refused_by_their_cause(patchkit, settings, says):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.deploying import configure, contents, mood, record_mistakes, report
+from tests.support.deploying import Service, configure, contents, mood, record_mistakes, report
 from tests.support.ssh import make_venv
 
 pytestmark = [pytest.mark.ssh, pytest.mark.slow]
@@ -23,22 +23,31 @@ def venvs(hosts, tiny_wheel):
     return [make_venv(host.home / "venv", tiny_wheel) for host in hosts]
 
 
-def group(toy, **restarts):
+@pytest.fixture
+def services(hosts, venvs):
+    services = {name: Service(*each) for name, *each in zip(NAMES, hosts, venvs, strict=True)}
+    yield services
+    for service in services.values():
+        service.stop()
+
+
+def group(toy, services=None, **before_restarts):
     (toy.root / "patchkit.toml").write_text(f"[groups]\nall = {json.dumps(NAMES)}\n")
-    for name, script in restarts.items():
-        configure(toy, name, restart=["sh", "-c", script])
+    for name, script in before_restarts.items():
+        services[name].set_flags("", before=f"({script}) || exit")
+        configure(toy, name, **services[name].settings())
 
 
 def outcomes(result):
     return [host["outcome"] for host in json.loads(result.stdout)["hosts"]]
 
 
-def test_the_canary_finishes_first_and_the_rest_go_together(toy, hosts, venvs, tmp_path):
+def test_the_canary_finishes_first_and_the_rest_go_together(toy, hosts, venvs, services, tmp_path):
     def meet(me, other):
         wait = f"until [ -e {other}.up ]; do sleep 0.02; done"
         return f"cd {tmp_path}; test -e a.up && touch {me}.up && {wait}"
 
-    group(toy, a=f"sleep 0.3; touch {tmp_path}/a.up", b=meet("b", "c"), c=meet("c", "b"))
+    group(toy, services, a=f"sleep 0.3; touch {tmp_path}/a.up", b=meet("b", "c"), c=meet("c", "b"))
     table = [line.split()[:4] for line in toy("push", "all").stdout.splitlines()]
     assert table == [
         ["host", "outcome", "runs", "files"],
@@ -55,8 +64,8 @@ def test_one_hosts_drift_stops_the_push_before_any_host_changes(toy, venvs):
     assert [mood(venv) for venv in venvs] == ["stock"] * 3
 
 
-def test_the_first_failure_stops_the_rest(toy, venvs):
-    group(toy, b="! grep -q toyed ~/venv/lib/*/site-packages/sglang/srt/engine.py")
+def test_the_first_failure_stops_the_rest(toy, venvs, services):
+    group(toy, services, b="! grep -q toyed ~/venv/lib/*/site-packages/sglang/srt/engine.py")
     result = toy("push", "all", "--parallel", "1", "--json", status=1)
     assert outcomes(result) == ["done", "failed", "skipped"]
     assert [mood(venv) for venv in venvs] == ["toyed", "stock", "stock"]

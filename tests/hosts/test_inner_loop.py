@@ -105,7 +105,7 @@ def test_the_live_test_passes_a_push_warns_or_rolls_it_back(toy, box):
     (test := toy.root / "patches/toy/smoke/live.py").parent.mkdir()
     test.write_text(LIVE_TEST)
     box.start("--api-key hunter22")
-    box.configure(toy, live_check=True)
+    box.configure(toy)
     assert "live test of toy passed: it is right" in push("right").stdout
     assert "passed: the running service" in toy("verify", "--live", "--on", "ct").stdout
     assert "earning a right living" in toy("status", "ct").stdout
@@ -115,7 +115,7 @@ def test_the_live_test_passes_a_push_warns_or_rolls_it_back(toy, box):
 
     assert "undecided: it is vague" in push("vague").stderr
     assert box.machine.get() == "vague"
-    undecided = toy("verify", "--live", "--on", "ct")
+    undecided = toy("verify", "--live", "--on", "ct", status=5)
     assert "passed" not in undecided.stdout
     assert "undecided" in undecided.stderr
 
@@ -123,7 +123,7 @@ def test_the_live_test_passes_a_push_warns_or_rolls_it_back(toy, box):
     toy("push", "ct", "--skip-launch")
     use_series(toy, engine("wrong"))
     toy("push", "ct", "--skip-launch", "--no-restart")
-    old_code = json.loads(toy("verify", "--live", "--on", "ct", "--json").stdout)
+    old_code = json.loads(toy("verify", "--live", "--on", "ct", "--json", status=5).stdout)
     assert (old_code["status"], old_code["passed"]) == ("undecided", False)
 
     test.write_text("import sys\n\ndef check(server):\n    sys.exit(0)\n")

@@ -71,19 +71,13 @@ def flag_actions(toy, operation):
     }[operation]
 
 
-def sweep(venv, actions, switch, fault, machine=None):
-    units = machine.units if machine else venv.root.with_name("units")
-    units.mkdir(exist_ok=True)
-    start = f"{venv.python} -m sglang.launch_server --speculative-algorithm EAGLE"
-    (units / "sglang.service").write_text(f"[Service]\nExecStart={start}\n")
-    order = {"site": str(venv.site), "exchange": switch == "exchange", "fault": fault}
-    order |= {"units": "/etc/systemd/system" if machine else str(units)}
-    order |= {"real_systemd": bool(machine), "before": actions[0], "action": actions[1]}
+def sweep(venv, actions, switch, fault):
+    order = {"site": str(venv.site), "exchange": switch != "journal", "fault": fault}
+    order |= {"before": actions[0], "action": actions[1]}
     (file := venv.root.with_name("order.json")).write_text(json.dumps(order))
     program = Path(__file__).with_name("faults.py")
     python = ["env", f"PYTHONPATH={program.parents[2]}", venv.python, "-B"]
-    enter = machine.enter if machine else []
-    outcomes = json.loads(subprocess.check_output([*enter, *python, program, file]))
+    outcomes = json.loads(subprocess.check_output([*python, program, file]))
     assert outcomes["switch"] == switch
     assert outcomes["old"] > 10
     return outcomes
@@ -112,9 +106,9 @@ def test_killed_at_every_filesystem_operation(
     ("operation", "switch"),
     [
         ("flags alone", None),
-        ("rollback", "journal"),
-        ("try", "exchange"),
-        pytest.param("try --undo", "exchange", marks=pytest.mark.releases),
+        ("try", "journal"),
+        ("try --undo", "exchange"),
+        pytest.param("rollback", "journal", marks=pytest.mark.releases),
     ],
 )
 def test_after_any_kill_the_unit_can_start_and_the_next_command_aligns_flags_and_files(
@@ -123,14 +117,7 @@ def test_after_any_kill_the_unit_can_start_and_the_next_command_aligns_flags_and
     venv = make_venv(in_memory / "venv", tiny_wheel)
     outcomes = sweep(venv, flag_actions(toy, operation), switch, "kill")
     assert outcomes["new"] > 5
-    assert outcomes["other flags until the next command"] > 0
-
-
-@pytest.mark.releases
-@pytest.mark.parametrize("operation", ["push", "try"])
-def test_the_same_holds_for_what_a_real_systemd_has_loaded(toy, box, operation):
-    outcomes = sweep(box.venv, flag_actions(toy, operation), "exchange", "kill", box.machine)
-    assert outcomes["other flags until the next command"] > 0
+    assert ("other flags until the next command" in outcomes) == (switch == "journal")
 
 
 @pytest.mark.parametrize(
@@ -278,6 +265,6 @@ def test_repeating_an_interrupted_rollback_does_not_go_back_twice(toy, local):
 
     toy("push", "box", "--no-restart")
     toy("rollback", "box", status=4)
-    configure(toy, "mended", exec=["env"], python=local.root, restart=["true"])
-    assert report(toy, "rollback", "mended")["restart"]
+    configure(toy, "mended", exec=["env"], python=local.root, restart=["false"])
+    assert "false ended with status 1" in toy("rollback", "mended", status=1).stderr
     assert mood(local) == "toyed"

@@ -7,10 +7,11 @@ import pytest
 from uv import find_uv_bin
 
 from tests.support.deploying import configure, mood, report, use_series
-from tests.support.fake_sglang import engine
+from tests.support.fake_sglang import TOY, engine
 from tests.support.ssh import make_venv, wait_until
 
 pytestmark = pytest.mark.slow
+MODULE = "-m sglang.launch_server"
 
 
 def test_a_unit_is_restarted_once_and_again_only_when_asked(toy, box):
@@ -53,17 +54,17 @@ def test_a_wrapper_that_starts_a_crashing_server_again_and_again_is_caught(toy, 
 
 @pytest.mark.parametrize("way", ["source", "uv run", "script", "sglang serve"])
 def test_the_environment_and_the_flags_of_a_wrapped_server_are_found(toy, box, way):
-    root, module = box.venv.root, "-m sglang.launch_server"
+    root = box.venv.root
     program = root / "bin" / "sglang"
     program.write_text(
-        f"#!{box.venv.python}\nimport runpy, sys\ndel sys.argv[1]\n"
+        f"#!{box.venv.python}\nimport runpy, sys, sglang\ndel sys.argv[1]\n"
         "runpy.run_module('sglang.launch_server', run_name='__main__')\n"
     )
     program.chmod(0o755)
     start = {
-        "source": f"/bin/bash -c 'source {root}/bin/activate && exec python3 {module}'",
-        "uv run": f"{find_uv_bin()} run --no-cache --offline --no-project python {module}",
-        "script": box.script(f'cd {root}; "$(pwd)"/bin/python {module} $PATCHKIT_FLAGS'),
+        "source": f"/bin/bash -c 'source {root}/bin/activate && exec python3 {MODULE}'",
+        "uv run": f"{find_uv_bin()} run --no-cache --offline --no-project python {MODULE}",
+        "script": box.script(f'cd {root}; "$(pwd)"/bin/python {MODULE}'),
         "sglang serve": f"{program} serve",
     }[way]
     box.machine.start_unit(f"Environment=VIRTUAL_ENV={root} TMPDIR={root}\nExecStart={start}")
@@ -81,7 +82,7 @@ def test_a_wrappers_pythonpath_that_shadows_the_package_is_caught(toy, box):
 
     # Here the text does not tell, so only the new process can.
     box.script(f"export PYTHONPATH=$(echo {copy}); exec {box.launch}")
-    assert f"the new server imports {copy}/sglang" in toy("push", "ct", status=1).stderr
+    assert f"the running server imports {copy}/sglang" in toy("push", "ct", status=1).stderr
     assert mood(box.venv) == "stock"
 
 
@@ -103,18 +104,45 @@ def test_restarting_a_unit_that_is_not_the_servers_is_no_success(toy, box):
     box.machine.start_unit(f"ExecStart={box.launch}", "other")
     box.machine.start_unit("ExecStart=/bin/sleep 600")
     box.configure(toy, python=box.venv.root, health=None, health_timeout=1)
-    assert "is still running" in toy("push", "ct", status=1).stderr
-    assert mood(box.venv) == "stock"
+    assert '`service = "other"`' in toy("push", "ct", status=3).stderr
+    toy("push", "ct", "--no-restart")
+    assert "is still running" in toy("push", "ct", "--restart", status=1).stderr
 
 
 def test_a_service_that_runs_another_environment_is_no_success(toy, box, tiny_wheel):
     other = make_venv(box.machine.folder / "other", tiny_wheel)
     box.start()
     box.configure(toy, python=other.root)
-    error = toy("push", "ct", status=1).stderr
-    assert f"{box.venv.python}, which is another environment" in error
-    assert f"the new server imports {box.venv.package}" in error
+    assert f"{box.venv.python}, which is another" in toy("push", "ct", status=3).stderr
+
+    box.machine.write_unit(f"ExecStart={box.script(f'exec $(echo {box.venv.python}) {MODULE}')}")
+    box.machine.run("systemctl", "stop", "sglang")
+    assert f"the running server imports {box.venv.package}" in toy("push", "ct", status=1).stderr
     assert mood(other) == "stock"
+
+
+@pytest.mark.parametrize(
+    ("line", "path"),
+    [
+        ("ExecStartPre=/bin/cp {copy} {file}", "srt/engine.py"),
+        ("BindReadOnlyPaths={copy}:{file}", "srt/engine.py"),
+        ("BindReadOnlyPaths={copy}:{file}", "srt/long.py"),  # No deployment has touched this one.
+    ],
+)
+def test_a_server_that_sees_other_files_than_the_deployed_is_no_success(toy, box, line, path):
+    (copy := box.machine.folder / "copy.py").write_text('MOOD = "stock"\n')
+    box.start(more=line.format(copy=copy, file=box.venv.package / path))
+    box.configure(toy)
+    assert f"as they were deployed\n  {path}\n" in toy("push", "ct", status=1).stderr
+
+
+def test_without_a_health_key_the_servers_own_is_asked(toy, box):
+    box.start()
+    box.configure(toy, health=None, health_timeout=2)
+    assert "restarted, and healthy" in toy("push", "ct").stdout
+    use_series(toy, engine("sick"))
+    assert "127.0.0.1:30000/health: HTTP status 503" in toy("push", "ct", status=1).stderr
+    assert box.machine.get() == "toyed"
 
 
 def test_two_units_on_one_venv_go_forward_and_back_in_one_deployment(toy, box):
@@ -132,13 +160,23 @@ def test_two_units_on_one_venv_go_forward_and_back_in_one_deployment(toy, box):
     assert serving() == [("toyed", "one"), ("toyed", "two")]
 
     use_series(toy, engine("second"))
+    assert '`service = "second"`' in toy("push", "ct", status=3).stderr
+    toy("push", "ct", "--no-restart")
     assert "others still run the old code" in toy("push", "ct").stdout
     assert report(toy, "push", "ct2")["restart"]
     assert serving() == [("second", "one"), ("second", "two")]
     toy("rollback", "ct", "ct2")
     assert serving() == [("toyed", "one"), ("toyed", "two")]
     warning = "flags of second.service, which is not restarted: from --served-model-name two to its"
-    assert warning in toy("rollback", "ct", "--dry-run").stderr
+    assert warning in toy("rollback", "ct", "--dry-run", "--no-restart").stderr
+
+    second = machine.main_pid("second")
+    use_series(toy, TOY)
+    (toy.root / "patchkit.toml").unlink()
+    configure(toy, "ct", **box.settings(flags=["--served-model-name", "new"]))
+    configure(toy, "ct2", **box.settings("second", 30001, flags=["--served-model-name", "two"]))
+    toy("push", "ct", "ct2")  # One unit's flags are none of the other's business.
+    assert (serving(), machine.main_pid("second")) == ([("toyed", "new"), ("toyed", "two")], second)
 
 
 def test_a_health_address_that_the_running_server_does_not_serve_stops_the_push(toy, box):
@@ -150,8 +188,10 @@ def test_a_health_address_that_the_running_server_does_not_serve_stops_the_push(
     assert mood(box.venv) == "stock"
 
 
-def test_a_dry_run_says_that_a_stopped_unit_would_be_started(toy, box):
+def test_a_stopped_unit_is_started_by_a_good_push_and_left_stopped_by_a_bad_one(toy, box):
     box.machine.write_unit(f"ExecStart={box.launch}")
+    box.configure(toy, flags=["--served-model-name", "fatal"])
+    assert "is stopped again" in toy("push", "ct", status=1).stderr
     box.configure(toy)
     assert "is stopped, and would be started" in toy("push", "ct", "--dry-run").stdout
     assert box.machine.main_pid() == 0

@@ -1,5 +1,7 @@
 """Restart, health and flags, for a service with a `restart` command."""
 
+import sys
+
 import pytest
 
 from tests.support.deploying import configure, contents, mood, report, use_series
@@ -51,23 +53,39 @@ def test_an_old_server_that_survives_the_restart_does_not_pass_for_healthy(toy, 
     assert mood(venv) == "stock"
 
 
-def test_a_rollback_claims_only_what_it_saw_of_the_service(toy, local):
-    when_stock = ["grep", "-q", "stock", local.package / "srt/engine.py"]
-    configure(toy, "box", exec=["env"], python=local.root, restart=when_stock)
-    assert "was restarted; no health check is set" in toy("push", "box", status=1).stderr
-
-    configure(toy, "down", exec=["env"], python=local.root, restart=["false"])
-    assert "MAY BE DOWN" in toy("push", "down", status=1).stderr
-    assert report(toy, "status", "down")["unchecked_restart"]
-    assert "No file was changed" in toy("rollback", "down", "--original", status=1).stderr
-    assert report(toy, "rollback", "box", "--original")["restart"]
-    assert not report(toy, "status", "box")["restart_due"]
+def test_a_restart_that_shows_nothing_is_no_success(toy, local):
+    configure(toy, "box", exec=["env"], python=local.root, restart=["true"], health_timeout=1)
+    error = toy("push", "box", status=1).stderr
+    assert "no new server process has started" in error
+    assert "MAY BE DOWN" in error
+    assert report(toy, "status", "box")["unchecked_restart"]
 
 
-def test_without_a_service_push_names_the_servers_that_hold_the_old_code(toy, service):
+def test_a_server_that_cannot_be_seen_must_be_seen_to_restart(toy, service):
+    service.script.write_text(
+        service.script.read_text()
+        .replace("grep -qs sglang", "grep -qs http")
+        .replace(
+            f"{service.venv.python} -m sglang.launch_server", f"{sys.executable} -m http.server"
+        )
+        .replace(f"--port {service.port}", f"-b 127.0.0.1 {service.port}")
+    )
+    (service.host.home / "health").write_text("up")
+    service.start()
+    configure(toy, "idle", **service.settings(ssh="ct200", restart=["true"], health_timeout=1))
+    assert "nothing shows a restart" in toy("push", "idle", status=1).stderr
+    configure(toy, "ct200", **service.settings())
+    assert "only its restart and health were seen" in toy("push", "ct200").stderr
+
+
+def test_a_push_under_a_server_that_it_cannot_restart_needs_no_restart(toy, service):
     service.start()
     pid = (service.host.home / "server.pid").read_text().strip()
-    assert f"process {pid} (port {service.port})" in toy("push", "ct200").stdout
+    server = f"process {pid} (port {service.port})"
+    refusal = toy("push", "ct200", "--force", status=3).stderr
+    assert server in refusal
+    assert '`service = "UNIT"`' in refusal
+    assert server in toy("push", "ct200", "--no-restart").stdout
     assert "restart:  due" in toy("status", "ct200").stdout
     service.start()
     wait_until(lambda: service.answer() == "toyed")
@@ -100,13 +118,27 @@ def test_the_real_parser_refuses_a_choice_that_neither_tree_has(toy, service):
     assert "--speculative-algorithm TREE" in toy("push", "ct200", status=3).stderr
 
 
-def test_a_restart_script_gets_the_flags_in_a_variable_and_is_told_if_it_drops_them(toy, service):
+@pytest.mark.parametrize("keys", [{}, {"health": None}, {"restart": None}])
+def test_a_server_outside_systemd_takes_its_flags_whoever_starts_it(toy, service, keys):
     use_series(toy, TREE_FLAGS, ENABLED_BY)
-    configure(toy, "ct200", **service.settings(flags=["--speculative-algorithm", "TREE"]))
-    assert "with $PATCHKIT_FLAGS, unquoted" in toy("push", "ct200", status=3).stderr
-    service.set_flags("$PATCHKIT_FLAGS")
-    assert report(toy, "push", "ct200")["healthy"]
-    assert report(toy, "status", "ct200")["switched_on"] == {"toy": True}
-    assert "speculative_algorithm='TREE'" in toy("logs", "ct200").stdout
-    toy("rollback", "ct200")
-    assert "speculative_algorithm=None" in toy("logs", "ct200").stdout
+    service.start()
+    settings = service.settings(flags=["--speculative-algorithm", "TREE"], **keys)
+    configure(toy, "ct200", **{key: value for key, value in settings.items() if value is not None})
+    for command, is_on in (("push", {"toy": True}), ("rollback", {})):
+        toy(command, "ct200", "--no-restart")
+        assert report(toy, "status", "ct200")["restart_due"]
+        service.start()
+        wait_until(lambda: not report(toy, "status", "ct200")["restart_due"] and service.answer())
+        assert report(toy, "status", "ct200")["switched_on"] == is_on
+
+
+@pytest.mark.parametrize(
+    "flags", [["--api-key", "hunter22"], ["--api-key=hunter22"], ["--url", "a://b:hunter22@c"]]
+)
+def test_a_secret_in_flags_is_refused_and_stored_nowhere(toy, local, flags):
+    configure(toy, "box", exec=["env"], python=local.root, restart=["true"], flags=flags)
+    before = contents(local.site, skip=())
+    error = toy("push", "box", status=2).stderr
+    assert "holds a secret" in error
+    assert "hunter22" not in error
+    assert contents(local.site, skip=()) == before

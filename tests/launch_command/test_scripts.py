@@ -71,3 +71,23 @@ def test_a_config_files_settings_count_as_flags_that_the_command_line_overrides(
         ["--port", "2", "--api-key", "a b", "--sizes", "1", "2", "--x"]
     )
     assert command.with_config().value_of("--z") is None
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "branches"),
+    [
+        (f"if x; then\n{SERVER} --a\nelse {SERVER} --b; fi", [("--a",), ("--b",)], True),
+        (f"case $X in\n a) {SERVER} --a;;\nesac", [("--a",)], True),
+        (f"old() {{\n{SERVER} --a\n}}\n{SERVER} --b", [("--a",), ("--b",)], True),
+        (f"[ -n x ] && y && {SERVER} --a", [("--a",)], True),
+        (f"if x; then y; fi; cd / && x || y\n{SERVER} --a", [("--a",)], False),
+        (f"exec {SERVER} --a\n{SERVER} --b", [("--a",)], False),
+        (f"x || exit; {SERVER} --a; exit\n{SERVER} --b", [("--a",)], False),
+        (f"A=--a B=--b; if x; then A=--c; fi; {SERVER} $A $B", [("$A", "--b")], False),
+        (f"[ x ] && A=--c; A=--a; {SERVER} $A", [("--a",)], False),
+    ],
+)
+def test_what_a_branch_runs_or_sets_is_not_taken_for_certain(script, flags, branches):
+    reader = ScriptReader({}, "/", open_files=False)
+    assert [command.flags for command in reader.commands(["sh", "-c", script])] == flags
+    assert reader.branches == branches

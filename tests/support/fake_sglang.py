@@ -7,18 +7,31 @@ import io
 import zipfile
 
 SERVER_ARGS = """\
-class ServerArgs:
+import argparse
+
+
+def prepare_server_args(argv):
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return parser.parse_args(argv, ServerArgs())
+
+
+class ServerArgs(argparse.Namespace):
+    def check_server_args(self):
+        if self.compile and self.speculative_algorithm:
+            raise ValueError("speculation does not go with --compile")
+
     @staticmethod
     def add_cli_args(parser):
         parser.add_argument("--host", default="127.0.0.1")
         parser.add_argument("--port", type=int, default=30000)
         parser.add_argument("--api-key")
-        parser.add_argument("--served-model-name")
+        parser.add_argument("--served-model-name", "--name")
+        parser.add_argument("--compile", action="store_true")
         parser.add_argument("--speculative-algorithm", choices=["EAGLE"])
 """
 
 LAUNCH_SERVER = """\
-import argparse
 import http.server
 import os
 import sys
@@ -26,7 +39,7 @@ import threading
 import time
 
 from sglang.srt import engine
-from sglang.srt.server_args import ServerArgs
+from sglang.srt.server_args import prepare_server_args
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -46,9 +59,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(parser)
-    args = parser.parse_args()
+    args = prepare_server_args(sys.argv[1:])
+    args.check_server_args()
     print(f"server_args={args}", flush=True)
     if args.served_model_name == "fatal":
         sys.exit(f"no model is named {args.served_model_name}, for the key {args.api_key}")

@@ -33,18 +33,23 @@ def _request(given: dict[str, Any]) -> DeployRequest:
     try:
         keys = from_ansible(given["variables"])
         force, always_restart = keys.pop("force", False), keys.pop("always_restart", False)
+        no_restart = keys.pop("no_restart", False)
         own = {key: value for key, value in keys.items() if key not in TRANSPORT_KEYS}
         host = HostSettings(given["name"], **read_settings(own))
         service = host.service_settings()
-        if always_restart and not service:
-            raise BadSetting("needs something to restart", "add `service`.", "always_restart")
+        if always_restart and (no_restart or not (service and service.can_restart)):
+            raise BadSetting(
+                "needs something to restart",
+                "add `service`, and no `no_restart`.",
+                "always_restart",
+            )
     except BadSetting as bad:
         name = bad.key if bad.key.lower().startswith("patchkit") else f"patchkit_{bad.key}"
         raise BadInput(f"{name} {bad.problem}", bad.hint) from None
     return DeployRequest(
         by=given["by"],
         services=(service,) if service else (),
-        restart=bool(always_restart) or None,
+        restart=False if no_restart else bool(always_restart) or None,
         force=bool(force),
         dry_run=given["dry_run"],
         require_gpu_receipt=host.require_gpu_receipt,

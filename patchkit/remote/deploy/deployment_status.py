@@ -8,14 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from patchkit.errors import PatchkitError
-from patchkit.remote.deploy import lock, recovery
+from patchkit.errors import CheckFailed, PatchkitError
+from patchkit.remote.deploy import lock, migrations, recovery
 from patchkit.remote.deploy.messages import OldServer
 from patchkit.remote.deploy.package_state import PackageState
-from patchkit.remote.deploy.store import Deployment, read_history, stamp
+from patchkit.remote.deploy.store import Deployment, hash_of, read_history, stamp
 from patchkit.remote.redact import redact_flags
-from patchkit.remote.service import live, servers
-from patchkit.remote.service.flag_files import FlagFile
+from patchkit.remote.service import flag_hook, inspection, live, servers
 from patchkit.remote.service.live import LiveResult, LiveTest
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
@@ -43,7 +42,7 @@ class DeploymentSummary(TypedDict):
 
 
 class FlagStatus(TypedDict):
-    """`problem` is None, "unit changed", "left over", "missing" or "edited"."""
+    """`problem` is None, "left over", "missing" or "edited"."""
 
     service: str
     path: str
@@ -79,9 +78,11 @@ def status(session: Session, service: Service) -> StatusReply:
     old, unchecked = old_servers(install, edited=drift), _is_unchecked(state)
     running, commands = [], []
     try:
-        running, flags = service.servers(install), service.flag_file(install).flags()
-        commands = [server.command for server in running] or service.commands_with(install, flags)
-        if service.unit or service.restart:
+        flags = state.current["flags"].get(service.key, []) if state.current else []
+        running = service.servers(install, flags)
+        commands = [server.command for server in running]
+        commands = commands or [own.with_deployed(flags) for own in service.startup().commands]
+        if service != Service():
             old += [
                 entry
                 for server in running
@@ -123,7 +124,22 @@ def summaries(session: Session, service: Service, tests: list[LiveTest]) -> dict
 
 def run_live_tests(session: Session, service: Service, tests: list[LiveTest]) -> list[LiveResult]:
     recovery.require_settled(session)
-    return live.run_tests(session.install, service, tests)
+    current = PackageState(session.site).current
+    results = live.run_tests(session.install, service, tests)
+    try:
+        if current and (running := service.servers(session.install)):
+            deployed = {path: hash_of(file["new"]) for path, file in current["files"].items()}
+            flags = current["flags"].get(service.key, []) if service != Service() else None
+            inspection.inspect(session, running, deployed, flags)
+            if any(server.started < last_change(session.install) for server in running):
+                raise CheckFailed("the server is older than the files, so a restart is due")
+    except CheckFailed as other:
+        why = f"it passed, but not on what is deployed: {other.message}"
+        return [
+            one._replace(status="undecided", detail=why) if one.status == "passed" else one
+            for one in results
+        ]
+    return results
 
 
 def last_change(install: Install, edited: Iterable[str] = ()) -> float:
@@ -162,22 +178,22 @@ def _flag_statuses(
     state: PackageState, service: Service, last: Deployment | None
 ) -> list[FlagStatus]:
     deployed = state.current["flags"] if state.current else {}
-    statuses = []
-    for key in dict.fromkeys([*(last["flags"] if last else ()), service.key]):
-        file, wanted = FlagFile.of(state.install, key), deployed.get(key, [])
-        text, flags = file.text(), file.flags()
-        if text is None and not wanted:
-            continue
-        if text is None or not wanted:
-            problem: str | None = "missing" if wanted else "left over"
-        elif flags != wanted:
-            problem = "edited"
-        else:
-            problem = "unit changed"
-            with suppress(PatchkitError):
-                problem = None if text == file.text_for(wanted) else problem
-        shown = redact_flags(flags or wanted)
-        statuses.append(FlagStatus(service=key, path=str(file.path), flags=shown, problem=problem))
+    held, statuses = flag_hook.deployed(state.install), []
+    keys = dict.fromkeys([*(last["flags"] if last else ()), *held, service.key])
+    outside = migrations.flag_files(state.store.folder, keys)
+    for key in keys:
+        wanted = deployed.get(key, [])
+        flags = held.get(key) or (last["flags"].get(key, []) if last and key in outside else [])
+        if flags or wanted:
+            problem = "missing" if not flags else "edited" if wanted else "left over"
+            statuses.append(
+                FlagStatus(
+                    service=key,
+                    path=str(outside.get(key) or state.site.file(flag_hook.FLAGS)),
+                    flags=redact_flags(flags or wanted),
+                    problem=None if flags == wanted else problem,
+                )
+            )
     return statuses
 
 

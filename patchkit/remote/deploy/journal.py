@@ -1,4 +1,4 @@
-"""The switch from old files and flags to new ones, which any later command can finish or undo.
+"""The switch from old files to new ones, which any later command can finish or undo.
 
 The old and the new version of every file (its two sides) are put in the work folder before the
 journal is written, and stay there until the transaction ends. So a switch to either side can be
@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from patchkit.errors import CheckFailed, Refused
-from patchkit.remote.deploy import exchange, flag_switch, migrations
-from patchkit.remote.deploy.flag_switch import FlagChange
+from patchkit.remote.deploy import exchange, migrations
 from patchkit.remote.deploy.store import encode, read_document
+from patchkit.remote.service.flag_hook import FLAGS
 from patchkit.remote.site import bytecode, disk, manifest
 from patchkit.remote.site.install import Install
 from patchkit.remote.site.site import Site, short
@@ -59,11 +59,9 @@ class SwitchJournal:
         install: Install,
         packages: Sequence[str],
         steps: Sequence[FileSwitch],
-        flags: Sequence[FlagChange],
         purpose: Purpose,
     ) -> None:
         self.purpose = purpose
-        self._flags = flags
         self._root = install.root
         self._work = install.state / "work"
         self._packages = {
@@ -76,13 +74,7 @@ class SwitchJournal:
         self._metadata = [step for step in steps if step not in inside]
 
     @classmethod
-    def begin(
-        cls,
-        site: Site,
-        changes: Sequence[Replacement],
-        flags: Sequence[FlagChange],
-        purpose: Purpose,
-    ) -> SwitchJournal:
+    def begin(cls, site: Site, changes: Sequence[Replacement], purpose: Purpose) -> SwitchJournal:
         root, work = site.main.root, site.main.state / "work"
         packages = [os.path.relpath(install.package, root) for install in site.installs.values()]
         steps = [
@@ -94,20 +86,18 @@ class SwitchJournal:
             "packages": packages,
             **purpose._asdict(),
             "steps": [step._asdict() for step in steps],
-            "flags": [change._asdict() for change in flags],
         }
         disk.write(work / "journal.json", encode(document))
         disk.sync_folder(work)
-        return cls(site.main, packages, steps, flags, purpose)
+        return cls(site.main, packages, steps, purpose)
 
     @classmethod
     def find(cls, install: Install) -> SwitchJournal | None:
         for name in ("journal.json", "undo.json"):
             if document := read_document(install.state / "work" / name, migrations.journal):
                 steps = [FileSwitch(**step) for step in document["steps"]]
-                flags = [FlagChange(**change) for change in document["flags"]]
                 purpose = Purpose(document["restarts"], document["undoes"])
-                return cls(install, document["packages"], steps, flags, purpose)
+                return cls(install, document["packages"], steps, purpose)
         return None
 
     @property
@@ -127,18 +117,15 @@ class SwitchJournal:
 
     def forward(self) -> str:
         """Switch to the new side. Returns the kind of switch: "exchange" or "journal"."""
-        self._put_flags_between("new")
         exchanged: dict[str, Path] = {}
         try:
             self._switch("new", exchanged)
             for step in (*self._files, *self._metadata):
                 if state_of(self._root / step.path) != step.new:
                     raise changed_meanwhile(step.path)
-            flag_switch.put(self._flags, "new")
         except OSError:
             # The old folders are still whole, and putting them back needs no space.
             for package, folder in exchanged.items():
-                self._put_flags_between("old")
                 exchange.exchange(self._twin(package), folder)
             raise
         return "exchange" if exchanged else "journal"
@@ -147,20 +134,11 @@ class SwitchJournal:
         # A rename needs no free space.
         if not self.undoing:
             os.rename(self._work / "journal.json", self._work / "undo.json")
-        self._put_flags_between("old")
         self._switch("old", {})
-        flag_switch.put(self._flags, "old")
 
     def complete(self) -> None:
-        """Bring RECORD, the history and the flags up to a package that has `reached_new`."""
+        """Bring RECORD and the history up to a package that has `reached_new`."""
         self._switch("new", {})
-        flag_switch.put(self._flags, "new")
-
-    def _put_flags_between(self, side: Side) -> None:
-        """Before the files switch to `side`, give each service flags that both sides accept."""
-        if not self._are(self._files, side):
-            due = [f for f in self._flags if f.between != (f.old if side == "new" else f.new)]
-            flag_switch.put(due, "between")
 
     def close(self) -> None:
         """End the transaction. What is left in the work folder can be deleted."""
@@ -216,6 +194,10 @@ class SwitchJournal:
 
     def _put_all(self, files: Sequence[FileSwitch], side: Side, folder: Path, place: Path) -> None:
         """Switch `files` of `folder`. They lie under `place`, which is the folder or its twin."""
+        # A server must not find flags that its half-switched parser lacks: they go, and come last.
+        files = sorted(files, key=lambda step: step.path == FLAGS)
+        if files and files[-1].path == FLAGS and not self._are(files[:-1], side):
+            disk.remove(place / (self._root / FLAGS).relative_to(folder))
         # Removals go first: a file may give way to a folder of the same name.
         for step in files:
             if getattr(step, side) is None:
@@ -235,7 +217,7 @@ class SwitchJournal:
     def _put(self, step: FileSwitch, side: Side, target: Path) -> None:
         disk.forget_partial(target)
         now, wanted = state_of(target), getattr(step, side)
-        if now not in (step.old, step.new):
+        if now not in (step.old, step.new) and (now or step.path != FLAGS):
             return  # Someone has edited or reinstalled it since. Leave their version.
         source, pyc = (self._work / f"{step.number}.{side}{end}" for end in ("", ".pyc"))
         cache = Path(bytecode.cache_of(str(target)))

@@ -6,18 +6,24 @@ command that only looks leaves a host usable for a colleague who has not upgrade
 | format | differs from the next |
 |---|---|
 | 1 | A deployment may lack steps, flags and the hash of its tree. |
-| 2 | Paths start inside SGLang. Nothing tells which hosts took one push. |
+| 2 | Paths start inside SGLang. No push has an id. Flags are in a drop-in, or in `flags/`. |
 """
 
 from __future__ import annotations
 
 import calendar
+import json
 import time
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+from patchkit.errors import Refused
 from patchkit.packages import SGLANG
 from patchkit.remote.deploy.marks import series_mark
 from patchkit.remote.deploy.pushes import push_by_content
+from patchkit.remote.service import systemd
+from patchkit.remote.site import disk
 
 Document = dict[str, Any]
 # Nothing recorded where a step came from. These came with patchkit, so they are nobody's own work,
@@ -50,7 +56,47 @@ def history(old: Document) -> Document:
 def journal(old: Document) -> Document:
     """The history that it has staged stays as it is, and is converted once it is in place."""
     undoes = "" if old.pop("is_rollback") else None
-    return {"flags": [], **old, "packages": [SGLANG.name], "undoes": undoes}
+    return {**old, "packages": [SGLANG.name], "undoes": undoes}
+
+
+def flag_files(state: Path, keys: Iterable[str]) -> dict[str, Path]:
+    """The files outside the package that still give flags to these services, by key."""
+    found = {key: systemd.UNITS / f"{key}.d" / systemd.DROP_IN for key in keys}
+    found |= {path.name: path for path in state.glob("flags/*")}
+    return {key: path for key, path in found.items() if path.is_file()}
+
+
+def remove_flag_files(paths: Iterable[Path]) -> None:
+    """Call this once the package holds the flags. A server that gets them twice takes them once."""
+    for path in paths:
+        # A wrapper passed $PATCHKIT_FLAGS on, and under `set -u` it would stop without it.
+        is_wrapper = path.name == systemd.DROP_IN and b"\nExecStart=" not in path.read_bytes()
+        if is_wrapper:
+            _put(path.with_name("patchkit.conf"), "[Service]\nEnvironment=PATCHKIT_FLAGS=\n")
+        _put(path, None)
+
+
+def settle_flag_files(work: Path, side: str) -> None:
+    """Give those of an interrupted deployment the text that goes with `side` of its journal."""
+    for file in work.glob("*.json"):
+        for change in json.loads(file.read_bytes()).get("flags", ()):
+            _put(Path(change["path"]), change[side])
+
+
+def _put(path: Path, text: str | None) -> None:
+    try:
+        if text is None:
+            disk.remove(path)
+            disk.prune(path.parent, path.parent.parent)
+        else:
+            disk.write(path, text.encode(errors="surrogateescape"))
+    except PermissionError:
+        raise Refused(
+            f"this user may not change {path}, which holds the service's flags",
+            "connect as root once, or set `sudo = true`.",
+        ) from None
+    if path.suffix == ".conf":
+        systemd.reload()
 
 
 def _deployment(old: Document, earlier_trees: list[str]) -> Document:

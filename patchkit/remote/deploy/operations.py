@@ -15,16 +15,26 @@ from typing import Any
 
 from patchkit.errors import BadInput, Refused
 from patchkit.remote import redact
-from patchkit.remote.deploy import base_check, guards, lock, ownership, plan, recovery, service_plan
+from patchkit.remote.deploy import (
+    base_check,
+    flag_files,
+    guards,
+    lock,
+    ownership,
+    plan,
+    recovery,
+    service_plan,
+)
 from patchkit.remote.deploy.base_check import Release
 from patchkit.remote.deploy.messages import DeployRequest, DeployResult, Needs
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.plan import Contents
-from patchkit.remote.deploy.preparation import prepare
+from patchkit.remote.deploy.preparation import move_flags_in, prepare
 from patchkit.remote.deploy.pushes import Standing, push_by_content
 from patchkit.remote.deploy.store import DeployedFile, Deployment, History
 from patchkit.remote.deploy.transaction import Transaction
 from patchkit.remote.errors import indent
+from patchkit.remote.service.flag_hook import FLAGS
 from patchkit.remote.session import Session
 from patchkit.remote.site.disk import Rights
 from patchkit.remote.site.manifest import Manifest
@@ -80,8 +90,10 @@ def prepare_push(
     with _locked(session, request) as (state, request):
         base_check.check_base(session, state, release, manifest, request.force)
         base_check.check_receipt(session, release, request.require_gpu_receipt)
+        incoming = _deployment(state, release, request)
+        incoming, contents = flag_files.added_to(incoming, state, request.services, contents)
         if unrecorded := state.unrecorded():
-            if not request.force and (staying := sorted({*unrecorded} - {*release["files"]})):
+            if not request.force and (staying := sorted({*unrecorded} - {*incoming["files"]})):
                 raise Refused(
                     _lost_history(state, staying),
                     "nothing was changed, since this tree would leave them patched. Reinstall "
@@ -89,7 +101,6 @@ def prepare_push(
                     "was deployed, or pass --force to leave them.",
                 )
             session.warn(_lost_history(state, unrecorded))
-        incoming = _deployment(state, release, request)
         history = state.history.without_scratch()
         if release["scratch"] and _effect(incoming) == _effect(state.current):
             history = state.history
@@ -140,10 +151,11 @@ def _locked(
             plan.require_writable(session.site, [])
             held.enter_context(lock.locked(session.install, request.by))
             recovery.recover(session)
+            move_flags_in(session, request)
         state = PackageState(session.site)
         _warn_if_wiped(session, state)
         request = guards.inherited(state, request)
-        if request.restart and not request.services:
+        if request.restart and not any(service.can_restart for service in request.services):
             raise BadInput("it has nothing to restart", "give it a `service` or a `restart`.")
         yield state, request
         if isinstance(session.unfinished, Transaction):
@@ -184,7 +196,7 @@ def _lost_history(state: PackageState, paths: Sequence[str]) -> str:
 def _effect(deployment: Deployment | None) -> Any:
     """A deployment's files and flags: all of it that matters to the service."""
     files, flags = (deployment["files"], deployment["flags"]) if deployment else ({}, {})
-    return {path: (file["new"], file["original"]) for path, file in files.items()}, flags
+    return {p: (file["new"], file["original"]) for p, file in files.items() if p != FLAGS}, flags
 
 
 def _deployment(state: PackageState, release: Release, request: DeployRequest) -> Deployment:

@@ -168,7 +168,8 @@ def _loses_a_change(path: str, old: Deployment, new: Deployment | None, contents
 
 def _lost_flags(deployments: Sequence[Deployment], new: Deployment | None) -> Iterator[Loss]:
     def flags_of(deployment: Deployment | None, key: str) -> list[list[str]]:
-        return flag_groups(deployment["flags"].get(key, [])) if deployment else []
+        flags = deployment["flags"].get(key, []) if deployment else []
+        return flag_groups(flags) + [[word] for word in flags if word.startswith("!--")]
 
     old = deployments[-1]
     for key in old["flags"]:

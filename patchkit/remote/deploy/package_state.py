@@ -16,6 +16,7 @@ from patchkit.remote.deploy.store import (
     read_history,
 )
 from patchkit.remote.errors import indent
+from patchkit.remote.service.flag_hook import FLAGS
 from patchkit.remote.site import manifest, record
 from patchkit.remote.site.manifest import Manifest
 from patchkit.remote.site.site import Site, short
@@ -99,7 +100,7 @@ class PackageState:
         return {self.install.of.path(path): digest for path, digest in hashes.items()}
 
     def _is_wiped(self, deployment: Deployment) -> bool:
-        files = deployment["files"]
+        files = {path: file for path, file in deployment["files"].items() if path != FLAGS}
         now = {path: self._hash(path) for path in files}
         intact = [now[path] == hash_of(file["new"]) for path, file in files.items()]
         moved_on = deployment["version"] != self.install.version

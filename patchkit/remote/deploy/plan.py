@@ -12,6 +12,7 @@ from patchkit.errors import CheckFailed, Refused
 from patchkit.remote.deploy.package_state import PackageState, lost_content
 from patchkit.remote.deploy.store import DeployedFile, Store, hash_of
 from patchkit.remote.errors import indent
+from patchkit.remote.service.flag_hook import FLAGS
 from patchkit.remote.session import Session
 from patchkit.remote.site import bytecode, manifest
 from patchkit.remote.site.disk import Rights
@@ -83,6 +84,8 @@ def changes_to(
         wanted = incoming["new"] if incoming else state.files[path]["original"]
         target = _inside(state.site, path)
         now = manifest.file_hash(target)
+        if path == FLAGS and not deployed and now:  # `git checkout` has left it in a checkout.
+            expected = {"sha256": now, "executable": False}
         stored = deployed["rights"] if deployed else None
         rights = Rights.of(target) if now else Rights(*stored) if stored else Rights.beside(target)
         before = rights

@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from patchkit.errors import PatchkitError
 from patchkit.remote.deploy import (
     deployment_status,
+    flag_files,
     guards,
+    migrations,
     ownership,
     phases,
     plan,
@@ -21,9 +23,9 @@ from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.plan import Contents
 from patchkit.remote.deploy.service_plan import ServicePlan
 from patchkit.remote.deploy.store import History
-from patchkit.remote.deploy.transaction import DeploymentPlan, Transaction
+from patchkit.remote.deploy.transaction import DeploymentPlan, Transaction, switch_at_once
 from patchkit.remote.redact import redact_flags
-from patchkit.remote.service import servers, systemd
+from patchkit.remote.service import flag_hook, servers, systemd
 from patchkit.remote.session import Session
 from patchkit.remote.site.site import short
 
@@ -40,7 +42,8 @@ def prepare(
 
     Without a `release`, it is a rollback.
     """
-    incoming, contents = history.last, Contents(state, sent or {})
+    history, contents = _with_flag_files(state, history, request, sent or {})
+    incoming = history.last
     changes = plan.changes_to(state, incoming["files"] if incoming else {}, contents)
     if not request.force:
         plan.refuse_drift(session, changes, contents)
@@ -48,19 +51,22 @@ def prepare(
     if not request.force:
         ownership.refuse_others(lost, request.by, release and release["held"], request.protect)
     flags = incoming["flags"] if incoming else {}
-    services = service_plan.plan_services(state, flags, request, files_change=bool(changes))
+    code = flag_files.of_code(state, changes)
+    services = service_plan.plan_services(state, flags, request, files_change=bool(code))
     tests = source["live_tests"] if (source := release or incoming) else []
-    planned = DeploymentPlan(state, contents, changes, history, services, tests, not release)
+    planned = DeploymentPlan(
+        state, contents, changes, history, services, tests, not release, bool(code)
+    )
     result = DeployResult(
         outcome="done" if session.just_undone is not None and not release else "unchanged",
         package=str(state.install.package),
         series=incoming["series"] if incoming else [],
         scratch=bool(incoming and incoming["scratch"]),
-        files={short(change.path): change.action for change in changes},
+        files={short(change.path): change.action for change in code},
         taken_off=[loss.step for loss in lost if loss.step],
         switch=None,
         kept=None,
-        old_servers=deployment_status.old_servers(state.install, all_of_them=bool(changes)),
+        old_servers=deployment_status.old_servers(state.install, all_of_them=bool(code)),
         seconds={},
         services={
             each.service.key: _check_service(session, planned, each, request)
@@ -74,7 +80,7 @@ def prepare(
         if release:
             guards.remember(state, session.name, request)
         return result
-    flag_changes, result["seconds"] = preflight.check_tree(session, planned, request)
+    result["seconds"] = preflight.check_tree(session, planned, request)
     ownership.warn_of(session, lost, request.by, is_rollback=not release)
     _warn_of_other_services(session, services)
     result["outcome"] = "planned" if request.dry_run else "prepared"
@@ -82,8 +88,35 @@ def prepare(
         transaction = Transaction(session, planned, request, result)
         if release and not planned.switches and _has_never_run(planned):
             transaction.way_back = lambda: _roll_back(session, state, request)
-        transaction.stage(flag_changes)
+        transaction.stage()
     return result
+
+
+def move_flags_in(session: Session, request: DeployRequest) -> None:
+    """Move flags that are still outside the package into it. Call with the lock held."""
+    state = PackageState(session.site)
+    keys = {key for deployment in state.stored.deployments for key in deployment["flags"]}
+    keys.update(service.key for service in request.services)
+    if not (outside := migrations.flag_files(state.store.folder, keys).values()):
+        return
+    history, contents = _with_flag_files(state, state.history, request, {})
+    changes = plan.changes_to(state, history.last["files"] if history.last else {}, contents)
+    if changes := [c for c in changes if c.path in (flag_hook.INIT, flag_hook.FLAGS)]:
+        plan.refuse_drift(session, changes, contents)
+        switch_at_once(DeploymentPlan(state, contents, changes, history, [], [], False, False))
+    migrations.remove_flag_files(outside)
+    session.warn(
+        f"flags are now part of the package, so this removed {shlex.join(map(str, outside))}"
+    )
+
+
+def _with_flag_files(
+    state: PackageState, history: History, request: DeployRequest, sent: Mapping[str, bytes]
+) -> tuple[History, Contents]:
+    if history.last:
+        last, sent = flag_files.added_to(history.last, state, request.services, sent)
+        history = history._replace(deployments=[*history.deployments[:-1], last])
+    return history, Contents(state, sent)
 
 
 def _has_never_run(planned: DeploymentPlan) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from patchkit.errors import CheckFailed, Refused
-from patchkit.remote.deploy import lock
+from patchkit.remote.deploy import lock, migrations
 from patchkit.remote.deploy.journal import SwitchJournal
 from patchkit.remote.deploy.store import Store
 from patchkit.remote.errors import as_error
@@ -37,6 +37,7 @@ def recover(session: Session) -> None:
             journal.complete()
         else:
             journal.back()
+        migrations.settle_flag_files(store.work, "new" if complete else "old")
         journal.close()
         what = "deployment" if journal.purpose.undoes is None else "rollback"
         session.warn(f"{'completed' if complete else 'undid'} a {what} that was interrupted")

@@ -9,37 +9,53 @@ from patchkit.errors import BadInput
 from patchkit.remote.deploy import deployment_status
 from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.deploy.package_state import PackageState
-from patchkit.remote.service import client, systemd
-from patchkit.remote.service.flag_files import FlagFile
+from patchkit.remote.redact import redact_flags
+from patchkit.remote.service import client, discover, systemd
 from patchkit.remote.service.servers import ServerProcess
-from patchkit.remote.service.settings import Service
+from patchkit.remote.service.settings import Service, ServiceStart
+from patchkit.remote.sglang.launch_command import takeover
 from patchkit.remote.sglang.launch_command.command import Command
 
 
 class ServicePlan(NamedTuple):
-    """`is_named` is false for a service that is here only because it has deployed flags."""
+    """`is_named` is false for a service that was only found, by its unit or its deployed flags."""
 
     service: Service
     is_named: bool
-    file: FlagFile
     old_flags: list[str]
     new_flags: list[str]
-    old_text: str | None
-    new_text: str | None
     running: list[ServerProcess]
-    # What it will run afterwards, as far as that can be told.
-    commands: list[Command]
+    own: ServiceStart
+    # A unit that is not running, and that a failed deployment must leave so.
+    was_stopped: bool
     # It has not been seen to come up with what is deployed now.
     is_behind: bool
     restarts: bool
 
     @property
     def changes_flags(self) -> bool:
-        return self.old_text != self.new_text
+        return self.old_flags != self.new_flags
+
+    @property
+    def is_trusted(self) -> bool:
+        """Any user can start a server, so a process alone cannot make us load its settings."""
+        return self.is_named or bool(self.service.unit)
+
+    @property
+    def commands(self) -> list[Command]:
+        """What it will run afterwards, as far as that can be told."""
+        return [command.with_deployed(self.new_flags) for command in self.own.commands]
 
 
 def flags_after_push(state: PackageState, services: Sequence[Service]) -> dict[str, list[str]]:
     """By `Service.key`. A service that the push does not name keeps the flags that it has."""
+    for group in (group for service in services for group in takeover.split(service.flags)):
+        if redact_flags(group) != group:
+            raise BadInput(
+                f"{takeover.name_of(group)} in `flags` holds a secret, and every user of the host "
+                "can read deployed flags",
+                "nothing was changed. Put it in a --config file that only the service can read.",
+            )
     last = state.current or state.wiped
     kept = {key: flags for key, flags in (last["flags"] if last else {}).items() if _exists(key)}
     flags = {**kept, **{service.key: list(service.flags) for service in services}}
@@ -49,34 +65,37 @@ def flags_after_push(state: PackageState, services: Sequence[Service]) -> dict[s
 def plan_services(
     state: PackageState, flags: Mapping[str, list[str]], request: DeployRequest, files_change: bool
 ) -> list[ServicePlan]:
+    """The named services first, then every other that uses this install."""
     install, last = state.install, state.current or state.wiped
+    before = state.current["flags"] if state.current else {}
     named = {service.key: service for service in request.services}
-    plans = []
-    for key in dict.fromkeys([*named, *flags, *(last["flags"] if last else ())]):
-        file = FlagFile.of(install, key)
-        service = named.get(key) or Service(unit=file.unit)
-        is_there = key in named or _exists(key)
-        is_known = key in named or bool(is_there and file.unit)
-        new_flags = flags.get(key, []) if is_there else []
-        old_text, new_text = file.text(), file.text_for(new_flags)
-        commands = service.commands_with(install, new_flags) if is_known else []
-        running = service.servers(install) if is_known else []
-        is_behind = key in named and _is_behind(state, service, running, file.flags())
-        is_due = files_change or old_text != new_text or is_behind
-        restarts = key in named and (is_due if request.restart is None else request.restart)
+    others = [key for key in (*flags, *before) if _exists(key)]
+    # By their real names: `service` may give an alias.
+    known = {systemd.show(key).name for key in (*named, *others) if key.endswith(".service")}
+    others += [unit for unit in discover.units_of(install) if unit not in known]
+    plans: list[ServicePlan] = []
+    for key in dict.fromkeys([*named, *others]):
+        service = named.get(key) or Service.of_key(key)
+        given = last["flags"].get(key, []) if last else []
+        running, old_flags = service.servers(install, given), before.get(key, [])
+        claimed = {server.pid for each in plans for server in each.running}
+        is_only_found = key not in (*named, *flags, *before)
+        if is_only_found and running and claimed >= {server.pid for server in running}:
+            continue  # The unit behind a `restart` command.
+        is_behind = key in named and _is_behind(state, service, running, old_flags)
+        is_due = files_change or old_flags != flags.get(key, []) or is_behind
+        wanted = is_due if request.restart is None else request.restart
         plans.append(
             ServicePlan(
                 service=service,
                 is_named=key in named,
-                file=file,
-                old_flags=file.flags(),
-                new_flags=new_flags,
-                old_text=old_text,
-                new_text=new_text,
+                old_flags=old_flags,
+                new_flags=flags.get(key, []),
                 running=running,
-                commands=commands or [Command(tuple(new_flags))] * bool(new_flags),
+                own=service.own_commands(install, given),
+                was_stopped=bool(service.unit and systemd.show(service.unit).is_stopped),
                 is_behind=is_behind,
-                restarts=restarts,
+                restarts=key in named and service.can_restart and wanted,
             )
         )
     return plans

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from patchkit.errors import CheckFailed, PatchkitError
 from patchkit.remote.deploy import deployment_status, guards
-from patchkit.remote.deploy.flag_switch import FlagChange
 from patchkit.remote.deploy.journal import Purpose, Replacement, SwitchJournal, changed_meanwhile
 from patchkit.remote.deploy.messages import DeployRequest, DeployResult
 from patchkit.remote.deploy.package_state import PackageState, listed
@@ -18,9 +17,8 @@ from patchkit.remote.deploy.service_plan import ServicePlan
 from patchkit.remote.deploy.store import History, encode, hash_of
 from patchkit.remote.errors import as_error
 from patchkit.remote.service import live
-from patchkit.remote.service.live import LiveResult, LiveTest
-from patchkit.remote.service.restart import restart
-from patchkit.remote.service.settings import Service
+from patchkit.remote.service.live import LiveTest
+from patchkit.remote.service.restart import Restart, restart
 from patchkit.remote.session import Session
 from patchkit.remote.site import disk, manifest, record
 
@@ -35,6 +33,8 @@ class DeploymentPlan(NamedTuple):
     services: Sequence[ServicePlan]
     live_tests: Sequence[LiveTest]
     is_rollback: bool
+    # False where the changes only switch flags.
+    changes_code: bool
 
     @property
     def switches(self) -> bool:
@@ -63,7 +63,7 @@ class Transaction:
         self.lock = ExitStack()
         self.way_back: Callable[[], str] | None = None
 
-    def stage(self, flag_changes: Sequence[FlagChange]) -> None:
+    def stage(self) -> None:
         """Put both versions of every file beside the package, which stays as it is."""
         plan = self._plan
         if plan.switches:
@@ -73,7 +73,7 @@ class Transaction:
                 self._store.open_work()
                 self._result["kept"] = _keep_drifted(plan)
                 files = _replacements(plan)
-                self._journal = SwitchJournal.begin(plan.state.site, files, flag_changes, purpose)
+                self._journal = SwitchJournal.begin(plan.state.site, files, purpose)
             except (OSError, PatchkitError) as error:
                 with suppress(OSError):
                     self._store.tidy()
@@ -92,18 +92,19 @@ class Transaction:
                 message = f"{as_error(error).message}\n{worse.message}"
                 raise CheckFailed(message, worse.hint) from error
             raise _with_outcome(error, "the host is as it was") from error
-        self._result["switch"] = kind if self._plan.changes else None
+        self._result["switch"] = kind if self._plan.changes_code else None
 
     def restart(self) -> None:
         """One service at a time. If this fails or is cut short, `status` says so."""
-        began = time.monotonic()
+        began, incoming = time.monotonic(), self._plan.history.last
+        deployed = {p: hash_of(f["new"]) for p, f in incoming["files"].items()} if incoming else {}
         for each in self._plan.to_restart:
             service, result = each.service, self._result["services"][each.service.key]
             self._session.note(f"restarting {service.name}, and waiting until it is up")
             self._touched.append(each)
             self._store.mark_unchecked()
-            result["healthy"] = restart(self._session, service) or None
-            result["live"] = _test_live(self._session, self._plan, service)
+            result["healthy"] = restart(self._session, service, deployed) or None
+            result["live"] = live.check(self._session, service, self._plan.live_tests)
         if self._touched:
             self._store.clear_unchecked()
         self._is_up = True
@@ -132,6 +133,8 @@ class Transaction:
         with self._ending():
             if self._journal is None:
                 has_failed = self._touched and not self._is_up
+                for each in (each for each in self._touched if each.was_stopped):
+                    Restart(self._session, each.service).stop()
                 return self.way_back() if self.way_back and has_failed else "No file was changed."
             self._session.note("going back")
             try:
@@ -166,12 +169,15 @@ class Transaction:
 
     def _restart_as_before(self) -> str:
         """Restart on the previous files and flags, and say how that went."""
-        problems, healthy = [], True
+        problems = []
         undone = "The rollback was undone" if self._plan.is_rollback else "Rolled back"
         self._store.mark_unchecked()
         for each in self._touched:
             try:
-                healthy &= restart(self._session, each.service, inspect=False)
+                if each.was_stopped:
+                    Restart(self._session, each.service).stop()
+                else:
+                    restart(self._session, each.service)
             except Exception as error:  # Whatever it is, the other services must get their turn.
                 problems.append(as_error(error).message)
         if problems:
@@ -179,24 +185,17 @@ class Transaction:
         self._store.clear_unchecked()
         changes_flags = any(each.changes_flags for each in self._plan.services)
         what = "files and flags" if changes_flags else "files"
-        state = "is up again" if healthy else "was restarted; no health check is set"
-        return f"{undone}: the previous {what} are in place, and the service {state}."
+        state = "stopped" if all(each.was_stopped for each in self._touched) else "up"
+        return f"{undone}: the previous {what} are in place, and the service is {state} again."
 
 
-def _test_live(session: Session, plan: DeploymentPlan, service: Service) -> list[LiveResult]:
-    if not (service.live_check and plan.live_tests):
-        return []
-    session.note("testing the running service")
-    results = live.run_tests(session.install, service, plan.live_tests)
-    for result in results:
-        if result.status == "failed":
-            raise CheckFailed(
-                f"the live test of {result.series} failed: {result.detail}",
-                f"`patchkit logs {session.name}` shows the service's log.",
-            )
-        if result.status == "undecided":
-            session.warn(f"the live test of {result.series} is undecided: {result.detail}")
-    return results
+def switch_at_once(plan: DeploymentPlan) -> None:
+    """Switch files that no server will notice. After a failure, the next command recovers."""
+    plan.state.store.open_work()
+    journal = SwitchJournal.begin(plan.state.site, _replacements(plan), Purpose(False, None))
+    journal.forward()
+    journal.close()
+    plan.state.store.tidy()
 
 
 def _with_outcome(error: Exception, outcome: str) -> PatchkitError:
@@ -234,7 +233,7 @@ def _replacements(plan: DeploymentPlan) -> list[Replacement]:
         if deployment:
             deployment["original_record"] = manifest.sha256(state.original_record)
             deployment["record"] = manifest.sha256(rewritten)
-    switched = time.time() if plan.changes else state.history.switched
+    switched = time.time() if plan.changes_code else state.history.switched
     history = plan.history._replace(switched=switched)
     rights = disk.Rights.beside(store.history_file)
     rights = rights.private() if history.holds_secrets() else rights

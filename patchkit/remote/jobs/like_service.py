@@ -8,10 +8,11 @@ from typing import NamedTuple
 from patchkit.errors import BadInput
 from patchkit.remote.environ import transferable
 from patchkit.remote.redact import is_secret
+from patchkit.remote.service import flag_hook
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 from patchkit.remote.sglang.flags import TOKENIZER_WORKERS
-from patchkit.remote.sglang.launch_command.command import MODEL_FLAGS, flag_groups
+from patchkit.remote.sglang.launch_command.command import MODEL_FLAGS, Command, flag_groups
 
 _DRAFT_FLAGS = ("--speculative-draft-model-path", "--speculative-draft-model")
 # Prefixes of the flags for the running service's own addresses, cards and logs. Several tokenizer
@@ -39,7 +40,7 @@ def environment(session: Session, service: Service | None) -> dict[str, str]:
         return {}
     try:
         # The text fills in for a process whose variables this user may not read.
-        commands = [*service.startup(()).commands, service.command(session.install)]
+        commands = [*service.startup().commands, _command(session, service)]
     except BadInput as error:
         session.warn(f"going on without the service's environment: {error.message}")
         return {}
@@ -49,7 +50,7 @@ def environment(session: Session, service: Service | None) -> dict[str, str]:
 def service_launch(session: Session, service: Service | None) -> ServiceLaunch:
     """Without a configured service, that of the server that runs from this environment."""
     if service:
-        command = service.command(session.install)
+        command = _command(session, service)
     else:
         running = Service().servers(session.install)
         command = running[0].command if len(running) == 1 else None
@@ -78,3 +79,8 @@ def service_launch(session: Session, service: Service | None) -> ServiceLaunch:
             flags += [name, *(map(located, values) if names_file else values)]
     draft = command.value_of(*_DRAFT_FLAGS)
     return ServiceLaunch(located(model), draft and located(draft), tuple(flags), left_out)
+
+
+def _command(session: Session, service: Service) -> Command | None:
+    deployed = flag_hook.deployed(session.install)
+    return service.command(session.install, deployed.get(service.key, []))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import http.client
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,11 +20,15 @@ def request(
     url: str, timeout: float, body: Mapping[str, Any] | None = None, api_key: str | None = None
 ) -> tuple[int, bytes]:
     """GET, or POST where there is a body. Returns the status and the reply, or raises OSError."""
-    import http.client
-
     parts = urlsplit(url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    connection = kind(parts.netloc, timeout=timeout)
+    connection = http.client.HTTPConnection(parts.netloc, timeout=timeout)
+    if parts.scheme == "https":
+        import ssl  # A host's Python may have been built without it.
+
+        context = ssl.create_default_context()
+        if parts.hostname in ("127.0.0.1", "::1"):  # A server's certificate names it otherwise.
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(parts.netloc, timeout=timeout, context=context)
     path = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     try:

@@ -15,6 +15,7 @@ from patchkit.remote.errors import indent
 from patchkit.remote.service import servers, systemd
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
+from patchkit.remote.sglang.launch_command import takeover
 from patchkit.remote.sglang.launch_command.command import Command
 from patchkit.remote.site.install import PACKAGE, Install
 
@@ -72,8 +73,24 @@ def package_imported_by(command: Command, install: Install) -> Path | None:
     return None
 
 
+def units_of(install: Install) -> list[str]:
+    """The units that start a server from this package, whether or not patchkit.toml has them."""
+    running = servers.running_from(install)
+    around = (name for server in running for name in takeover.control_groups(server.pid))
+    found = []
+    for name in dict.fromkeys([*systemd.own_units(), *(n for n in around if ".service" in n)]):
+        with suppress(PatchkitError):
+            unit, commands = systemd.show(name), Service(unit=name).startup().commands
+            # One that merely holds a server, as sshd and cron may, does not start it.
+            inside = [s.pid for s in running if s.is_in(unit.name, unit.main_pid)]
+            is_written = any(servers.imports(command, install) for command in commands)
+            if is_written or unit.main_pid in inside or (commands and inside):
+                found.append(unit.name)
+    return found
+
+
 def _candidates() -> Iterator[tuple[str, str]]:
-    for unit in systemd.units_naming(PACKAGE):
+    for unit in systemd.own_units():
         with suppress(PatchkitError):
             if python := _python_of(unit):
                 yield python, f"unit {unit}"
@@ -94,9 +111,11 @@ def _python_of(name: str) -> str | None:
     """The Python of a systemd unit, from its text or its running process."""
     unit = systemd.show(name)
     running = [s.command for s in servers.running() if s.is_in(unit.name, unit.main_pid)]
-    written = Service(unit=name).startup([])
+    written = Service(unit=name).startup()
     # systemd's own command is what the next start runs; a script's is only our reading of it.
-    commands = [*running, *written.commands] if written.scripts else [*written.commands, *running]
+    commands = (
+        [*running, *written.commands] if written.has_script else [*written.commands, *running]
+    )
     return next((c.python for c in commands if c.python and os.path.exists(c.python)), None)
 
 

@@ -12,8 +12,10 @@ from urllib.parse import urlsplit
 
 from patchkit.errors import CheckFailed
 from patchkit.remote.redact import redact
-from patchkit.remote.service import client, servers
+from patchkit.remote.service import client
+from patchkit.remote.service.servers import ServerProcess
 from patchkit.remote.service.settings import Service
+from patchkit.remote.session import Session
 from patchkit.remote.sglang.launch_command.command import Command
 from patchkit.remote.site.install import Install
 
@@ -49,14 +51,12 @@ class LiveServer:
 
     Rejected = ErrorReply
 
-    def __init__(self, service: Service, command: Command) -> None:
-        self._command, self._timeout = command, service.timeout
-        if service.health and service.health_port == command.port:
-            self._url = "{0.scheme}://{0.netloc}".format(urlsplit(service.health))
-        else:
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(command.host, command.host)
-            scheme = "https" if command.value_of("--ssl-certfile") else "http"
-            self._url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{command.port}"
+    def __init__(self, service: Service, server: ServerProcess | None) -> None:
+        """`server` is None for one that is known only by the service's health address."""
+        self._command, self._timeout = server.command if server else Command(()), service.timeout
+        self._url = "{0.scheme}://{0.netloc}".format(urlsplit(service.health or ""))
+        if server and server.url and service.health_port != server.command.port:
+            self._url = server.url
 
     def flag(self, name: str) -> str | None:
         """The value of one of its flags; empty if the flag has none, and None if it is absent."""
@@ -86,38 +86,57 @@ class LiveServer:
             return text
 
 
-def run_tests(install: Install, service: Service, tests: Sequence[LiveTest]) -> list[LiveResult]:
-    running = service.servers(install)
-    if not running:
-        raise CheckFailed("no running SGLang server was found to test", "start the service.")
-    results = []
-    for server in running:
-        command = server.command
-        secrets = command.secrets()
-        for test in tests:
-            began = time.monotonic()
-            status, detail = _verdict(test, service, command)
-            seconds = time.monotonic() - began
-            results.append(LiveResult(test.series, status, redact(detail, secrets), seconds))
+def check(session: Session, service: Service, tests: Sequence[LiveTest]) -> list[LiveResult]:
+    """Test a service that has just been restarted. Raises CheckFailed if a test fails."""
+    if not (service.live_check and tests):
+        return []
+    session.note("testing the running service")
+    results = run_tests(session.install, service, tests)
+    if failed := next((result for result in results if result.status == "failed"), None):
+        raise CheckFailed(
+            f"the live test of {failed.series} failed: {failed.detail}",
+            f"`patchkit logs {session.name}` shows the service's log.",
+        )
+    for result in results:
+        if result.status == "undecided":
+            session.warn(f"the live test of {result.series} is undecided: {result.detail}")
     return results
 
 
-def summary(test: LiveTest, service: Service, server: servers.ServerProcess) -> str | None:
+def run_tests(install: Install, service: Service, tests: Sequence[LiveTest]) -> list[LiveResult]:
+    running: list[ServerProcess | None] = [*service.servers(install)]
+    if not running and (not service.health or client.try_health(service.health, service.timeout)):
+        raise CheckFailed("no running SGLang server was found to test", "start the service.")
+    results = []
+    for server in running or [None]:
+        for test in tests:
+            began = time.monotonic()
+            status, detail = _verdict(test, service, server)
+            seconds = time.monotonic() - began
+            results.append(LiveResult(test.series, status, redact(detail), seconds))
+    return results
+
+
+def summary(test: LiveTest, service: Service, server: ServerProcess) -> str | None:
     """The series' one line on how it is doing, if it has one."""
     try:
         summarise = getattr(_load(test), "summary", None)
         quick = service._replace(timeout=_SUMMARY_TIMEOUT)
-        line = summarise(LiveServer(quick, server.command)) if summarise else None
+        line = summarise(LiveServer(quick, server)) if summarise else None
     except (Exception, SystemExit) as error:  # The rest of `status` is still worth showing.
         line = f"could not be asked: {error}"
     return redact(str(line)) if line else None
 
 
-def _verdict(test: LiveTest, service: Service, command: Command) -> tuple[str, str]:
-    if test.enabled_by and not command.switches_on(test.enabled_by):
+def _verdict(test: LiveTest, service: Service, server: ServerProcess | None) -> tuple[str, str]:
+    if test.enabled_by and not server:
+        return "undecided", f"its server is not visible from here, and may lack {test.enabled_by}"
+    if test.enabled_by and server and not server.command.switches_on(test.enabled_by):
         return "undecided", f"the service does not use it: it lacks {test.enabled_by}"
+    if server and not server.answers_requests:
+        return "undecided", f"process {server.pid} takes no HTTP requests of its own"
     try:
-        status, detail = _load(test).check(LiveServer(service, command))
+        status, detail = _load(test).check(LiveServer(service, server))
     except ErrorReply as error:
         if error.status in (401, 403):
             return "undecided", "the service wants an API key, and none of its flags gives it"

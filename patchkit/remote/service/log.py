@@ -36,19 +36,20 @@ def since(install: Install, service: Service, began: float) -> list[str]:
         lines += _tail(Path(service.log))
     if service.unit:
         lines += systemd.log_since(service.unit, began, _AFTER_A_FAILURE)
-    secrets = _secrets(install, service)
-    return [redact(line, secrets) for line in lines]
+    return list(map(redact, lines))
 
 
 def show(session: Session, service: Service, lines: int, follow: bool) -> Iterator[list[str]]:
     """The operation behind `patchkit logs`. Yields batches of lines."""
-    secrets = _secrets(session.install, service)
+    with suppress(PatchkitError):  # Reading a command makes its secrets known.
+        service.servers(session.install)
+        service.startup()
     command = _reading_command(session.install, service, lines, follow)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, **pipes) as process:  # type: ignore[call-overload]
         try:
             for batch in _batches(process.stdout.fileno()):
-                yield [redact(line.decode(errors="replace"), secrets) for line in batch]
+                yield [redact(line.decode(errors="replace")) for line in batch]
         except BaseException:
             process.kill()
             raise
@@ -78,14 +79,6 @@ def _batches(descriptor: int) -> Iterator[list[bytes]]:
         else:
             yield [rest] if rest else []
             return
-
-
-def _secrets(install: Install, service: Service) -> list[str]:
-    with suppress(PatchkitError):
-        commands = service.commands_with(install, service.flag_file(install).flags())
-        commands += [server.command for server in service.servers(install)]
-        return [secret for command in commands for secret in command.secrets()]
-    return []
 
 
 def _tail(path: Path) -> list[str]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import glob
+import json
 import os
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from patchkit.remote.service.flag_files import VARIABLE
+from patchkit.remote.sglang.launch_command import takeover
 from patchkit.remote.sglang.launch_command.command import Command, command_in
 from patchkit.remote.site.install import Install
 
@@ -19,15 +21,11 @@ _LISTEN = "0A"  # The state of a socket in /proc/net/tcp.
 
 
 class ServerProcess(NamedTuple):
-    """`command` may hold an API key, and never leaves the host.
-
-    `is_standard` is false for a program of the user's own that starts SGLang from Python.
-    """
+    """`command` may hold an API key, and never leaves the host."""
 
     pid: int
     started: float
     command: Command
-    is_standard: bool = True
 
     def is_alive(self) -> bool:
         """By its state, since its command line is empty for a moment when it calls exec."""
@@ -38,23 +36,51 @@ class ServerProcess(NamedTuple):
 
     def is_listening(self) -> bool:
         """Whether its port is open. SGLang opens it once the model has loaded."""
-        rows = []
-        for table in ("tcp", "tcp6"):
-            with suppress(OSError):
-                rows += Path(f"/proc/{self.pid}/net/{table}").read_text().splitlines()[1:]
-        sockets = (row.split() for row in rows)
-        ports = {str(int(row[1].partition(":")[2], 16)) for row in sockets if row[3] == _LISTEN}
-        return self.command.port in ports
+        return bool(sockets_on(self.command.port, self.pid))
+
+    @property
+    def url(self) -> str | None:
+        """Where it answers HTTP on this host. None if it speaks only gRPC."""
+        command = self.command
+        if command.value_of("--grpc-mode", "--smg-grpc-mode") is not None:
+            return None
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(command.host, command.host)
+        scheme = "https" if command.value_of("--ssl-certfile") else "http"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{command.port}"
+
+    @property
+    def answers_requests(self) -> bool:
+        """Whether it generates by itself over HTTP: not a later node, or half of a split server."""
+        rank, half = map(self.command.value_of, ("--node-rank", "--disaggregation-mode"))
+        return self.url is not None and rank in (None, "0") and half in (None, "null")
+
+    def may_import(self, install: Install) -> bool:
+        return uses_our_python(self.command) or imports(self.command, install)
 
     def started_with(self, flags: Sequence[str]) -> bool:
         """Whether these are the deployed flags that it was started with."""
-        given = self.command.env.get(VARIABLE)
-        return self.command.has(flags) and given in (None, " ".join(flags))
+        return self.command.has(flags) and self._taken().get("flags", list(flags)) == list(flags)
+
+    def own(self, deployed: Sequence[str]) -> Command:
+        """Its command before it took its flags.
+
+        Those are taken to be `deployed` where its environment does not say, as another user's.
+        """
+        taken, command = self._taken(), self.command
+        given = takeover.split(taken.get("flags", deployed))
+        kept = [word for g in takeover.split(command.arguments) if g not in given for word in g]
+        own = (*kept, *taken.get("replaced", ()))
+        return command._replace(flags=own, from_config=0).with_config()
+
+    def _taken(self) -> dict[str, Any]:
+        with suppress(ValueError, TypeError):
+            return dict(json.loads(self.command.env.get(takeover.TAKEN, "{}")))
+        return {}
 
     def is_in(self, unit: str, main_pid: int) -> bool:
         """By its control group, or by its ancestors, since `su` moves a process to another."""
         with suppress(OSError):
-            if unit in Path(f"/proc/{self.pid}/cgroup").read_text().replace("\n", "/").split("/"):
+            if unit in takeover.control_groups(self.pid):
                 return True
             pid = self.pid
             while pid > 1 and pid != main_pid:
@@ -91,8 +117,29 @@ def python_program(pid: int) -> list[ServerProcess]:
         if words := tuple(_python_arguments(pid)):
             at = _script_in(words) + 1
             command = Command(words[at:], *_surroundings(pid), words[:at])
-            return [ServerProcess(pid, _start_time(pid), command, is_standard=False)]
+            return [ServerProcess(pid, _start_time(pid), command.with_config())]
     return []
+
+
+def program_on(port: str | None) -> list[ServerProcess]:
+    """The Python program of our environment that listens on `port`, as a server."""
+    sockets = {f"socket:[{inode}]" for inode in sockets_on(port)}
+    for link in glob.iglob("/proc/[0-9]*/fd/*") if sockets else ():
+        with suppress(OSError):
+            if os.readlink(link) in sockets:
+                found = python_program(int(link.split("/")[2]))
+                return [server for server in found if uses_our_python(server.command)]
+    return []
+
+
+def sockets_on(port: str | None, pid: int | str = "self") -> set[str]:
+    """The inodes of the sockets that listen on `port`, in the network of process `pid`."""
+    lines = []
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError):
+            lines += Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]
+    listening = (row for row in map(str.split, lines) if row[3] == _LISTEN)
+    return {row[9] for row in listening if str(int(row[1].partition(":")[2], 16)) == port}
 
 
 def imports(command: Command, install: Install) -> bool:

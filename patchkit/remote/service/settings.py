@@ -12,28 +12,32 @@ from urllib.parse import urlsplit
 
 from patchkit.errors import BadInput
 from patchkit.remote.service import servers, systemd
-from patchkit.remote.service.flag_files import VARIABLE, FlagFile, start_lines
 from patchkit.remote.service.servers import ServerProcess
-from patchkit.remote.sglang.launch_command.command import Command, flag_groups
+from patchkit.remote.sglang.launch_command import takeover
+from patchkit.remote.sglang.launch_command.command import Command
 from patchkit.remote.sglang.launch_command.shell import ScriptReader, is_uncertain
 from patchkit.remote.site.install import Install
 
+# A script may end its command with this variable. It is empty: the server takes its flags itself.
+NO_FLAGS = {"PATCHKIT_FLAGS": ""}
+
 
 class ServiceStart(NamedTuple):
-    """What the text of a unit or a `restart` command says will run.
+    """The SGLang commands that a service starts, without its deployed flags.
 
-    `commands` is empty where the text does not show SGLang's command. `scripts` are the shell
-    scripts on the way to it; without any, systemd starts the server directly.
+    `has_script`: a shell is on the way to them. `branches`: not all of them need run.
     """
 
     commands: list[Command]
-    scripts: list[str]
+    has_script: bool = False
+    branches: bool = False
 
     @property
     def is_complete(self) -> bool:
-        """Whether it shows every flag."""
+        """Whether it shows what will run, and every flag."""
         words = (word for command in self.commands for word in command.flags)
-        return bool(self.commands) and not (self.scripts and any(map(is_uncertain, words)))
+        is_unsure = self.branches or (self.has_script and any(map(is_uncertain, words)))
+        return bool(self.commands) and not is_unsure
 
 
 class Service(NamedTuple):
@@ -48,12 +52,23 @@ class Service(NamedTuple):
     timeout: int = 900
     log: str | None = None
     flags: tuple[str, ...] = ()
-    live_check: bool = False
+    live_check: bool = True
     stay_up: int = 5
+
+    @classmethod
+    def of_key(cls, key: str) -> Service:
+        """As much of a service as its key tells."""
+        if key.endswith(".service"):
+            return cls(unit=key)
+        return cls(health=f"http://127.0.0.1:{key[5:]}/health" if key[:5] == "port-" else None)
 
     @property
     def name(self) -> str:
         return self.unit or "the service"
+
+    @property
+    def can_restart(self) -> bool:
+        return bool(self.unit or self.restart)
 
     @property
     def key(self) -> str:
@@ -67,79 +82,74 @@ class Service(NamedTuple):
         found = re.search(r":(\d+)$", urlsplit(self.health or "").netloc)
         return found[1] if found else None
 
-    def flag_file(self, install: Install) -> FlagFile:
-        return FlagFile.of(install, self.key)
-
-    def servers(self, install: Install) -> list[ServerProcess]:
+    def servers(self, install: Install, deployed: Sequence[str] = ()) -> list[ServerProcess]:
         """Its running processes."""
         running = servers.running()
         on_port = [server for server in running if server.command.port == self.health_port]
-        if not self.key.endswith(".service"):
-            return on_port or [
-                server
-                for server in running
-                if servers.uses_our_python(server.command)
-                or servers.imports(server.command, install)
-            ]
-        unit = systemd.show(self.key)
-        own = [server for server in running if server.is_in(unit.name, unit.main_pid)]
-        return own or on_port or servers.python_program(unit.main_pid)
+        if self.key.endswith(".service"):
+            unit = systemd.show(self.key)
+            own = [server for server in running if server.is_in(unit.name, unit.main_pid)]
+            return own or on_port or servers.python_program(unit.main_pid)
+        if on_port:
+            return on_port
+        ours = [s for s in running if s.may_import(install)]
+        written = {command.port for command in self.startup().commands}
+        if written and all(map(str.isdigit, written)):
+            ours = [s for s in ours if {s.command.port, s.own(deployed).port} & written]
+        return ours or servers.program_on(self.health_port)
 
     def health_of(self, processes: Sequence[ServerProcess]) -> str | None:
         """The health address, unless `flags` move the server there and these run without them."""
         for server in processes:
-            now, then = server.command, server.command.edited(self.flags)
+            now, then = server.command, server.command.with_deployed(self.flags)
             if (now.host, now.port) != (then.host, then.port):
                 return None
         return self.health
 
-    def command(self, install: Install) -> Command | None:
-        """The flags, environment and working directory that it has, deployed flags included."""
-        if running := self.servers(install):
+    def command(self, install: Install, deployed: Sequence[str]) -> Command | None:
+        """The flags, environment and working directory that it has, `deployed` flags included."""
+        if running := self.servers(install, deployed):
             return running[0].command
-        startup = self.startup(self.flag_file(install).flags())
-        return startup.commands[-1] if startup.is_complete else None
+        startup = self.startup()
+        return startup.commands[-1].with_deployed(deployed) if startup.is_complete else None
 
-    def commands_with(self, install: Install, flags: Sequence[str]) -> list[Command]:
-        """What it would run with `flags` deployed. The process fills in what the text hides."""
-        startup = self.startup(flags)
-        commands = list(startup.commands)
-        if not startup.is_complete:
-            deployed = self.flag_file(install).flags()
-            for server in self.servers(install):
-                given = flag_groups([*deployed, *server.command.env.get(VARIABLE, "").split()])
-                own = (group for group in flag_groups(server.command.flags) if group not in given)
-                commands.append(server.command._replace(flags=tuple(w for g in own for w in g)))
-        return [c if c.has(flags) else c._replace(flags=(*c.flags, *flags)) for c in commands]
+    def own_commands(self, install: Install, deployed: Sequence[str]) -> ServiceStart:
+        """What its next start runs. Its processes fill in what the text hides."""
+        startup = self.startup()
+        if startup.is_complete or not (running := self.servers(install, deployed)):
+            return startup
+        written = [] if startup.branches else startup.commands
+        return ServiceStart([*written, *(s.own(deployed) for s in running)], startup.has_script)
 
-    def startup(self, flags: Sequence[str]) -> ServiceStart:
-        """What a restart would run, with `flags` deployed."""
-        if not self.unit and not self.restart:
-            return ServiceStart([], [])
+    def startup(self) -> ServiceStart:
+        """What the text of the unit or the `restart` command says will run."""
+        if not self.can_restart:
+            return ServiceStart([])
         if not self.unit and not shutil.which(self.restart[0]):
             raise BadInput(f"it has no program {self.restart[0]}", "correct `restart`.")
         unit = systemd.show(self.unit) if self.unit else None
-        variable = {VARIABLE: " ".join(flags)}
         with suppress(BadInput):  # A file that cannot be read or parsed leaves only the process.
             if unit:
-                own = unit.own_settings()
-                own = own.starting(start_lines(own, flags) or own.settings["ExecStart"])
-                env = {**own.environment(), **variable}
-                folder, lines = own.folder(), own.arguments(env)
+                settings = unit.own_settings()
+                env = {**settings.environment(), **NO_FLAGS}
+                folder, lines = settings.folder(), settings.arguments(env)
             else:
-                env, folder, lines = {**os.environ, **variable}, os.getcwd(), [list(self.restart)]
+                env, folder, lines = {**os.environ, **NO_FLAGS}, os.getcwd(), [list(self.restart)]
             reader = ScriptReader(env, folder, open_files=True)
             found = [command.with_config() for line in lines for command in reader.commands(line)]
-            return ServiceStart(found, reader.texts)
-        return ServiceStart([], [])
+            return ServiceStart(found, reader.has_script, reader.branches)
+        return ServiceStart([])
 
 
 def flags_problem(flags: Sequence[str]) -> str | None:
     """What is wrong with a host's `flags`, as the end of a sentence."""
-    if flags and not flags[0].startswith("--"):
+    if flags and not re.match("!?--", flags[0]):
         return "must start with a flag such as --speculative-algorithm"
-    if joined := [flag.split()[0] for flag in flags if re.match(r"--[\w-]+\s", flag)]:
+    if joined := [flag.split()[0] for flag in flags if re.match(r"!?--[\w-]+\s", flag)]:
         return f"has {joined[0]} and its value in one item"
     if any(re.search(r"[\0\n\r]", flag) for flag in flags):
         return "has a line break or a null character"
+    for group in takeover.split(flags):
+        if group[0].startswith(takeover.REMOVE) and (group[1:] or "=" in group[0]):
+            return f"gives a value for {takeover.name_of(group)}, which it removes"
     return None

@@ -11,7 +11,7 @@ from patchkit.errors import BadInput, CheckFailed
 from patchkit.remote.sglang.launch_command.unit import UnitSettings, read_text
 
 UNITS = Path("/etc/systemd/system")
-DROP_IN = "zz-patchkit.conf"  # Drop-ins apply in the order of their names, and the last one wins.
+DROP_IN = "zz-patchkit.conf"  # An earlier release's flags, until the next push converts them.
 _PROPERTIES = (
     "Id,LoadState,ActiveState,SubState,NRestarts,MainPID,FragmentPath,DropInPaths,NeedDaemonReload"
 )
@@ -32,7 +32,11 @@ class Unit(NamedTuple):
     @property
     def is_down(self) -> bool:
         """Stopped, failed, or waiting to be started again after a crash."""
-        return self.state in ("failed", "inactive") or self.substate.startswith("auto-restart")
+        return self.is_stopped or self.substate.startswith("auto-restart")
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.state in ("failed", "inactive")
 
     def own_settings(self) -> UnitSettings:
         """The unit as its owner wrote it, without patchkit's drop-in."""
@@ -72,12 +76,19 @@ def reload() -> None:
         )
 
 
-def restart_command(unit: str) -> list[str]:
+def prepare_restart(unit: str) -> list[str]:
+    """Return the command. Unlike a stop and a start, it brings the unit's dependants back too."""
+    if show(unit).needs_reload:  # What was checked is the unit's text.
+        with suppress(CheckFailed):  # A user may be allowed to restart, but not to reload.
+            reload()
+    _run(*_SYSTEMCTL, "reset-failed", "--", unit)  # Its start limit would block the restart.
     return [*_SYSTEMCTL, "restart", "--", unit]
 
 
-def reset_failed(unit: str) -> None:
-    """Clear the unit's start limit, which would block even a manual restart."""
+def stop(unit: str, timeout: int) -> None:
+    done = _run(*_SYSTEMCTL, "stop", "--", unit, timeout=timeout)
+    if done.returncode:
+        raise CheckFailed(f"{unit} did not stop: {done.stderr.strip()}")
     _run(*_SYSTEMCTL, "reset-failed", "--", unit)
 
 
@@ -90,23 +101,23 @@ def log_since(unit: str, since: float, lines: int) -> list[str]:
     return _run(*log_command(unit, lines), f"--since=@{since:.3f}").stdout.splitlines()
 
 
-def units_naming(word: str) -> list[str]:
-    """The administrator's services whose files hold `word`."""
-    found = set()
-    for path in [*UNITS.glob("*.service"), *UNITS.glob("*.service.d/*.conf")]:
-        with suppress(OSError):
-            if word.encode() in path.read_bytes():
-                found.add(path.name if path.parent == UNITS else path.parent.stem)
-    return sorted(found)
+def own_units() -> list[str]:
+    """The services that the administrator has written or overridden, and the enabled instances."""
+    if not Path("/run/systemd/system").is_dir():
+        return []
+    written = (path.name for path in UNITS.glob("*.service") if "lib" not in path.resolve().parts)
+    overridden = (folder.stem for folder in UNITS.glob("*.service.d"))
+    instances = (path.name for path in UNITS.glob("*.wants/*@?*.service"))
+    return sorted(name for name in {*written, *overridden, *instances} if "@." not in name)
 
 
-def _run(*command: str) -> subprocess.CompletedProcess[str]:
+def _run(*command: str, timeout: int = 90) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=90,
+            timeout=timeout,
             check=False,
             encoding="utf-8",
             errors="replace",

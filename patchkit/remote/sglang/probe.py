@@ -25,10 +25,10 @@ from patchkit.errors import CheckFailed
 from patchkit.remote.session import Session
 from patchkit.remote.worker import Worker, worker
 
-NO_VALUE = "(no value)"  # Asks `unknown_flags` whether the flag may stand alone.
 _TREE = "PATCHKIT_PROBE_TREE"
 # What SGLang raises on purpose. Anything else is a crash, even with the right words in it.
 _REFUSALS = (SystemExit, ValueError, AssertionError, RuntimeError)
+_OFFLINE = ("LocalEntryNotFoundError", "OfflineModeIsEnabled")  # huggingface_hub's errors.
 
 
 class Raised(NamedTuple):
@@ -39,6 +39,7 @@ class Raised(NamedTuple):
     importing: str | None  # The innermost file of SGLang's that was being imported.
     missing: str | None  # The third-party package whose absence is the cause.
     is_refusal: bool
+    needs_download: bool = False  # Of a model's files, which is switched off.
 
     def __str__(self) -> str:
         return f"{self.error} ({self.where})" if self.where else self.error
@@ -84,31 +85,36 @@ def try_arguments(
     return [_try_arguments(flags, env) for flags, env in cases]
 
 
-def unknown_flags(session: Session, flags: list[tuple[str, str]]) -> list[str] | None:
+def try_command(
+    session: Session, flags: list[str], env: dict[str, str], folder: str
+) -> list[Raised | None]:
+    """`try_arguments` for the command of a service that runs in `folder`."""
+    with _working_in(folder):
+        return try_arguments(session, [(flags, env)])
+
+
+def unknown_flags(
+    session: Session, flags: list[tuple[str, list[str] | None]], folder: str
+) -> list[str] | None:
     """The flags and values that the parser refuses, or None if the parser does not load here.
 
-    This reads no model and touches no GPU, so it is safe beside a running service.
+    Each flag is parsed alone, with its values, or looked up if they are None.
     """
-    if (actions := _parser_actions()) is None:
+    if (parser := _parser()) is None:
         return None
-    # Flag by flag: parse_args would stop at the first, and a value may be a shell's variable.
     unknown = []
-    for flag, value in flags:
-        meant = _meant_by(flag, actions)
-        if not meant:
+    for flag, values in flags:
+        if not _meant_by(flag, parser):
             unknown.append(flag)
-        elif value == NO_VALUE:
-            if not any(action.nargs in (0, "?", "*") for action in meant):
-                unknown.append(f"{flag} {value}")
-        elif value and not {"$", "%"} & set(value) and not any(_allows(a, value) for a in meant):
-            unknown.append(f"{flag} {value}")
+        elif values is not None and not _parses(parser, [flag, *values], folder):
+            unknown.append(" ".join([flag, *(values or ["(with no value)"])]))
     return unknown
 
 
 def settings_of(session: Session, flags: list[str]) -> dict[str, str]:
     """The setting that each flag writes. An alias or an abbreviation writes the same one."""
-    actions = _parser_actions() or {}
-    return {flag: meant[0].dest for flag in flags if (meant := _meant_by(flag, actions))}
+    parser = _parser() or argparse.ArgumentParser(add_help=False)
+    return {flag: meant[0].dest for flag in flags if (meant := _meant_by(flag, parser))}
 
 
 def lacks_algorithm(session: Session, name: str) -> bool:
@@ -206,7 +212,8 @@ def _try_arguments(flags: list[str], env: dict[str, str]) -> Raised | None:
     return None
 
 
-def _parser_actions() -> dict[str, argparse.Action] | None:
+@functools.cache
+def _parser() -> argparse.ArgumentParser | None:
     _use_tree()
     parser = argparse.ArgumentParser()
     with suppress(Exception):
@@ -215,25 +222,38 @@ def _parser_actions() -> dict[str, argparse.Action] | None:
         importlib.import_module("sglang.srt.server_args").ServerArgs.add_cli_args(parser)
     except Exception:
         return None
-    return {name: action for action in parser._actions for name in action.option_strings}
+    for action in parser._actions:
+        action.required = False
+    return parser
 
 
-def _meant_by(flag: str, actions: Mapping[str, argparse.Action]) -> list[argparse.Action]:
+def _meant_by(flag: str, parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    actions = parser._option_string_actions
     if flag in actions:
         return [actions[flag]]
     return [action for name, action in actions.items() if name.startswith(flag)]
 
 
-def _allows(action: argparse.Action, value: str) -> bool:
+def _parses(parser: argparse.ArgumentParser, words: list[str], folder: str) -> bool:
     try:
-        typed = action.type(value) if callable(action.type) else value
-    except argparse.ArgumentTypeError:
+        with _working_in(folder):
+            parser.parse_args(words)
+    except OSError:  # A value's type reads a file, which may be the service's user's alone.
+        return True
+    except (Exception, SystemExit):
         return False
-    except Exception:  # Other types may read files, which only the service's folder has.
-        if action.type in (int, float):
-            return False
-        typed = value
-    return action.choices is None or typed in action.choices
+    return True
+
+
+@contextmanager
+def _working_in(folder: str) -> Iterator[None]:
+    before = os.getcwd()
+    with suppress(OSError):
+        os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
 
 
 def _describe(error: BaseException) -> Raised:
@@ -251,4 +271,5 @@ def _describe(error: BaseException) -> Raised:
         importing=importing[-1] if importing else None,
         missing=absent if absent not in ("", "sglang", *sys.modules) else None,
         is_refusal=isinstance(error, _REFUSALS),
+        needs_download=any(name in "".join(traceback.format_exception(error)) for name in _OFFLINE),
     )

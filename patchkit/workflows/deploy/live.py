@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.files import read_file
 from patchkit.remote.deploy import deployment_status
@@ -50,13 +49,6 @@ def verify_live(workspace: Workspace, spec: str, timeout: int | None = None) -> 
             )
         patient = service._replace(timeout=timeout or service.timeout)
         results = connection.call(deployment_status.run_live_tests, patient, tests)
-    if state["restart_due"]:
-        progress.warn(f"{host.name}: a restart is due, so this tests older code or flags")
-        why = "it passed, but not on what is deployed"
-        results = [
-            one._replace(status="undecided", detail=why) if one.status == "passed" else one
-            for one in results
-        ]
     statuses = {result.status for result in results}
     status = next((s for s in ("failed", "undecided") if s in statuses), "passed")
     entries = [result._asdict() for result in results]

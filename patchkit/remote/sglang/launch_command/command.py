@@ -2,39 +2,52 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from patchkit.remote.redact import secrets_in
+from patchkit.remote.redact import remember
+from patchkit.remote.sglang.launch_command import takeover
+from patchkit.remote.sglang.launch_command.takeover import MODULE, REMOVE
 
+DEFAULT_PORT = takeover.DEFAULT_PORT
 MODEL_FLAGS = ("--model-path", "--model")
-DEFAULT_PORT = "30000"
-_MODULE = "sglang.launch_server"
 
 
 class Command(NamedTuple):
-    """`program` is the words before the flags, such as `python -m sglang.launch_server`."""
+    """`program` is the words before the flags, such as `python -m sglang.launch_server`.
+
+    The first `from_config` words of `flags` stand for the settings of a --config file.
+    """
 
     flags: tuple[str, ...]
     env: Mapping[str, str] = MappingProxyType({})
     folder: str = "."
     program: tuple[str, ...] = ()
+    from_config: int = 0
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The flags that are on the command line."""
+        return self.flags[self.from_config :]
+
+    @property
+    def is_standard(self) -> bool:
+        """False for a program of the user's own that starts SGLang from Python."""
+        return takeover.first_flag(self.program) is not None
 
     def value_of(self, *names: str) -> str | None:
         """The last value given for a flag; empty if it has none, and None if it is absent."""
-        values = [value for name, value in flag_values(self.flags) if name in names]
-        return values[-1] if values else None
+        return takeover.value_of(self.flags, *names)
 
     def has(self, flags: Sequence[str]) -> bool:
-        """Whether each of `flags` is in effect: given, and not overridden by a later one."""
+        """Whether each of `flags` is in effect: given and not overridden, or else removed."""
         last = {group[0]: group for group in flag_groups(self.flags)}
         wanted = {group[0]: group for group in flag_groups(flags)}
-        return all(last.get(name) == group for name, group in wanted.items())
+        return all(last.get(name) == wanted.get(name) for name in takeover.names_in(flags))
 
     def switches_on(self, enabled_by: str) -> bool:
         """Whether it has a series' `enabled_by` flags. SGLang ignores the case of their values."""
@@ -42,15 +55,17 @@ class Command(NamedTuple):
         wanted = flag_values(enabled_by.lower().split())
         return all(have.get(name) == value if value else name in have for name, value in wanted)
 
-    def secrets(self) -> list[str]:
-        """The values of its flags and variables that must not be shown."""
-        return secrets_in([*flag_values(self.flags), *self.env.items()])
-
     def with_config(self) -> Command:
         """With the settings of its --config file as flags, ahead of those that override them."""
-        name = self.value_of("--config")
-        flags = _flags_in_config(Path(self.folder, name)) if name else []
-        return self._replace(flags=(*flags, *self.flags))
+        flags = takeover.flags_in_config(self.arguments, self.folder)
+        # Every command of a service comes through here, so no later output shows its secrets.
+        remember([*flag_values([*flags, *self.arguments]), *self.env.items()])
+        return self._replace(flags=(*flags, *self.arguments), from_config=len(flags))
+
+    def with_deployed(self, flags: Sequence[str]) -> Command:
+        """What it becomes as it starts, if these are the `flags` that are deployed for it."""
+        arguments = tuple(takeover.edited(self.arguments, flags))
+        return self._replace(flags=arguments, from_config=0).with_config()
 
     def edited(
         self,
@@ -59,10 +74,8 @@ class Command(NamedTuple):
         env: Mapping[str, str] | None = None,
     ) -> Command:
         """Flags in `add` take the place of those of the same name."""
-        gone = {*remove, *(name for name, _ in flag_values(add))}
-        kept = (group for group in _split(self.flags) if _name(group[0]) not in gone)
-        flags = (*(word for group in kept for word in group), *add)
-        return self._replace(flags=flags, env={**self.env, **(env or {})})
+        flags = tuple(takeover.edited(self.flags, [*add, *(REMOVE + name for name in remove)]))
+        return self._replace(flags=flags, env={**self.env, **(env or {})}, from_config=0)
 
     @property
     def host(self) -> str:
@@ -99,7 +112,7 @@ class Command(NamedTuple):
         ahead = []
         if self.program and not (options & {"-I", "-P"} or self.env.get("PYTHONSAFEPATH")):
             last = self.program[-1]
-            if last.endswith(_MODULE) or "-m" in self.program[-2:]:
+            if last.endswith(MODULE) or "-m" in self.program[-2:]:
                 ahead.append(".")
             elif last != "serve":
                 ahead.append(os.path.dirname(os.path.realpath(os.path.join(self.folder, last))))
@@ -109,18 +122,6 @@ class Command(NamedTuple):
         return next((Path(c).resolve() for c in copies if os.path.isfile(f"{c}/__init__.py")), None)
 
 
-class WrittenWord(NamedTuple):
-    """A word in the text of a command: where it stands, and the arguments that it becomes.
-
-    `varies`: it holds a variable, so it may become other arguments at the next start.
-    """
-
-    start: int
-    end: int
-    values: Sequence[str]
-    varies: bool
-
-
 def command_in(
     words: Sequence[str], env: Mapping[str, str] | None = None, folder: str = "."
 ) -> Command | None:
@@ -128,7 +129,7 @@ def command_in(
 
     Wrappers and NAME=VALUE words may come first.
     """
-    at = _first_flag(words)
+    at = takeover.first_flag(words)
     if at is None:
         return None
     program, flags = tuple(words[:at]), tuple(words[at:])
@@ -140,37 +141,10 @@ def command_in(
     return command.edited(remove=["--model-type"])  # `sglang serve` takes this one for itself.
 
 
-def rewrite_flags(
-    text: str, words: Sequence[WrittenWord], flags: Sequence[str], quote: Callable[[str], str]
-) -> str | None:
-    """`text`, with `flags` in place of those of the same name. None if `words` start no server.
-
-    Variables stay as they are written. A flag whose value is a variable stays too, and is
-    overridden, since SGLang takes the last value that it is given.
-    """
-    owners = [number for number, word in enumerate(words) for _ in word.values]
-    at = _first_flag([value for word in words for value in word.values])
-    if at is None:
-        return None
-    groups: list[list[WrittenWord]] = [[]]
-    for word in words[owners[at - 1] + 1 :]:
-        if not word.values or word.values[0].startswith("--"):
-            groups.append([])
-        groups[-1].append(word)
-    names = {name for name, _ in flag_values(flags)}
-    end = words[-1].end
-    text = " ".join([text[:end], *map(quote, flags)]) + text[end:]
-    for group in reversed(groups[1:]):
-        if not any(word.varies for word in group) and _name(group[0].values[0]) in names:
-            for word in reversed(group):
-                start = word.start - (text[word.start - 1] == " ")
-                text = text[:start] + text[word.end :]
-    return text
-
-
 def flag_groups(flags: Sequence[str]) -> list[list[str]]:
     """Each long flag with its values. `--name=value` becomes two words."""
-    return [[*g[0].split("=", 1), *g[1:]] for g in _split(flags) if g[0].startswith("--")]
+    groups = takeover.split(flags)
+    return [[*g[0].split("=", 1), *g[1:]] for g in groups if g[0].startswith("--")]
 
 
 def flag_values(flags: Sequence[str]) -> list[tuple[str, str]]:
@@ -182,45 +156,3 @@ def assignments_in(words: Iterable[str]) -> dict[str, str]:
     """The words of the form NAME=VALUE."""
     pairs = (word.partition("=") for word in words)
     return {name: value for name, equals, value in pairs if equals and name.isidentifier()}
-
-
-def _flags_in_config(path: Path) -> list[str]:
-    try:
-        yaml = importlib.import_module("yaml")  # SGLang's own Python has it.
-        settings = dict(yaml.safe_load(path.read_bytes()))
-    except Exception:  # SGLang will say what is wrong with the file, if anything is.
-        return []
-    flags = []
-    for key, value in settings.items():
-        if value is not False and value is not None:
-            values = [] if value is True else value if isinstance(value, list) else [value]
-            flags += ["--" + str(key).replace("_", "-"), *map(str, values)]
-    return flags
-
-
-def _first_flag(words: Sequence[str]) -> int | None:
-    """Where the server's own arguments begin."""
-    for at, word in enumerate(words):
-        before = words[at - 1] if at else ""
-        is_file = word == "sglang/launch_server.py" or word.endswith("/sglang/launch_server.py")
-        if (
-            (word == _MODULE and before.startswith("-") and before.endswith("m"))
-            or word == f"-m{_MODULE}"
-            or (is_file and " -" not in word)
-            or (word == "serve" and os.path.basename(before) == "sglang")
-        ):
-            return at + 1
-    return None
-
-
-def _split(flags: Sequence[str]) -> list[list[str]]:
-    groups: list[list[str]] = []
-    for word in flags:
-        if word.startswith("--") or not groups:
-            groups.append([])
-        groups[-1].append(word)
-    return groups
-
-
-def _name(word: str) -> str:
-    return word.partition("=")[0]

@@ -1,35 +1,32 @@
 """Find the server's command in a shell script.
 
-The script is read from top to bottom, as if every line ran. Assignments, `cd` and `source` are
-followed. What only a shell can work out, such as `$(nproc)`, stays in the flags as it is written.
+The script is read from top to bottom. Assignments, `cd` and `source` are followed. What only a
+shell can work out stays in the flags as it is written: `$(nproc)`, or a variable that is set in a
+branch.
 """
 
 from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 
 from patchkit.errors import BadInput
-from patchkit.remote.sglang.launch_command.command import (
-    Command,
-    WrittenWord,
-    assignments_in,
-    command_in,
-    rewrite_flags,
-)
+from patchkit.remote.sglang.launch_command.command import Command, assignments_in, command_in
 from patchkit.remote.text import decode
 
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _KEYWORDS = ("then", "else", "do", "{", "exec", "export")
+_DEPTH = {"if": 1, "case": 1, "{": 1, "fi": -1, "esac": -1, "}": -1}
+_TESTS = ("[", "[[", "test")
 _MAX_SCRIPT = 1 << 16
 _MAX_FILES = 16  # Scripts that call or source one another.
 
 _PIECE = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\$\([^()]*\)|\$\{[^{}]*\}|`[^`]*`"""
 _TOKEN = re.compile(
-    r"""\\\n|\#[^\n]*|(?P<redirect>(?:\d|&)?[<>]+[&|]?)|(?P<end>[;&|()\n])"""
+    r"""\\\n|\#[^\n]*|(?P<redirect>(?:\d|&)?[<>]+[&|]?)|(?P<end>&&|\|\||[;&|()\n])"""
     rf"""|(?P<word>(?:{_PIECE}|[^\s;&|()<>'"\\`])+)|(?P<unclosed>['"`])""",
     re.DOTALL,
 )
@@ -42,36 +39,24 @@ def is_uncertain(word: str) -> bool:
     return "$" in word or "`" in word
 
 
-def inline_script(words: Sequence[str]) -> int | None:
-    """Which of `words` is the TEXT of `bash -c TEXT`."""
-    shell = next((at for at, w in enumerate(words) if os.path.basename(w) in _SHELLS), len(words))
-    options = range(shell + 1, len(words) - 1)
-    return next((at + 1 for at in options if re.fullmatch(r"-[a-z]*c[a-z]*", words[at])), None)
-
-
-def with_flags(script: str, flags: Sequence[str], env: Mapping[str, str]) -> str | None:
-    """`script` with `flags` on its server's command. None if it has no such command."""
-    for spans in _simple_commands(script):
-        words = [WrittenWord(*span.span(), _expand(span[0], env), "$" in span[0]) for span in spans]
-        if (rewritten := rewrite_flags(script, words, flags, shlex.quote)) is not None:
-            return rewritten
-    return None
-
-
 class ScriptReader:
     """Follows a command through `bash -c` and, with `open_files`, through the scripts it names."""
 
     def __init__(self, env: Mapping[str, str], folder: str, *, open_files: bool) -> None:
         self._env, self._folder = dict(env), folder
         self._files_left = _MAX_FILES if open_files else 0
-        self.texts: list[str] = []
-        """Every script that was read."""
+        self._in_branch = False
+        self._unsure: set[str] = set()
+        self.has_script = False
+        self.branches = False
+        """Whether one of the commands that were found is in a branch, and may never run."""
 
     def commands(self, words: Sequence[str]) -> list[Command]:
         """The servers that the command `words` may start."""
         if command := command_in(words, self._env, self._folder):
+            self.branches |= self._in_branch
             return [command]
-        if (at := inline_script(words)) is not None:
+        if (at := _inline_script(words)) is not None:
             self._env.update(assignments_in(words[:at]))
             return self._run(words[at], words[at + 2 :])
         for at, word in enumerate(words):
@@ -83,24 +68,35 @@ class ScriptReader:
         return []
 
     def _run(self, script: str, arguments: Sequence[str]) -> list[Command]:
-        self.texts.append(script)
+        self.has_script, outside = True, self._in_branch
         special = {str(number): word for number, word in enumerate(arguments, 1)}
         special["@"] = _BREAK.join(arguments)
         found = []
-        for spans in _simple_commands(script):
-            env = {**self._env, **special}
-            words = [value for span in spans for value in _expand(span[0], env)]
+        for written, in_branch in _with_branches(script):
+            self._in_branch = outside or in_branch
+            env = {**self._env, **special, **{name: f"${name}" for name in self._unsure}}
+            words = [value for word in written for value in _expand(word, env)]
             while words and words[0] in _KEYWORDS:
                 del words[0]
             if len(assignments_in(words)) == len(words):
-                self._env.update(assignments_in(words))
+                self._assign(assignments_in(words))
             elif words[0] == "cd" and words[1:]:
                 self._folder = os.path.join(self._folder, words[-1])
             elif words[0] in ("source", ".") and words[1:]:
                 found += self._source(words[1], arguments)
             elif words[0] not in ("echo", "printf", "pkill", "pgrep"):
                 found += self.commands(words)
+            if not in_branch and (written[0] == "exit" or (written[0] == "exec" and found)):
+                break
+        self._in_branch = outside
         return found
+
+    def _assign(self, values: Mapping[str, str]) -> None:
+        if self._in_branch:
+            self._unsure.update(values)
+        else:
+            self._unsure.difference_update(values)
+            self._env.update(values)
 
     def _source(self, path: str, arguments: Sequence[str]) -> list[Command]:
         if not path.endswith("bin/activate"):
@@ -119,17 +115,36 @@ class ScriptReader:
         return None
 
 
-def _simple_commands(script: str) -> Iterator[list[re.Match[str]]]:
-    """The words of each command, without its redirections."""
-    words: list[re.Match[str]] = []
+def _inline_script(words: Sequence[str]) -> int | None:
+    """Which of `words` is the TEXT of `bash -c TEXT`."""
+    shell = next((at for at, w in enumerate(words) if os.path.basename(w) in _SHELLS), len(words))
+    options = range(shell + 1, len(words) - 1)
+    return next((at + 1 for at in options if re.fullmatch(r"-[a-z]*c[a-z]*", words[at])), None)
+
+
+def _with_branches(script: str) -> Iterator[tuple[list[str], bool]]:
+    """Each command, and whether it may not run: in an `if`, a `case` or a function, or after
+    `||` or `TEST &&`."""
+    depth, is_guarded = 0, False
+    for words, end in _simple_commands(script):
+        leading = words[2:] if words[0] == "function" else words
+        for word in takewhile(lambda word: word in (*_DEPTH, *_KEYWORDS), leading):
+            depth = max(0, depth + _DEPTH.get(word, 0))
+        yield words, depth > 0 or is_guarded
+        is_guarded = end == "||" or (end == "&&" and (is_guarded or words[0] in _TESTS))
+
+
+def _simple_commands(script: str) -> Iterator[tuple[list[str], str]]:
+    """The words of each command, without its redirections, and the operator that ends it."""
+    words: list[str] = []
     redirected = False
     for token in _TOKEN.finditer(f"{script}\n"):
         if token["unclosed"]:
             raise BadInput("a shell command has a quote that is never closed", "close it.")
         if token["word"] and not redirected:
-            words.append(token)
+            words.append(token[0])
         elif token["end"] and words:
-            yield words
+            yield words, token[0]
             words = []
         redirected = bool(token["redirect"])
 

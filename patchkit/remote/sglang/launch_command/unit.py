@@ -12,12 +12,7 @@ from typing import NamedTuple
 
 from patchkit.errors import BadInput
 from patchkit.remote.sglang.launch_command import shell
-from patchkit.remote.sglang.launch_command.command import (
-    Command,
-    WrittenWord,
-    assignments_in,
-    rewrite_flags,
-)
+from patchkit.remote.sglang.launch_command.command import Command, assignments_in
 from patchkit.remote.text import decode
 
 MAX_BYTES = 1 << 20
@@ -70,66 +65,33 @@ class UnitSettings(NamedTuple):
 
     def arguments(self, env: Mapping[str, str]) -> list[list[str]]:
         """Each ExecStart= as systemd would run it."""
-        lines = self.settings["ExecStart"]
-        return [[v for word in self._words(line, env) for v in word.values] for line in lines]
+        return [list(self._words(line, env)) for line in self.settings["ExecStart"]]
 
-    def starting(self, lines: Sequence[str]) -> UnitSettings:
-        """The same unit with other ExecStart= lines."""
-        return self._replace(settings={**self.settings, "ExecStart": lines})
-
-    def with_flags(self, flags: Sequence[str]) -> list[str] | None:
-        """The ExecStart= lines, with `flags` in place of the server's flags of the same name.
-
-        Variables and specifiers stay unexpanded. None if no line shows the server's command.
-        """
-        env, lines = self.environment(), list(self.settings["ExecStart"])
-        for number, line in enumerate(lines):
-            if (rewritten := self._line_with_flags(line, flags, env)) is not None:
-                return [*lines[:number], rewritten, *lines[number + 1 :]]
-        return None
-
-    def _line_with_flags(
-        self, line: str, flags: Sequence[str], env: Mapping[str, str]
-    ) -> str | None:
-        dollar = "$$" if _expands_variables(line) else "$"
-        literal = [flag.replace("%", "%%").replace("$", dollar) for flag in flags]
-        words = self._words(line, env)
-        if (rewritten := rewrite_flags(line, words, literal, quote)) is not None:
-            return rewritten
-        written = [_unquoted(line[word.start : word.end]) for word in words]
-        at = shell.inline_script(written)
-        if at is None or (script := shell.with_flags(written[at], literal, env)) is None:
-            return None
-        return line[: words[at].start] + quote(script) + line[words[at].end :]
-
-    def _words(self, line: str, env: Mapping[str, str]) -> list[WrittenWord]:
+    def _words(self, line: str, env: Mapping[str, str]) -> Iterator[str]:
         """The words of an ExecStart= line, up to a `;` that would start another command."""
-        words = []
-        spans = self._spans(line, len(_prefixes(line)))
-        for span in takewhile(lambda span: span[1] != ";", spans):
-            text = self._filled(_unquoted(span[1]))
-            if not _expands_variables(line):
-                words.append(WrittenWord(*span.span(1), [text], False))
+        prefixes = _PREFIXES.findall(line)[0]
+        for word in takewhile(lambda word: word != ";", self._written(line[len(prefixes) :])):
+            text = self._filled(_unquoted(word))
+            if ":" in prefixes:
+                yield text
             elif re.fullmatch(r"\$\w+", text):  # Alone, $NAME becomes any number of words.
-                words.append(WrittenWord(*span.span(1), self._split(env.get(text[1:], "")), True))
+                yield from self._split(env.get(text[1:], ""))
             else:
-                value = re.sub(
+                yield re.sub(
                     r"\$\$|\$\{(\w+)\}", lambda m: env.get(m[1], "") if m[1] else "$", text
                 )
-                words.append(WrittenWord(*span.span(1), [value], text.startswith("${")))
-        return words
 
     def _split(self, text: str) -> list[str]:
-        return [_unquoted(span[1]) for span in self._spans(text)]
+        return list(map(_unquoted, self._written(text)))
 
-    def _spans(self, text: str, at: int = 0) -> list[re.Match[str]]:
-        spans = []
+    def _written(self, text: str) -> list[str]:
+        words, at = [], 0
         while match := _WORD.match(text, at):
-            spans.append(match)
+            words.append(match[1])
             at = match.end()
         if text[at:].strip():
             raise BadInput(f"{self.path} has a quote that is never closed", "close it.")
-        return spans
+        return words
 
     def _filled(self, value: str) -> str:
         """Fill in the specifiers that the file's name settles, and the home folder."""
@@ -155,7 +117,7 @@ def read_unit(path: Path, text: str | None = None) -> Command:
     for arguments in unit.arguments(env):
         reader = shell.ScriptReader(env, unit.folder(), open_files=False)
         for command in reader.commands(arguments):
-            if reader.texts and (unknown := list(filter(shell.is_uncertain, command.flags))):
+            if reader.has_script and (unknown := list(filter(shell.is_uncertain, command.flags))):
                 raise BadInput(
                     f"only a shell can say what {unknown[0]} in {path} stands for",
                     f"set it with Environment=, {_PASS_FLAGS}",
@@ -193,22 +155,6 @@ def as_text(data: bytes, name: object) -> str:
     if "\0" in text:
         raise BadInput(f"{name} is not UTF-8 text", "save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-
-
-def quote(word: str) -> str:
-    """One word of a unit's setting. The caller has doubled any % and $ that are to stay."""
-    if re.fullmatch(r"[\w@%+=:,./-]+", word, re.ASCII):
-        return word
-    escaped = re.sub(r'[\\"]', r"\\\g<0>", word)
-    return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda m: f"\\x{ord(m[0]):02x}", escaped) + '"'
-
-
-def _prefixes(line: str) -> str:
-    return _PREFIXES.findall(line)[0]
-
-
-def _expands_variables(line: str) -> bool:
-    return ":" not in _prefixes(line)
 
 
 def _logical_lines(text: str, path: Path) -> Iterator[str]:
