@@ -6,6 +6,10 @@ from .request_refusals import add_check
 
 DDTREE_CHECK = """
 if self.spec_algorithm.is_ddtree():
+    from sglang.srt.speculative.ddtree.requests import (
+        validate_ddtree_request,
+    )
+
     # DDTree serves some of the requests that DFlash refuses.
     grammar_backend = self.server_args.grammar_backend
     error_msg = validate_ddtree_request(req, grammar_backend)

@@ -118,11 +118,13 @@ def test_ddtree_has_the_last_word_on_its_own_requests_only():
     assert_change(
         "request_refusals",
         """
-          import os
-        + from sglang.srt.speculative.ddtree.requests import validate_ddtree_request
           def admit(self, req):
               error_msg = validate_dflash_request(req, overlap=True)
         +     if self.spec_algorithm.is_ddtree():
+        +         from sglang.srt.speculative.ddtree.requests import (
+        +             validate_ddtree_request,
+        +         )
+        +
         +         grammar_backend = self.server_args.grammar_backend
         +         error_msg = validate_ddtree_request(req, grammar_backend) or error_msg
               return error_msg
