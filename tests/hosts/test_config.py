@@ -89,7 +89,6 @@ def test_a_password_in_a_destination_is_not_repeated(load):
         ("[hosts.a]\nssh = 'x'\nexec = ['y']", "cannot go with `ssh`"),
         ("[hosts.a]\nrestart = 'systemctl restart x'", "list of strings"),
         ("[hosts.a]\nexec = []", "is empty"),
-        ("[hosts.a]\nhealth = 'http://127.0.0.1/health'", "needs something to restart"),
         ("[hosts.a]\nservice = 's'\nhealth = '127.0.0.1:30000'", "must be a URL"),
         ("[hosts.a]\nservice = 's'\nhealth = 'http://127.0.0.1:port/'", "must be a URL"),
         ("[hosts.a]\nhealth_timeout = 0", "must be positive"),

@@ -10,7 +10,7 @@ from patchkit.remote.deploy import deployment_status
 from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.redact import redact_flags
-from patchkit.remote.service import client, discover, systemd
+from patchkit.remote.service import discover, systemd
 from patchkit.remote.service.servers import ServerProcess
 from patchkit.remote.service.settings import Service, ServiceStart
 from patchkit.remote.sglang.launch_command import takeover
@@ -82,7 +82,7 @@ def plan_services(
         is_only_found = key not in (*named, *flags, *before)
         if is_only_found and running and claimed >= {server.pid for server in running}:
             continue  # The unit behind a `restart` command.
-        is_behind = key in named and _is_behind(state, service, running, old_flags)
+        is_behind = key in named and _is_behind(state, running, old_flags)
         is_due = files_change or old_flags != flags.get(key, []) or is_behind
         wanted = is_due if request.restart is None else request.restart
         plans.append(
@@ -101,21 +101,14 @@ def plan_services(
     return plans
 
 
-def _is_behind(
-    state: PackageState, service: Service, running: list[ServerProcess], flags: list[str]
-) -> bool:
+def _is_behind(state: PackageState, running: list[ServerProcess], flags: list[str]) -> bool:
     changed = deployment_status.last_change(state.install)
     # All of them: with a `restart` command, a server that was started by hand may be among them.
     if running and all(s.started < changed or not s.started_with(flags) for s in running):
         return True
-    if (since := state.store.unchecked_since()) is None:
-        return False
     # The last restart failed or was cut short. A server that has started since may be one more
     # turn of a crash loop, and no live test has seen it.
-    if service.live_check or all(server.started < since for server in running):
-        return True
-    health = service.health_of(running)
-    return health is not None and client.try_health(health, min(60, service.timeout)) is not None
+    return state.store.unchecked_since() is not None
 
 
 def _exists(key: str) -> bool:
