@@ -22,9 +22,11 @@ def pass_workspace(command: Callable[..., None]) -> Callable[..., None]:
     )
     @functools.wraps(command)
     def with_workspace(folder: str | None, **options: Any) -> None:
-        from patchkit.migrations import migrate
+        workspace = _locate(folder or click.get_current_context().obj)
+        if workspace.snapshot.exists():  # Commands for hosts work without one, and without git.
+            from patchkit.migrations import migrate
 
-        migrate(workspace := _locate(folder or click.get_current_context().obj))
+            migrate(workspace)
         command(workspace, **options)
 
     return with_workspace

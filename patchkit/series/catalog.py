@@ -37,6 +37,10 @@ def find(workspace: Workspace, name: str) -> Series:
     return read_series(folders[name])
 
 
+def is_bundled(workspace: Workspace, name: str) -> bool:
+    return available(workspace).get(name) == BUNDLED / name
+
+
 def runs_own_code(stack: Iterable[Series]) -> bool:
     """Whether a series other than the bundled ones has a codemod, which may read anything."""
     own = (series for series in stack if series.folder.parent != BUNDLED)

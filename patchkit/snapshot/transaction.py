@@ -74,8 +74,9 @@ class Transaction:
             self._taken.append((path, original, seen))
         try:
             if new:
-                options = {"executable": new.executable, "overwrite": False}
-                write_atomically(path, new.data, readers=readers, **options)
+                write_atomically(
+                    path, new.data, executable=new.executable, readers=readers, overwrite=False
+                )
         except FileExistsError:
             raise _edited(path) from None
 
@@ -231,8 +232,11 @@ def _undo_writes(workspace: Workspace, entries: list[dict[str, Any]]) -> None:
 def _put_back(path: Path, written: str | None, original: Path | None, folder: Path) -> None:
     if path.is_dir() or _digest_at(path) not in (written, None):
         return
-    if path.is_file() and _digest_at(Path(shutil.move(path, folder / "undone"))) != written:
-        original = folder / "undone"  # An editor has saved at this very moment.
+    if path.is_file():
+        (taken := folder / "undone").unlink(missing_ok=True)
+        shutil.move(path, taken)
+        if _digest_at(taken) != written:  # An editor has saved at this very moment.
+            original = taken
     if original:
         with suppress(FileExistsError, NotADirectoryError):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from patchkit import progress
 from patchkit.errors import BadInput, DoesNotFit, Refused
 from patchkit.files import Changes, shown
-from patchkit.series import Outcome, Plan, Series, StepResult, available, find, plan, resolve
+from patchkit.series import Outcome, Plan, Series, StepResult, find, plan, resolve
+from patchkit.series.catalog import is_bundled
 from patchkit.series.hashing import series_hash
 from patchkit.snapshot import (
     AppliedStep,
@@ -90,12 +91,10 @@ def unapply(workspace: Workspace, name: str | None, *, discard_edits: bool = Fal
     wanted = snapshot.wanted_series()
     if name is not None and name not in (*wanted, *snapshot.applied()):
         raise BadInput(f"{name} is not applied", f"applied: {', '.join(wanted) or 'nothing'}.")
-    folders = available(workspace)
-    bundled = {other for other, folder in folders.items() if folder.parent != workspace.patches}
-    brought = (
-        bundled.intersection(find(workspace, name).requires) if name and name in bundled else set()
-    )
-    kept = [other for other in wanted if name not in (None, other) and other not in brought]
+    kept = [other for other in wanted if name not in (None, other)]
+    if name and is_bundled(workspace, name):
+        brought = [one for one in find(workspace, name).requires if is_bundled(workspace, one)]
+        kept = [other for other in kept if other not in brought]
     for series in resolve(workspace, kept):
         if name in series.requires:
             raise BadInput(f"{series.name} requires {name}", f"unapply {series.name} first.")

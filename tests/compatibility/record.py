@@ -79,7 +79,7 @@ def record(release, root):
     old = fake_sglang.build_wheel(root / "wheels", "1.0", PACKAGE)
     new = fake_sglang.build_wheel(root / "wheels", "2.0", PACKAGE | {"srt/old.py": "OLD = 2\n"})
     toy_server.make_environment(root / "host")
-    small.series(workspace, "toy", MANIFEST, SERIES)
+    small.series(workspace, "toy", MANIFEST, SERIES, number=1)
     small.write(workspace / "vendor/patches", {f"{n}.patch": vendor_patch(n, 1) for n in "ab"})
     patchkit("pull", "--from", old)
     patchkit("import", "vendor/patches", "--series", "vendor")

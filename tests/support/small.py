@@ -3,6 +3,7 @@
 import textwrap
 
 from patchkit.files import File, FolderFiles, write_changes
+from patchkit.series.model import FORMAT
 
 ARGS = """\
 import os
@@ -63,8 +64,8 @@ def source(folder, extra=None):
     return folder
 
 
-def series(root, name, manifest, files=None):
-    manifest = "format = 1\n" + textwrap.dedent(manifest)
+def series(root, name, manifest, files=None, number=FORMAT):
+    manifest = f"format = {number}\n" + textwrap.dedent(manifest)
     return write(root / "patches" / name, {"series.toml": manifest} | (files or {}))
 
 
