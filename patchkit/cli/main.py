@@ -20,6 +20,7 @@ from patchkit.remote import redact
 # Task -> command -> "module:function" in this package, in the order of the help page.
 TASKS = {
     "The main job": {
+        "init": "init:init",
         "pull": "snapshot:pull",
         "apply": "snapshot:apply",
         "verify": "verify:verify",

@@ -1,0 +1,27 @@
+"""What `init` asks of a host: the services that run SGLang from this environment."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from patchkit.remote.service import discover, servers
+from patchkit.remote.service.servers import ServerProcess
+from patchkit.remote.service.settings import Service
+from patchkit.remote.session import Session
+
+
+class Found(NamedTuple):
+    unit: str | None  # None for a server that no unit starts.
+    health: str | None
+
+
+def services(session: Session) -> list[Found]:
+    install, found = session.install, []
+    for unit in discover.units_of(install):
+        command = Service(unit=unit).command(install, ())
+        found.append(Found(unit, command and _health(ServerProcess(0, 0, command))))
+    return found or [Found(None, _health(server)) for server in servers.running_from(install)[:1]]
+
+
+def _health(server: ServerProcess) -> str | None:
+    return f"{server.url}/health" if server.url else None
