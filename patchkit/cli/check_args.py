@@ -7,7 +7,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -19,10 +19,9 @@ from patchkit.cli.common import (
     json_option,
     pass_workspace,
 )
+from patchkit.remote.redact import printable
 from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
-
-if TYPE_CHECKING:
-    from patchkit.workspace import Workspace
+from patchkit.workspace import Workspace
 
 Report = dict[str, Any]
 _CHOSEN_BY_CARD = re.compile(
@@ -68,7 +67,6 @@ _CHOSEN_BY_CARD = re.compile(
 @pass_workspace
 def check_args(workspace: Workspace, flags: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run SGLang's own checks on the FLAGS after `--`, without loading weights."""
-    from patchkit.remote.redact import printable
     from patchkit.workflows.check_args import workflow
 
     report = workflow.check_args(workspace, flags, **options)

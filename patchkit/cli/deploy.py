@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,10 +16,18 @@ from patchkit.cli.common import (
     json_option,
     pass_workspace,
 )
+from patchkit.cli.host_reports import (
+    echo,
+    print_live_report,
+    print_log,
+    print_results,
+    print_statuses,
+)
+from patchkit.errors import BadInput
+from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
     from patchkit.workflows.deploy.fleet import RolloutOptions
-    from patchkit.workspace import Workspace
 
 skip_launch_option = click.option(
     "--skip-launch", is_flag=True, help="Go on although the smoke test has not passed."
@@ -55,7 +64,6 @@ parallel_option = click.option(
 
 
 def _rollout(no_restart: bool, restart: bool = False, **options: Any) -> RolloutOptions:
-    from patchkit.errors import BadInput
     from patchkit.workflows.deploy.fleet import RolloutOptions
 
     if restart and no_restart:
@@ -74,7 +82,6 @@ def push(
     workspace: Workspace, hosts: tuple[str, ...], skip_launch: bool, as_json: bool, **options: Any
 ) -> None:
     """Deploy the verified tree to hosts or groups."""
-    from patchkit.cli.host_reports import print_results
     from patchkit.workflows.deploy.push import push
 
     results = push(workspace, hosts, _rollout(**options), skip_launch=skip_launch)
@@ -91,7 +98,6 @@ def rollback(
     workspace: Workspace, hosts: tuple[str, ...], original: bool, as_json: bool, **options: Any
 ) -> None:
     """Undo the latest push among hosts, files and flags."""
-    from patchkit.cli.host_reports import print_results
     from patchkit.workflows.deploy.rollback import rollback
 
     results = rollback(workspace, hosts, _rollout(**options), original=original)
@@ -109,8 +115,6 @@ def try_(
     workspace: Workspace, host: str, undo: bool, follow: bool, as_json: bool, **options: Any
 ) -> None:
     """Deploy the tree as it stands, until the next try or push."""
-    from patchkit.cli.host_reports import print_log, print_results
-    from patchkit.errors import BadInput
     from patchkit.workflows.deploy.logs import read_log
     from patchkit.workflows.deploy.push import try_on
     from patchkit.workflows.deploy.rollback import undo_try
@@ -137,7 +141,6 @@ def try_(
 @pass_workspace
 def logs(workspace: Workspace, host: str, follow: bool, lines: int) -> None:
     """Show the log of a host's service, with secrets masked."""
-    from patchkit.cli.host_reports import print_log
     from patchkit.workflows.deploy.logs import read_log
 
     print_log(read_log(workspace, host, lines, follow=follow))
@@ -154,7 +157,6 @@ def logs(workspace: Workspace, host: str, follow: bool, lines: int) -> None:
 @pass_workspace
 def adopt(workspace: Workspace, host: str, as_json: bool, **options: Any) -> None:
     """Turn a host's hand edits into a step."""
-    from patchkit.cli.host_reports import echo
     from patchkit.workflows.deploy.adopt import adopt
 
     adopted = adopt(workspace, host, **options)
@@ -180,7 +182,6 @@ def adopt(workspace: Workspace, host: str, as_json: bool, **options: Any) -> Non
 @pass_workspace
 def bundle(workspace: Workspace, role: str, skip_launch: bool) -> None:
     """Write an Ansible role that deploys the verified tree."""
-    from pathlib import Path
 
     from patchkit.workflows.deploy.bundle import write_role
 
@@ -192,7 +193,6 @@ def bundle(workspace: Workspace, role: str, skip_launch: bool) -> None:
 def show_host_status(
     workspace: Workspace, specs: Sequence[str], as_json: bool, check: bool = False
 ) -> None:
-    from patchkit.cli.host_reports import print_statuses
     from patchkit.workflows.deploy.host_status import host_status
 
     print_statuses(host_status(workspace, specs), as_json, check)
@@ -200,8 +200,6 @@ def show_host_status(
 
 def verify_live(workspace: Workspace, as_json: bool, options: dict[str, Any]) -> None:
     """`options` are the other options of `verify` that were given."""
-    from patchkit.cli.host_reports import print_live_report
-    from patchkit.errors import BadInput
     from patchkit.workflows.deploy.live import verify_live
 
     if extra := [

@@ -12,10 +12,11 @@ import click
 
 from patchkit.cli.common import complete_series, example, pass_workspace
 from patchkit.cli.launch_options import launch_options, take_launch_options
+from patchkit.remote.redact import printable
+from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
     from patchkit.remote.jobs.serve import Serving
-    from patchkit.workspace import Workspace
 
 
 @click.command(
@@ -61,7 +62,6 @@ def serve(
 
 
 def _announce(serving: Serving, host: str | None) -> None:
-    from patchkit.remote.redact import printable
 
     url = f"http://127.0.0.1:{serving.port}"
     body: dict[str, Any]

@@ -40,7 +40,7 @@ def test_a_host_that_cannot_be_read_leaves_no_file(patchkit, tmp_path):
 
 @pytest.mark.ssh
 def test_init_writes_the_unit_and_health_address_with_which_a_push_restarts(toy, box, tmp_path):
-    box.start("--host 0.0.0.0 --port 30123 --api-key hunter2")
+    box.machine.start_unit(f"ExecStart={box.launch} --host 0.0.0.0 --port 30123", port=30123)
     ssh = tmp_path / "ssh"
     ssh.write_text(f"#!/bin/sh\nexec {' '.join(map(str, box.machine.enter))} sh\n")
     ssh.chmod(0o755)
