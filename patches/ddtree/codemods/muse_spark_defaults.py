@@ -2,9 +2,15 @@
 
 from patchkit.codemods import Tree
 
+DRAFTER = "cfg.speculative_draft_model_path"
+EITHER = f"""
+(
+    cfg.speculative_algorithm in ("DFLASH", "DDTREE")
+    and {DRAFTER}
+)
+"""
+
 
 def apply(tree: Tree) -> None:
     defaults = tree.find_function("_apply_muse_spark_launch_defaults")
-    defaults.replace(
-        'cfg.speculative_algorithm == "DFLASH"', 'cfg.speculative_algorithm in ("DFLASH", "DDTREE")'
-    )
+    defaults.replace(f'cfg.speculative_algorithm == "DFLASH" and {DRAFTER}', EITHER)

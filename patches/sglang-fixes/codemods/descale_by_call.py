@@ -21,5 +21,6 @@ def apply(tree: Tree) -> None:
     extend = tree.find_function("FlashAttentionBackend.forward_extend")
     calls = [CALL.format(view) for view in ("key_cache.view", "paged_view")]
     call = next(filter(extend.count, calls), calls[0])
-    extend.replace("flash_attn_with_kvcache", "_with_descales_by_node(__old__)", inside=call)
+    extend.insert_before(call, "attend = _with_descales_by_node(flash_attn_with_kvcache)")
+    extend.replace("flash_attn_with_kvcache", "attend", inside=call)
     tree.module(extend.path).append(BY_NODE)
