@@ -13,7 +13,18 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # These make the host wait for the device, which CUDA forbids during capture.
-_SYNCHRONISING = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select"}
+_SYNCHRONISING = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal"}
+_SYNCHRONISING |= {"_unique", "_unique2", "unique_dim", "unique_consecutive", "bincount"}
+
+
+def _waits(name, args, kwargs):
+    """Whether the host must read the device's values, if only to size the result."""
+    if name == "repeat_interleave":
+        return kwargs.get("output_size") is None and len(_storages(args)) > (len(args) > 1)
+    if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+        by_mask = any(getattr(index, "dtype", None) is torch.bool for index in args[1])
+        return by_mask and (name == "index" or args[2].numel() > 1)
+    return name in _SYNCHRONISING
 
 
 class StandInGraph:
@@ -21,7 +32,7 @@ class StandInGraph:
         self.launches = []
 
     def replay(self):
-        with torch.inference_mode():
+        with torch.inference_mode(), torch._C.DisableTorchFunction():
             for launch in self.launches:
                 launch()
 
@@ -55,7 +66,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
-        if name in _SYNCHRONISING:
+        if _waits(name, args, kwargs):
             raise RuntimeError(f"{operator} waits for the device while a graph is captured")
         inputs = _frozen((args, kwargs))
         self.inside_operator = True
@@ -86,12 +97,12 @@ def capture(cuda_graph, *_args, **_options):
         cuda_graph.launches.append(functools.partial(run, kernel, *args, **kwargs))
         return None
 
-    InterpretedFunction.run = record
+    InterpretedFunction.run, torch.cpu.capturing = record, True  # two_memories.py reads this.
     try:
         with recorder:
             yield
     finally:
-        InterpretedFunction.run = run
+        InterpretedFunction.run, torch.cpu.capturing = run, False
 
 
 def install():
