@@ -150,7 +150,10 @@ def install():
 
     # Ahead of the shim's own edit, which turns this "cuda" into the host's "cpu".
     for module in ("mem_cache.memory_pool", "layers.attention.flashinfer_backend"):
-        edit = (f"sglang.srt.{module}", lambda text: text.replace('device="cuda"', 'device="cpu:0"'))
+        edit = (
+            f"sglang.srt.{module}",
+            lambda text: text.replace('device="cuda"', 'device="cpu:0"'),
+        )
         hooks._rewrites.insert(0, edit)
     hooks.after_import("triton.runtime.interpreter", memories.watch_triton)
     hooks.after_import("sglang.srt.managers.scheduler", watch_scheduler)

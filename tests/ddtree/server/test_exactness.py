@@ -6,6 +6,7 @@ must pass. SGLang's leak check runs whenever the server falls idle, which is aft
 
 import re
 import time
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,9 @@ MEASURED = ["--speculative-ddtree-schedule", "auto:2:63,3:15", "--decode-log-int
 PAGES = ["--page-size", "4"]
 TWO_RANKS = ["--tp-size", "2"]
 CHECKPOINTS = ["--mamba-track-interval", "32"]
+GRAPHS, TWO_MEMORIES = (
+    Path(__file__).parents[2] / "support" / name for name in ("graphs.py", "two_memories.py")
+)
 
 
 @pytest.fixture(scope="class")
@@ -37,7 +41,10 @@ def running_rig(request, release, tmp_path_factory):
     kind, flags = request.cls.kind, request.cls.flags
     if kind == "hybrid" and release == "0.5.11":
         flags = [*flags, "--mamba-scheduler-strategy", "extra_buffer"]
-    with running(release, kind, flags, tmp_path_factory.mktemp("server")) as rig:
+    plugins = getattr(request.cls, "plugins", ())
+    if GRAPHS in plugins:
+        flags = [*flags, "--cuda-graph-bs" + "-decode" * (release != "0.5.11"), "1", "4"]
+    with running(release, kind, flags, tmp_path_factory.mktemp("server"), plugins=plugins) as rig:
         yield rig
 
 
@@ -56,8 +63,27 @@ class Schedule:
         assert {"16", "0"} < used  # The ceiling, the chain and a budget between them.
 
 
+class TwoMemories:
+    """The first base, so that its test comes after the others'."""
+
+    plugins = (TWO_MEMORIES,)
+
+    def test_nothing_so_far_mixed_the_hosts_memory_with_the_cards(self, rig):
+        found = rig.switches / "mix-ups"
+        assert not found.exists(), found.read_text()
+
+
 class TestDense(
-    Greedy, Logprobs, Endings, Penalties, Sampling, Caches, Pressure, Schedule, StockStep
+    TwoMemories,
+    Greedy,
+    Logprobs,
+    Endings,
+    Penalties,
+    Sampling,
+    Caches,
+    Pressure,
+    Schedule,
+    StockStep,
 ):
     kind = "dense"
     flags = (*FALLING, *memory.FLAGS, "--enable-metrics")
@@ -92,6 +118,19 @@ class TestDense(
                     running_rig.server.stop()
                 time.sleep(0.1)
         assert "leak" in running_rig.server.log()
+
+
+@pytest.mark.parametrize("release", ["0.5.11", "1.0.1"], scope="class")
+class TestHybridInGraphs(TwoMemories, Schedule):
+    """The short form of TestHybrid."""
+
+    kind, plugins = "hybrid", (GRAPHS, TWO_MEMORIES)
+    flags = ("--speculative-ddtree-schedule", "1:16,3:9", *CHECKPOINTS, "--decode-log-interval=1")
+
+    def test_a_second_turn_reuses_the_state_that_replayed_trees_left(self, rig):
+        (reply,) = rig.agree(memory.second_turn(rig, tokens=3))
+        assert reply["meta_info"]["cached_tokens"] >= rig.boundary
+        assert set(re.findall(r"Decode batch.* graph: (True|False)", rig.server.log())) == {"True"}
 
 
 @pytest.mark.releases

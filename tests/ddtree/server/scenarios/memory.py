@@ -56,9 +56,7 @@ class Pressure:
         # What the scheduler sets aside for a request: a draft block, or two of the widest trees.
         reserve = 8 if rig.version == "0.5.11" else 34
         lengths = (2 * CHUNK, POOL - 2 * CHUNK - 2 * reserve - 12)
-        # Stock 0.5.11 forgets a request's penalties in the prefill that resumes it.
-        penalty = 0 if rig.version == "0.5.11" else 0.2
-        requests = [request(toy_prompt(n, n), 18, frequency_penalty=penalty) for n in lengths]
+        requests = [request(toy_prompt(n, n), 18, frequency_penalty=0.2) for n in lengths]
         before = len(rig.server.log())
         with rig.leaving_the_chain():
             infos = [reply["meta_info"] for reply in rig.agree(*requests)]
