@@ -21,7 +21,7 @@ from patchkit.cli.launch_options import launch_options, take_launch_options
 from patchkit.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchkit.workflows.bench.results import Point, Results
+    from patchkit.remote.jobs.bench.results import Point, Results
     from patchkit.workspace import Workspace
 
 _MOST_VALUES, _LARGEST = 16, 4096

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from patchkit import progress
 from patchkit.environments.selection import runtime_for
-from patchkit.files import Files, FolderFiles, Overlay, inside
+from patchkit.files import Files, FolderFiles, Overlay
 from patchkit.remote import shipping
 from patchkit.remote.jobs import runner, staging
 from patchkit.remote.jobs.devices import DeviceNeeds
@@ -124,8 +124,7 @@ def _run_here(place: Here, order: Order, on_event: Callable[[Any], object], time
         # Not in the stage: SGLang puts sockets here, and their paths must be short.
         tempfile.TemporaryDirectory(prefix="patchkit-", ignore_cleanup_errors=True) as scratch,
     ):
-        package = inside(place.tree)
-        for path, file in _read(TREE, package, package.paths()):
+        for path, file in _read(TREE, place.tree, place.tree.paths()):
             stage.put({path: file})
         with stage.finished_tree() as tree:
             runtime = replace(place.runtime, tree=tree)
@@ -137,8 +136,7 @@ def _run_here(place: Here, order: Order, on_event: Callable[[Any], object], time
 
 def _run_on_host(connection: Connection, place: OnHost, order: Order, timeout: float) -> Any:
     env, service = dict(place.host.env), place.host.service_settings() if place.tree else None
-    if place.tree:
-        tree = inside(place.tree)
+    if tree := place.tree:
         hashes = {
             path: (sha256(file.data), file.executable)
             for path in tree.paths()

@@ -6,10 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from patchkit.launch.sweep import Request
 from patchkit.remote.jobs.bench import load, measure
+from patchkit.remote.jobs.bench.results import Results
+from patchkit.remote.jobs.runner import Job
+from patchkit.remote.session import Session
 from patchkit.remote.sglang.server import LaunchFailed
 from patchkit.workflows.bench.plot import draw
-from patchkit.workflows.bench.results import Results
 
 SERIES = """
 from patchkit.launch.sweep import Arm, Comparison, Sweep
@@ -59,14 +62,11 @@ def sweep(tmp_path):
     (tmp_path / "bench.py").write_text(SERIES)
 
     def run(*budgets, baseline=None):
-        job = SimpleNamespace(
-            runtime=SimpleNamespace(device="cpu", device_name="CPU", server=server),
-            folders={"smoke": tmp_path},
-            note=lambda text: None,
-        )
-        request = measure.BenchRequest(baseline, None, budgets, [1, 2], 9, 2, [])
-        asked = dict.fromkeys(["model", "draft", "host"]) | {"flags": [], "series": "toy"}
-        return Results.of(measure.run_sweep(job, request) | asked | {"sglang": "1"})
+        runtime = SimpleNamespace(device="cuda", device_name="GPU", server=server, user_flags=())
+        job = Job(runtime, {"smoke": tmp_path}, Session(lambda *_: None))
+        blank = Results("toy", "1", None, baseline, None, [])
+        request = measure.BenchRequest(blank, Request(budgets, [1, 2], 9, []), 2)
+        return measure.run_sweep(job, request)
 
     return run
 

@@ -13,12 +13,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from patchkit.errors import Refused
-from patchkit.packages import SGLANG
 from patchkit.remote.environ import cache_dir
 from patchkit.remote.scratch import Scratch
 from patchkit.remote.site import manifest
 
-TREE = f"tree/{SGLANG.name}"
+TREE = "tree"  # It stands for site-packages.
 
 
 class Stage(Scratch):
@@ -49,19 +48,19 @@ class Stage(Scratch):
 
     @contextmanager
     def finished_tree(self) -> Iterator[Path]:
-        """The folder that holds the package. A result is refused if one of its files changes."""
-        package = self.folder / TREE
-        self._keep_times(package)
-        staged = manifest.scan(package)
-        yield package.parent
-        found = manifest.scan(package)
+        """The staged tree. A result is refused if one of its files changes meanwhile."""
+        tree = self.folder / TREE
+        self._keep_times(tree)
+        staged = manifest.scan(tree)
+        yield tree
+        found = manifest.scan(tree)
         if changed := [path for path in staged if found.get(path) != staged[path]]:
             raise Refused(
                 f"the tree changed during the launch ({changed[0]}), so the result does not hold",
                 "a smoke test and its servers must leave the tree's files alone.",
             )
 
-    def _keep_times(self, package: Path) -> None:
+    def _keep_times(self, tree: Path) -> None:
         """Give each file the time that it had last time, unless it has changed since.
 
         ninja rebuilds a JIT kernel when one of its sources is newer than the library.
@@ -71,9 +70,9 @@ class Stage(Scratch):
         except (OSError, ValueError):
             before = {}
         times, now = {}, time.time_ns()
-        for path, digest in manifest.scan(package).items():
+        for path, digest in manifest.scan(tree).items():
             if not path.endswith(".py"):
                 key = f"{digest} {path}"
                 times[key] = before.get(key, now)
-                os.utime(package / path, ns=(times[key], times[key]))
+                os.utime(tree / path, ns=(times[key], times[key]))
         self._times.write_text(json.dumps(times))

@@ -8,6 +8,7 @@ from contextlib import closing, nullcontext
 from typing import Any
 
 from patchkit.errors import BadInput
+from patchkit.packages import SGLANG
 from patchkit.remote.deploy.base_check import require_version
 from patchkit.remote.environ import environ_with
 from patchkit.remote.jobs import like_service, runner
@@ -33,13 +34,14 @@ def copy_tree(
         return list(files)
     require_version(session, version)
     stage, missing = _stage(session), []
-    for path in filter(manifest.is_compiled, manifest.walk(package).keys() - changed):
+    installed = {SGLANG.path(path): package / path for path in manifest.walk(package)}
+    for path in filter(manifest.is_compiled, installed.keys() - changed):
         link = stage.folder / TREE / path  # A symlink loads even on a noexec mount.
         link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(package / path)
+        link.symlink_to(installed[path])
     for path, (digest, executable) in files.items():
         if path in changed or not manifest.is_compiled(path):
-            data = manifest.read(package / path)
+            data = manifest.read(installed[path]) if path in installed else None
             if data is not None and manifest.sha256(data) == digest:
                 stage.put({f"{TREE}/{path}": (data, executable)})
             else:

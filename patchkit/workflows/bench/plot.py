@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from patchkit.workflows.bench.results import Point, Results
+from patchkit.remote.jobs.bench.results import Point, Results
 
 _BASELINES = ("#8c8c8c", "#d95f02", "#7570b3")
 

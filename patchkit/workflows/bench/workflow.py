@@ -14,11 +14,12 @@ from pathlib import Path
 from patchkit import progress
 from patchkit.errors import BadInput
 from patchkit.files import write_atomically
+from patchkit.launch.sweep import Request
 from patchkit.remote.jobs.bench.measure import BenchRequest, run_sweep
+from patchkit.remote.jobs.bench.results import Results
 from patchkit.series import Series
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.bench.prompts import read_prompts
-from patchkit.workflows.bench.results import CPU_CAVEAT, Results
 from patchkit.workflows.jobs import run_job
 from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify.options import LaunchOptions
@@ -35,7 +36,7 @@ class BenchOptions:
     series: str | None = None
     budgets: Sequence[int] = ()
     concurrency: Sequence[int] = (1, 4, 16)
-    tokens: int | None = None
+    tokens: int = 0  # The device's default.
     repeats: int = 3
     prompts: Path | None = None
     out: Path | None = None
@@ -54,23 +55,17 @@ def bench(
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
         progress.warn(f"there will be no plot, since {sys.executable} has no matplotlib")
+    flags = list(launch.masked_flags())
+    blank = Results(
+        series.name, snapshot.lock.version, launch.on, launch.model, launch.draft, flags
+    )
+    budgets, concurrency = sorted(set(options.budgets)), sorted(set(options.concurrency))
     request = BenchRequest(
-        launch.model,
-        launch.draft,
-        sorted(set(options.budgets)),
-        sorted(set(options.concurrency)),
-        options.tokens,
-        options.repeats,
-        texts,
+        blank, Request(budgets, concurrency, options.tokens, texts), options.repeats
     )
     place = replace(launch, timeout=_PATIENCE).place(snapshot)
     folders = {"smoke": series.folder / "smoke"}
-    measured = run_job(place, run_sweep, request, folders=folders, timeout=_LONGEST)
-    if measured["device"] == "cpu":
-        measured["caveats"].insert(0, CPU_CAVEAT)
-    asked = {"model": launch.model, "draft": launch.draft, "flags": list(launch.masked_flags())}
-    where = {"series": series.name, "sglang": snapshot.lock.version, "host": launch.on}
-    results = Results.of(measured | asked | where)
+    results = run_job(place, run_sweep, request, folders=folders, timeout=_LONGEST)
     return results, _write(results, out, can_plot)
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from patchkit.launch.server import Server
 
@@ -49,7 +50,7 @@ def run_round(server: Server, prompts: Sequence[list[int]], clients: int, tokens
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must reach the server's stop.
 
 
-def summarise(rounds: Sequence[Round]) -> dict[str, float | list[float]]:
+def summarise(rounds: Sequence[Round]) -> dict[str, Any]:
     replies = [reply for each in rounds for reply in each.replies]
     speeds = [sum(len(reply.tokens) for reply in each.replies) / each.seconds for each in rounds]
     latencies = sorted(reply.seconds for reply in replies)

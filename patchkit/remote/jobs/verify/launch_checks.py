@@ -5,7 +5,6 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from types import ModuleType
 from typing import NamedTuple
 
@@ -46,13 +45,6 @@ class _RungFailed(Exception):
     """Ends the job after a failed rung has been reported."""
 
 
-@dataclass(frozen=True)
-class _Test:
-    series: str | None
-    module: ModuleType
-    setup: Setup
-
-
 def run_checks(job: VerifyJob, request: VerifyRequest) -> None:
     runtime, launch = job.runtime, job.launch(request.model, request.draft, "verify")
     job.emit(Hardware(runtime.device, runtime.device_name))
@@ -65,37 +57,22 @@ def run_checks(job: VerifyJob, request: VerifyRequest) -> None:
     ):
         with _rung(job, "import") as rung:
             job.note("importing the tree ...")
-            imported = prober.start(probe.try_imports, list(modules.values()))
-            tests = [_prepare(job, launch, *each) for each in enumerate(names)]
-            outcomes = dict(zip(modules, imported(), strict=True))
+            failures = prober.call(probe.try_imports, list(modules.values()))
+            outcomes = dict(zip(modules, failures, strict=True))
             imports.judge(rung, outcomes, runtime, request.changed, job.folders["originals"])
-        for test in tests:
-            _launch(job, launch, prober, test)
+        for series in names:
+            _launch(job, launch, prober, series)
 
 
-def _prepare(job: VerifyJob, launch: Launch, number: int, series: str | None) -> _Test | Rung:
-    """Load and prepare a smoke test while the probe imports the tree.
-
-    A failure is returned, to be reported after the import rung.
-    """
-    with _catching("smoke", series) as rung:
+def _launch(job: VerifyJob, launch: Launch, prober: Worker, series: str | None) -> None:
+    with _rung(job, "smoke", series, only_if_failed=True) as rung:
+        rung.detail = "could not be prepared"
         module: ModuleType = stock_model
         if series:
-            module = load_by_location(
-                f"smoke_{number}", job.folders[f"smoke/{series}"] / "smoke.py"
-            )
-        return _Test(series, module, module.prepare(launch))
-    rung.detail = "could not be prepared"
-    return rung
-
-
-def _launch(job: VerifyJob, launch: Launch, prober: Worker, test: _Test | Rung) -> None:
-    if isinstance(test, Rung):
-        job.emit(test)
-        raise _RungFailed
-    setup = test.setup
+            module = load_by_location("series_smoke", job.folders[f"smoke/{series}"] / "smoke.py")
+        setup: Setup = module.prepare(launch)
     with ExitStack() as stack:
-        with _rung(job, "arguments", test.series) as rung:
+        with _rung(job, "arguments", series) as rung:
             server = stack.enter_context(
                 job.runtime.starting_server(
                     setup.model,
@@ -107,19 +84,19 @@ def _launch(job: VerifyJob, launch: Launch, prober: Worker, test: _Test | Rung) 
             )
             arguments.check(rung, prober, job.runtime, setup)
         stack.callback(lambda: job.emit(ServerLog(server.log()[-200_000:])))
-        with _rung(job, "start", test.series) as rung:
+        with _rung(job, "start", series) as rung:
             job.note("starting the server ...")
             server.wait_until_ready()
-            if not test.series:
+            if not series:
                 stock_model.ask_for_tokens(server)
             ranks = f", with {launch.ranks} ranks" if launch.ranks > 1 else ""
             rung.detail = f"on {job.runtime.device_name}{ranks}"
-        with _rung(job, "smoke", test.series) as rung:
-            if not test.series:
+        with _rung(job, "smoke", series) as rung:
+            if not series:
                 rung.skip("no series has a smoke test")
                 return
-            job.note(f"running the smoke test of {test.series} ...")
-            summary = test.module.smoke(launch, server, setup)
+            job.note(f"running the smoke test of {series} ...")
+            summary = module.smoke(launch, server, setup)
             if not isinstance(summary, str):  # Above all, `return False` must not pass.
                 raise CheckFailed(f"smoke() returned {summary!r}, not a line that says what it saw")
             if server.crashed():
@@ -128,16 +105,9 @@ def _launch(job: VerifyJob, launch: Launch, prober: Worker, test: _Test | Rung) 
 
 
 @contextmanager
-def _rung(job: VerifyJob, name: str, series: str | None = None) -> Iterator[Rung]:
-    with _catching(name, series) as rung:
-        yield rung
-    job.emit(rung)
-    if rung.failed:
-        raise _RungFailed
-
-
-@contextmanager
-def _catching(name: str, series: str | None) -> Iterator[Rung]:
+def _rung(
+    job: VerifyJob, name: str, series: str | None = None, *, only_if_failed: bool = False
+) -> Iterator[Rung]:
     with timed_rung(name, series) as rung:
         try:
             yield rung
@@ -147,3 +117,7 @@ def _catching(name: str, series: str | None) -> Iterator[Rung]:
             rung.problems.append("\n".join(filter(None, [error.message, error.hint])))
         except Exception:
             rung.problems.append("\n".join(telling_lines(traceback.format_exc(), limit=8)))
+    if rung.failed or not only_if_failed:
+        job.emit(rung)
+    if rung.failed:
+        raise _RungFailed

@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
-
-CPU_CAVEAT = (
-    "Measured on a CPU: only tokens a step carry over to a GPU. "
-    "Speeds, latencies and the recommended flags do not."
-)
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -28,28 +22,25 @@ class Point:
     problems: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Results:
+    """The command fills in what was asked, and the sweep the rest."""
+
     series: str
     sglang: str
     host: str | None
-    device: str
-    device_name: str
     model: str | None
     draft: str | None
     flags: list[str]
-    prompts: int
-    tokens: int
-    points: list[Point]
-    failures: dict[str, str]  # Arm -> why its server did not finish.
-    recommended: list[str] | None
-    caveats: list[str]
+    device: str = ""
+    device_name: str = ""
+    prompts: int = 0
+    tokens: int = 0
+    points: list[Point] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)  # Why an arm's server did not finish.
+    recommended: list[str] | None = None
+    caveats: list[str] = field(default_factory=list)
     format: int = 1
-
-    @classmethod
-    def of(cls, fields: dict[str, Any]) -> Results:
-        points: Any = [Point(**point) for point in fields["points"]]
-        return cls(**fields | {"points": points})
 
     def problems(self) -> list[str]:
         found = [f"{arm}: {why}" for arm, why in self.failures.items()]
