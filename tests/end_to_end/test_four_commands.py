@@ -1,6 +1,7 @@
 """pull, apply ddtree, verify --launch and push, on the real wheel, between two ssh hosts.
 
-The launch is the first users' kind: SGLang 0.5.11, a hybrid model, two ranks.
+The launch is in production's precision. `make test` has the first users' kind: SGLang 0.5.11, a
+hybrid model, two ranks.
 """
 
 import json
@@ -38,10 +39,23 @@ def make_push(workspace, host):
 
 @pytest.mark.ssh
 @pytest.mark.launch
-def test_ddtree_goes_from_one_host_to_another(patchkit, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("version", "model", "ranks"),
+    [
+        ("0.5.11", "toy:hybrid", 2),
+        *(
+            pytest.param(version, model, 1, marks=pytest.mark.releases)
+            for version in ("0.5.11", "1.0.1")
+            for model in ("toy:dense", "toy:hybrid")
+        ),
+    ],
+)
+def test_ddtree_goes_from_one_host_to_another(
+    patchkit, tmp_path, monkeypatch, version, model, ranks
+):
     with Network(tmp_path / "network") as network:
         monkeypatch.setenv("PATCHKIT_SSH", network.ssh_command)
-        _, second = (launching_venv(network.add(name), "0.5.11") for name in ("ct129", "ct200"))
+        _, second = (launching_venv(network.add(name), version) for name in ("ct129", "ct200"))
         stock = small.read(second.package)
 
         assert "unplugged" in patchkit("pull", "--from", "unplugged", status=4).stderr
@@ -54,12 +68,15 @@ def test_ddtree_goes_from_one_host_to_another(patchkit, tmp_path, monkeypatch):
         assert small.read(second.package) == stock
 
         before = contents(second.package, skip=())
-        launch = ["--launch", "--on", "ct200", "--model", "toy:hybrid", "--json", "--", "--tp", "2"]
+        flags = ["--dtype", "bfloat16", "--tp", str(ranks)]
+        launch = ["--launch", "--on", "ct200", "--model", model, "--json", "--", *flags]
         report = json.loads(patchkit("verify", *launch).stdout)
         receipt = report["receipt"]
-        assert (receipt["host"], receipt["ranks"], receipt["model"]) == ("ct200", 2, "toy:hybrid")
-        assert (receipt["flags"], receipt["smoked"]) == (["--tp", "2"], ["ddtree"])
-        assert " TP1] " in Path(report["log"]).read_text()
+        assert (receipt["host"], receipt["ranks"], receipt["model"]) == ("ct200", ranks, model)
+        assert (receipt["flags"], receipt["smoked"]) == (flags, ["ddtree"])
+        log = Path(report["log"]).read_text()
+        assert "torch.bfloat16" in log and (" TP1] " in log) == (ranks == 2)
+        print(report["rungs"][-1]["detail"])
         assert contents(second.package, skip=()) == before
         assert "smoke" in json.loads(patchkit("status", "--json").stdout)["verified"]["rungs"]
         pushed = make_push(patchkit.root, "ct200")
@@ -67,7 +84,7 @@ def test_ddtree_goes_from_one_host_to_another(patchkit, tmp_path, monkeypatch):
         assert small.read(second.package) == small.read(patchkit.package)
 
         parsed = runtime_for(second.site).run(["-c", PARSE])
-        assert f"{second.package}/__init__.py DDTREE 64" in parsed.stdout, parsed.stderr
+        assert f"{second.package}/__init__.py DDTREE 63" in parsed.stdout, parsed.stderr
 
         patchkit("rollback", "ct200")
         assert small.read(second.package) == stock

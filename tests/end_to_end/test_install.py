@@ -89,7 +89,7 @@ def test_an_installed_patchkit_does_the_four_commands(
     sources, wheel, tmp_path, installer, kind, python
 ):
     patchkit = install(installer, sources[kind], tmp_path / "tool", find_python(python))
-    host, empty = make_venv(tmp_path / "host", wheel("0.5.11")), tmp_path / "empty"
+    host, empty = make_venv(tmp_path / "host", wheel("1.0.1")), tmp_path / "empty"
     empty.mkdir()
     run(patchkit, "pull", "--from", host.root, cwd=empty)
     run(patchkit, "apply", "ddtree", cwd=empty)

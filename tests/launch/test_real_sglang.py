@@ -25,9 +25,8 @@ def launch_ddtree(patchkit, version, *arguments, **options):
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize(
-    "version", [NEWEST, *(pytest.param(v, marks=pytest.mark.releases) for v in RELEASES)]
-)
+@pytest.mark.releases
+@pytest.mark.parametrize("version", RELEASES)
 def test_ddtree_passes_every_rung(patchkit, version):
     assert launch_ddtree(patchkit, version)["version"] == version
 
