@@ -14,7 +14,6 @@ import torch
 import torch.utils._device as default_device
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 CARD, HOST = torch.device("cpu", 0), torch.device("cpu")
 READS = {"item", "tolist", "__bool__", "__int__", "__index__", "__float__", "equal", "allclose"}
@@ -36,7 +35,10 @@ def is_card(device):
 
 
 def tensors(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    """Not by torch's pytree, which does not look into a subclass of list."""
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in tensors(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def destination(function, name, args, kwargs):
@@ -81,7 +83,7 @@ class TwoMemories(TorchFunctionMode):
             return CARD if is_device and on_card(args[0]) else function(*args)
         if function is torch.device:
             return CARD if args and is_card(args[0]) else function(*args, **kwargs)
-        given = tensors((args, kwargs))
+        given = tensors([*args, *kwargs.values()])
         places = [on_card(each) for each in given]
         # A host tensor of no dimensions is passed as a number.
         mixed = any(places) and any(each.dim() and not on_card(each) for each in given)
@@ -114,7 +116,8 @@ class TwoMemories(TorchFunctionMode):
         def checked(kernel, *args, **kwargs):
             watching = torch._C._is_torch_function_mode_enabled()
             with torch._C.DisableTorchFunction():
-                if watching and any(t.numel() and not on_card(t) for t in tensors((args, kwargs))):
+                given = tensors([*args, *kwargs.values()]) if watching else ()
+                if any(each.numel() and not on_card(each) for each in given):
                     self.refuse(f"{kernel.fn.__name__} is given host memory")
                 return run(kernel, *args, **kwargs)
 
@@ -130,7 +133,7 @@ def install():
         frame, sites = sys._getframe(), []
         while frame:
             if "/sglang/" in (file := frame.f_code.co_filename) and "/remote/" not in file:
-                sites.append(f"{file.rpartition('/sglang/')[2]}:{frame.f_code.co_name}")
+                sites.append(f"{file.rpartition('/sglang/')[2]}:{frame.f_lineno}")
             frame = frame.f_back
         if (line := f"{problem} in {' < '.join(sites[:3])}") not in seen:
             seen.add(line)

@@ -68,9 +68,12 @@ class TwoMemories:
 
     plugins = (TWO_MEMORIES,)
 
-    def test_nothing_so_far_mixed_the_hosts_memory_with_the_cards(self, rig):
+    def test_nothing_mixed_the_hosts_memory_with_the_cards_until_a_probe_did(self, rig):
         found = rig.switches / "mix-ups"
         assert not found.exists(), found.read_text()
+        with rig.switched_on("lengths-on-the-host"):
+            rig.send(greedy(1, 2))
+        assert "is given host memory" in found.read_text()
 
 
 class TestDense(
@@ -118,6 +121,12 @@ class TestDense(
                     running_rig.server.stop()
                 time.sleep(0.1)
         assert "leak" in running_rig.server.log()
+
+
+@pytest.mark.parametrize("release", ["1.0.1"], scope="class")
+class TestDenseInShort(TwoMemories, Greedy, Logprobs, Endings, Penalties, Caches):
+    kind = "dense"
+    flags = TestDense.flags
 
 
 @pytest.mark.parametrize("release", ["0.5.11", "1.0.1"], scope="class")
