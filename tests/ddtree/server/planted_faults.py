@@ -15,17 +15,19 @@ def is_on(fault):
 
 
 def plant(_worker):
-    """The kit's faults, and a subtler one that a CUDA graph would not replay."""
+    """The kit's faults, a subtler mask, and one that only two_memories.py can see."""
     from sglang.srt.speculative.ddtree.layout import TreeLayout
 
     runpy.run_path(KIT_FAULTS)["plant"](is_on)
     write = TreeLayout.write
 
-    def write_without_mask(*args, **kwargs):
-        layout = write(*args, **kwargs)
+    def write_wrongly(self, tree, prefix_lens, *args, **kwargs):
+        if is_on("lengths-on-the-host"):
+            prefix_lens = prefix_lens.cpu()
+        layout = write(self, tree, prefix_lens, *args, **kwargs)
         return dataclasses.replace(layout, mask=None) if is_on("causal-mask") else layout
 
-    TreeLayout.write = write_without_mask
+    TreeLayout.write = write_wrongly
 
 
 after_import("sglang.srt.speculative.ddtree.worker", plant)

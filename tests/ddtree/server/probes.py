@@ -55,10 +55,8 @@ def watch_layout(module):
 
     write = module.TreeLayout.write
 
-    def watched(self, tree, prefix_lens, *args, **kwargs):
-        if is_on("lengths-on-the-host"):
-            prefix_lens = prefix_lens.cpu()
-        layout = write(self, tree, prefix_lens, *args, **kwargs)
+    def watched(self, *args, **kwargs):
+        layout = write(self, *args, **kwargs)
         if is_on("state-follows-the-chain"):
             if self.recurrence is not None:
                 table = self.recurrence._ancestors

@@ -66,7 +66,7 @@ class Schedule:
 class TwoMemories:
     """The first base, so that its test comes after the others'."""
 
-    plugins = (TWO_MEMORIES,)
+    plugins = (TWO_MEMORIES, Path(__file__).with_name("planted_faults.py"))
 
     def test_nothing_mixed_the_hosts_memory_with_the_cards_until_a_probe_did(self, rig):
         found = rig.switches / "mix-ups"
@@ -133,7 +133,7 @@ class TestDenseInShort(TwoMemories, Greedy, Logprobs, Endings, Penalties, Caches
 class TestHybridInGraphs(TwoMemories, Schedule):
     """The short form of TestHybrid."""
 
-    kind, plugins = "hybrid", (GRAPHS, TWO_MEMORIES)
+    kind, plugins = "hybrid", (GRAPHS, *TwoMemories.plugins)
     flags = ("--speculative-ddtree-schedule", "1:16,3:9", *CHECKPOINTS, "--decode-log-interval=1")
 
     def test_a_second_turn_reuses_the_state_that_replayed_trees_left(self, rig):
