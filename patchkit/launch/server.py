@@ -19,7 +19,9 @@ class Rejected(CheckFailed):
 class Server(Protocol):
     """A request raises `Rejected` for an HTTP error, and `CheckFailed` if no answer comes."""
 
-    url: str
+    @property
+    def url(self) -> str:
+        """A base address for other clients. They need no key but one from the user's flags."""
 
     def get(self, path: str) -> Any: ...
 
