@@ -141,6 +141,7 @@ def install():
                 print(line, file=file)
 
     memories = TwoMemories(note)
+    torch.cpu.current_device = lambda: CARD.type  # It stands for torch.cuda's.
 
     def watch_scheduler(module):
         init = module.Scheduler.__init__
