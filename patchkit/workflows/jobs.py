@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from email.parser import BytesHeaderParser
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from patchkit import progress
 from patchkit.environments.selection import runtime_for
+from patchkit.errors import BadInput
 from patchkit.files import Files, FolderFiles, Overlay
 from patchkit.remote import shipping
 from patchkit.remote.jobs import runner, staging
@@ -25,6 +26,7 @@ from patchkit.remote.sglang.runtime import Runtime
 from patchkit.remote.site.manifest import sha256
 from patchkit.remote.values import parse
 from patchkit.remote.worker import worker
+from patchkit.series import Series
 from patchkit.snapshot import Snapshot
 from patchkit.targets.config import find_host
 from patchkit.targets.connection import Connection, connect
@@ -88,6 +90,19 @@ def place_of(
         needs=needs,
     )
     return Here(replace(runtime, user_flags=tuple(needs.flags), timeout=step_timeout), tree)
+
+
+def one_series(
+    stack: Sequence[Series], name: str | None, suits: Callable[[Series], object], what: str
+) -> Series | None:
+    """The applied series that suits, of those that --series allows."""
+    if name and name not in [one.name for one in stack]:
+        raise BadInput(f"{name} is not applied", "`patchkit status` lists what is.")
+    found = [one for one in stack if name in (None, one.name) and suits(one)]
+    if len(found) > 1:
+        names = " and ".join(one.name for one in found)
+        raise BadInput(f"{names} could each be {what}", "choose one with --series.")
+    return found[0] if found else None
 
 
 def run_job(

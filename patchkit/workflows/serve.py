@@ -6,25 +6,24 @@ import errno
 import math
 import shlex
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
 from patchkit.errors import BadInput
 from patchkit.remote.jobs.serve import ServeRequest, Serving, is_generated, run_server
-from patchkit.remote.redact import printable, redact, secrets_in
+from patchkit.remote.redact import printable
 from patchkit.remote.sglang.launch_command.command import (
     DEFAULT_PORT,
     MODEL_FLAGS,
     Command,
-    flag_values,
 )
 from patchkit.remote.sglang.server import LOOPBACK, free_port
 from patchkit.series import Series
 from patchkit.snapshot import Snapshot
 from patchkit.targets.connection import connect
 from patchkit.targets.forwarding import Forwarder
-from patchkit.workflows.jobs import OnHost, run_job
+from patchkit.workflows.jobs import OnHost, one_series, run_job
 from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workspace import Workspace
@@ -44,9 +43,10 @@ def serve(
     if not keyed and Command(options.flags).value_of("--api-key") is not None:
         raise BadInput("--no-api-key and --api-key were both given", "leave one out.")
     options = _own_flags_taken_out(options).checked().with_service(workspace)
-    secrets = secrets_in(flag_values(options.flags))
     snapshot = Snapshot.open(workspace)
-    chosen = _series_to_serve(require_current(snapshot).stack, series, options)
+    is_toy = not options.model or is_generated(options.model)
+    suits = _has_smoke if is_toy else lambda one: one.enabled_by and options.draft
+    chosen = one_series(require_current(snapshot).stack, series, suits, "served")
     enabled_by = shlex.split(chosen.enabled_by or "") if chosen else []
     folders = {"smoke": chosen.folder / "smoke"} if chosen and _has_smoke(chosen) else {}
     with ExitStack() as stack:
@@ -62,7 +62,7 @@ def serve(
                 raise forwarders[0].error
             if isinstance(event, str):
                 for line in filter(None, event.splitlines()):
-                    on_log(printable(redact(line, secrets)))
+                    on_log(printable(line))
                 return
             if connection:
                 listener.listen()
@@ -87,23 +87,6 @@ def _own_flags_taken_out(options: LaunchOptions) -> LaunchOptions:
         )
     model = command.value_of(*MODEL_FLAGS) or options.model
     return replace(options, model=model, flags=command.edited(remove=MODEL_FLAGS).flags)
-
-
-def _series_to_serve(
-    stack: Sequence[Series], name: str | None, options: LaunchOptions
-) -> Series | None:
-    """The series whose toy model is served, or which --draft switches on."""
-    if name and name not in [one.name for one in stack]:
-        raise BadInput(f"{name} is not applied", "`patchkit status` lists what is.")
-    stack = [one for one in stack if name in (None, one.name)]
-    if not options.model or is_generated(options.model):
-        offering = [one for one in stack if _has_smoke(one)]
-    else:
-        offering = [one for one in stack if one.enabled_by and options.draft]
-    if len(offering) > 1:
-        names = " and ".join(one.name for one in offering)
-        raise BadInput(f"{names} could each be served", "choose one with --series.")
-    return offering[0] if offering else None
 
 
 def _has_smoke(series: Series) -> bool:

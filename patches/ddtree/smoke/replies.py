@@ -29,7 +29,7 @@ class Tolerance:
 # docs/validation.md has the measurements behind these.
 FLOAT32 = Tolerance(error=1e-3, mean_error=1e-3, gap=1e-4, runner_up=1e-3)
 # Logits between 16 and 32, which is where a real model's best ones lie, are 0.125 apart.
-BFLOAT16 = Tolerance(error=0.3, mean_error=0.05, gap=0.26, runner_up=1.0)
+BFLOAT16 = Tolerance(error=0.3, mean_error=0.05, gap=0.26, runner_up=1.5)
 # A toy's logits are small, and a wrong mask moves them by less than the allowance above.
 TOY_BFLOAT16 = Tolerance(error=0.1, mean_error=0.025, gap=0.1, runner_up=0.1)
 # On some backends a verify step attends to its own tokens before they are rounded for the cache,

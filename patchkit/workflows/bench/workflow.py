@@ -20,7 +20,7 @@ from patchkit.remote.jobs.bench.results import Results
 from patchkit.series import Series
 from patchkit.snapshot import Snapshot
 from patchkit.workflows.bench.prompts import read_prompts
-from patchkit.workflows.jobs import run_job
+from patchkit.workflows.jobs import one_series, run_job
 from patchkit.workflows.tree_state import require_current
 from patchkit.workflows.verify.options import LaunchOptions
 from patchkit.workspace import Workspace
@@ -49,7 +49,12 @@ def bench(
     launch = launch.checked().with_service(workspace, without=_POOL_SIZES)
     texts = read_prompts(options.prompts) if options.prompts else []
     snapshot = Snapshot.open(workspace)
-    series = _series_to_sweep(require_current(snapshot).stack, options.series)
+    series = one_series(require_current(snapshot).stack, options.series, _has_sweep, "swept")
+    if not series:
+        raise BadInput(
+            f"nothing to sweep: no smoke/bench.py in {options.series or 'an applied series'}",
+            "`patchkit apply` a series that has one.",
+        )
     out = options.out or workspace.state / "bench" / f"{datetime.now():%Y-%m-%d-%H%M%S}"
     _require_writable(out)
     can_plot = importlib.util.find_spec("matplotlib") is not None
@@ -69,19 +74,8 @@ def bench(
     return results, _write(results, out, can_plot)
 
 
-def _series_to_sweep(stack: Sequence[Series], name: str | None) -> Series:
-    applied = [each for each in stack if name in (None, each.name)]
-    offering = [each for each in applied if (each.folder / "smoke" / "bench.py").is_file()]
-    if not offering:
-        which = f"called {name} " if name else ""
-        raise BadInput(
-            f"no applied series {which}has a smoke/bench.py, so there is nothing to sweep",
-            "`patchkit apply` one that has; `patchkit status` lists what is applied.",
-        )
-    if len(offering) > 1:
-        names = " and ".join(each.name for each in offering)
-        raise BadInput(f"{names} each have a sweep", "choose one with --series.")
-    return offering[0]
+def _has_sweep(series: Series) -> bool:
+    return (series.folder / "smoke" / "bench.py").is_file()
 
 
 def _require_writable(folder: Path) -> None:

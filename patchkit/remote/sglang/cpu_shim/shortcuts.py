@@ -7,10 +7,8 @@ All arithmetic stays Triton's.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
-
-_PLAIN_TYPES = frozenset({"fp32", "int32", "int64"})  # Never promoted when both sides agree.
 
 
 def take_shortcuts(interpreter: Any) -> None:
@@ -19,9 +17,8 @@ def take_shortcuts(interpreter: Any) -> None:
     if not builder.options.debug:
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     _patch_language_once(interpreter)
-    _remember(interpreter, "_get_np_dtype", lambda kind: kind.name)
+    _remember_numpy_types(interpreter)
     _remember_shapes(core)
-    _skip_idle_conversions(interpreter.TritonSemantic, core, builder)
 
 
 def _patch_language_once(interpreter: Any) -> None:
@@ -39,19 +36,15 @@ def _patch_language_once(interpreter: Any) -> None:
     interpreter._patch_lang = patch_once
 
 
-def _remember(owner: object, name: str, key_of: Callable[..., Hashable]) -> None:
-    """Cache a function's answers under `key_of(arguments)`, unless that is None."""
-    compute, known = getattr(owner, name), {}
+def _remember_numpy_types(interpreter: Any) -> None:
+    compute, known = interpreter._get_np_dtype, {}
 
-    def remembered(*args: Any, **kwargs: Any) -> Any:
-        key = key_of(*args, **kwargs)
-        if key is None:
-            return compute(*args, **kwargs)
-        if key not in known:
-            known[key] = compute(*args, **kwargs)
-        return known[key]
+    def remembered(kind: Any) -> Any:
+        if kind.name not in known:
+            known[kind.name] = compute(kind)
+        return known[kind.name]
 
-    setattr(owner, name, remembered)
+    interpreter._get_np_dtype = remembered
 
 
 def _remember_shapes(core: Any) -> None:
@@ -75,42 +68,3 @@ def _remember_shapes(core: Any) -> None:
             self.__dict__ = {**fields, "element_ty": element_ty}
 
     core.tensor.__init__, core.block_type.__init__ = new_tensor, new_block
-
-
-def _skip_idle_conversions(semantic: Any, core: Any, builder: object) -> None:
-    tensor = core.tensor
-    check, broadcast, cast = (
-        semantic.binary_op_type_checking_impl,
-        semantic.broadcast_impl_value,
-        semantic.cast,
-    )
-
-    def check_types(self: Any, lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(lhs) is tensor and lhs.dtype.name in _PLAIN_TYPES:
-            if type(rhs) is tensor and rhs.dtype.name == lhs.dtype.name:
-                return self.broadcast_impl_value(lhs, rhs)
-            if type(rhs) is int and -(2**31) <= rhs < 2**31:
-                return self.broadcast_impl_value(lhs, self.scalar_constant(rhs, lhs.dtype))
-        return check(self, lhs, rhs, *args, **kwargs)
-
-    def broadcast_values(self: Any, lhs: Any, rhs: Any) -> Any:
-        return (lhs, rhs) if lhs.type.name == rhs.type.name else broadcast(self, lhs, rhs)
-
-    def cast_value(self: Any, input: Any, dst_ty: Any, fp_downcast_rounding: Any = None) -> Any:
-        if input.dtype is dst_ty and fp_downcast_rounding is None:
-            return input
-        return cast(self, input, dst_ty, fp_downcast_rounding)
-
-    def constant_key(self: Any, value: object, dtype: Any) -> Hashable:
-        # Not floats: 0.0 equals -0.0. Nor the compiler's constants, which belong to one kernel.
-        interpreted = type(value) is int and self.builder is builder
-        return (value, dtype.name) if interpreted else None
-
-    semantic.binary_op_type_checking_impl = check_types
-    semantic.broadcast_impl_value, semantic.cast = broadcast_values, cast_value
-    _remember(semantic, "scalar_constant", constant_key)
-    _remember(
-        semantic,
-        "computation_type_impl",
-        lambda self, a, a_is_scalar, b, *rest: (a.name, a_is_scalar, b.name, *rest),
-    )
