@@ -17,7 +17,6 @@ from patchkit.remote.jobs.stock_model import CONFIG
 from patchkit.remote.redact import MASK, is_secret, redact, secrets_in
 from patchkit.remote.sglang.check_args import hardware
 from patchkit.remote.sglang.check_args.argument_handling import examine_in
-from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
 from patchkit.remote.sglang.launch_command.command import MODEL_FLAGS, Command, flag_values
 from patchkit.remote.sglang.launch_command.unit import read_unit
 from patchkit.remote.sglang.probe import probing
@@ -33,15 +32,11 @@ _NO_VERDICT = re.compile(r"^(ImportError|ModuleNotFoundError):|stand-in")
 Fix = dict[str, Any]  # An entry of fixes.toml.
 
 
-class UnitFile(NamedTuple):
-    path: str
-    text: str | None  # None if the file is to be read on the host.
-
-
 class Question(NamedTuple):
     flags: tuple[str, ...]
     env: dict[str, str]
-    unit: UnitFile | None
+    unit: str | None
+    unit_text: str | None  # None if the unit is to be read on the host.
     folder: str | None  # Where relative paths start; None for the host's home.
     on: str | None
     card: str | None
@@ -73,7 +68,7 @@ def main(job: Job[None], request: Question) -> dict[str, Any]:
     memory = outcome.get("memory")
     report = {
         "status": "refused" if memory and memory["error"] else _status(failure, unread),
-        "version": _version(runtime.tree / "sglang"),
+        "version": outcome["version"],
         "device": runtime.device,
         "failure": failure,
         "fix": fix,
@@ -82,7 +77,7 @@ def main(job: Job[None], request: Question) -> dict[str, Any]:
         "stand_in": stand_in,
         "missing_model": given if unread else None,
         "without_gpu": _without_gpu(outcome, command) if runtime.device == "cpu" else None,
-        "card": card and _card(card, outcome["resolved"]),
+        "card": outcome.get("card"),
         "resolved": None if failure else outcome["resolved"],
         "memory": memory,
         "no_estimate": outcome.get("no_estimate"),
@@ -111,8 +106,8 @@ def _command(request: Question) -> Command:
     command = Command((), {}, folder)
     if unit := request.unit:
         # A job starts in a temporary folder, whereas a path on a host counts from its home.
-        path = Path(unit.path) if unit.text else Path(folder, os.path.expanduser(unit.path))
-        command = read_unit(path, unit.text)
+        path = Path(unit) if request.unit_text else Path(folder, os.path.expanduser(unit))
+        command = read_unit(path, request.unit_text)
         # A service starts with none of the caller's variables.
         for name in [n for n in os.environ if n.startswith(("SGLANG_", "SGL_"))]:
             del os.environ[name]
@@ -126,7 +121,7 @@ def _command(request: Question) -> Command:
     command = command._replace(flags=(*command.flags, *request.flags), env=env)
     if unit and (specifier := re.search(r"%[a-zA-Z]\b", " ".join(command.flags))):
         raise BadInput(
-            f"only systemd can say what {specifier[0]} in {unit.path} stands for",
+            f"only systemd can say what {specifier[0]} in {unit} stands for",
             "write the value out, or name the file for its instance, as in sglang@0.service.",
         )
     return command
@@ -162,11 +157,6 @@ def _status(failure: Mapping[str, Any] | None, model_unread: bool) -> str:
     return "undecided" if lacking else "refused"
 
 
-def _card(card: str, resolved: Mapping[str, Any]) -> dict[str, Any]:
-    model = CARD_MODELS[card]
-    return {"name": model.name, "memory_mib": model.memory_mib, "count": resolved.get("tp_size")}
-
-
 def _without_gpu(outcome: Mapping[str, Any], command: Command) -> dict[str, Any]:
     chosen = [
         name
@@ -187,16 +177,10 @@ def _without_gpu(outcome: Mapping[str, Any], command: Command) -> dict[str, Any]
 def _unread_variables(command: Command, package: Path) -> list[str]:
     """Given SGLANG_ variables that no file of this release names."""
     unread = {name for name in command.env if name.startswith("SGLANG_")}
-    for file in (package / "srt" / "environ.py", *package.rglob("*.py")) if unread else ():
-        data = file.read_bytes() if unread and file.is_file() else b""
+    for file in package.rglob("*.py") if unread else ():
+        data = file.read_bytes()
         unread = {name for name in unread if name.encode() not in data}
     return sorted(unread)
-
-
-def _version(package: Path) -> str | None:
-    file = package / "_version.py"
-    found = re.search(r"version = .(\d[^'\"]*)", file.read_text() if file.is_file() else "")
-    return found[1] if found else None
 
 
 def _hidden(value: Any, secrets: list[str]) -> Any:

@@ -47,7 +47,7 @@ def check_args(
     request = job.Question(
         command.flags,
         dict(command.env) | assignments_in(env),
-        _unit(unit, on) if unit else None,
+        *(_unit(unit, on) if unit else (None, None)),
         None if on else os.getcwd(),
         on,
         card,
@@ -69,14 +69,14 @@ def known_fixes() -> list[dict[str, Any]]:
     return [fix.allow(*keys).values for fix in table.tables("fix")]
 
 
-def _unit(path: Path, on: str | None) -> job.UnitFile:
+def _unit(path: Path, on: str | None) -> tuple[str, str | None]:
     if str(path) == "-":
         path = Path("standard input")
         text = as_text(sys.stdin.buffer.read(MAX_BYTES + 1), path)
     elif on and not path.exists():
-        return job.UnitFile(str(path), None)
+        return str(path), None
     else:
         text = unit_text(path)
     if not on:
         read_unit(path, text)  # A mistake in it should not wait for an environment to be built.
-    return job.UnitFile(str(path), text)
+    return str(path), text

@@ -10,7 +10,9 @@ import json
 import logging
 import os
 import re
+import sys
 from contextlib import nullcontext, redirect_stderr
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +22,9 @@ from patchkit.remote.sglang.check_args.blame import blame
 from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
 from patchkit.remote.sglang.check_args.simulated_card import SimulatedCard, simulate
 from patchkit.remote.sglang.probe import require_tree, server_args
+
+# Other modules only complain, as they are imported, of kernels that they cannot load.
+_ABOUT_FLAGS = re.compile(r"args|arg_groups|model_config|\.speculative\.")
 
 
 class UsageError(Exception):
@@ -31,7 +36,9 @@ def examine(flags: list[str], *, has_card: bool = False) -> dict[str, Any]:
     package = os.path.join(os.environ["PATCHKIT_SHIM_TREE"], "sglang", "")
     importlib.import_module("sglang.srt.server_args")
     argparse.ArgumentParser.error = _refuse  # type: ignore[assignment]
-    warnings = _Warnings()
+    warnings = BufferingHandler(sys.maxsize)
+    warnings.setLevel(logging.WARNING)
+    warnings.addFilter(lambda record: bool(_ABOUT_FLAGS.search(record.name)))
     logging.getLogger("sglang").addHandler(warnings)
     failure, arguments = None, None
     watching = nullcontext({}) if has_card else hardware.questions_asked(package)
@@ -44,7 +51,8 @@ def examine(flags: list[str], *, has_card: bool = False) -> dict[str, Any]:
     resolved = getattr(arguments, "resolved_dict", lambda: vars(arguments))() if arguments else {}
     return {
         "failure": failure and _describe(failure, package),
-        "warnings": warnings.messages,
+        "version": importlib.import_module("sglang").__version__,
+        "warnings": list(dict.fromkeys(record.getMessage() for record in warnings.buffer)),
         "resolved": {name: value for name, value in resolved.items() if name[0] != "_"},
         "hardware_questions": asked,
     }
@@ -54,6 +62,8 @@ def examine_on(card: SimulatedCard, flags: list[str]) -> dict[str, Any]:
     """Like `examine`, on a simulated card, with an estimate of what fits in its memory."""
     environ = dict(os.environ)
     outcome = examine(flags, has_card=True)
+    ranks = outcome["resolved"].get("tp_size")
+    outcome["card"] = {"name": card.model.name, "memory_mib": card.model.memory_mib, "count": ranks}
     if not outcome["failure"]:
         from patchkit.remote.sglang.check_args import memory
 
@@ -79,18 +89,6 @@ def _refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
             for close in difflib.get_close_matches(flag, known, n=1, cutoff=0.7):
                 message += f"\nThe nearest flag to {flag} is {close}."
     raise UsageError(message)
-
-
-class _Warnings(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        # Other modules only complain, as they are imported, of kernels that they cannot load.
-        about_flags = re.search(r"args|arg_groups|model_config|\.speculative\.", record.name)
-        if about_flags and record.getMessage() not in self.messages:
-            self.messages.append(record.getMessage())
 
 
 def examine_in(session: Session, folder: str, flags: list[str], card: str | None) -> dict[str, Any]:

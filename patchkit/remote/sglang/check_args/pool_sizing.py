@@ -6,6 +6,7 @@ torch's fake process group, and loading a model only takes its size off the card
 
 from __future__ import annotations
 
+import bisect
 import gc
 import importlib
 import inspect
@@ -22,11 +23,6 @@ from patchkit.remote.sglang.probe import server_args
 
 _PRECISION = GIB // 16
 _MOST_LACKING = 1024 * GIB
-_IMPORTED_ONCE = (  # Before the forks.
-    "sglang.srt.managers.scheduler",
-    "sglang.srt.managers.tp_worker",
-    "sglang.srt.model_executor.model_runner",
-)
 
 
 class Weights(NamedTuple):
@@ -44,17 +40,14 @@ class PoolSizes(NamedTuple):
 
 
 def size_pools(card: SimulatedCard, flags: Sequence[str], weights: Weights) -> PoolSizes:
-    for module in _IMPORTED_ONCE:
-        importlib.import_module(module)
+    for module in ("managers.scheduler", "managers.tp_worker", "model_executor.model_runner"):
+        importlib.import_module(f"sglang.srt.{module}")  # Once, before the forks.
     gc.freeze()  # SGLang collects garbage before each look at the card's memory.
     return _in_a_fork(lambda: _start_scheduler(card, flags, weights))
 
 
 class _Sized(BaseException):
-    """Stops the scheduler once its pools are sized. Not an Exception, so SGLang cannot catch it."""
-
-    def __init__(self, sizes: PoolSizes) -> None:
-        self.sizes = sizes
+    """Stops the scheduler, with its PoolSizes. Not an Exception, so SGLang cannot catch it."""
 
 
 def _in_a_fork(attempt: Callable[[], PoolSizes]) -> PoolSizes:
@@ -64,7 +57,7 @@ def _in_a_fork(attempt: Callable[[], PoolSizes]) -> PoolSizes:
         try:
             sender.send(attempt())
         except _Sized as stop:
-            sender.send(stop.sizes)
+            sender.send(stop.args[0])
         except BaseException as error:
             sender.send(_failed(error))
         finally:
@@ -192,11 +185,9 @@ def _least_that_fits(with_more: Callable[[int], PoolSizes]) -> PoolSizes:
     # If it fails with any amount of memory, the cause is something else.
     if not found.error or with_more(_MOST_LACKING).error:
         return found
-    too_few, enough = 0, _MOST_LACKING
-    while enough - too_few > _PRECISION:
-        middle = (too_few + enough) // 2
-        too_few, enough = (middle, enough) if with_more(middle).error else (too_few, middle)
-    return found._replace(lacking_bytes=enough)
+    extras = range(0, _MOST_LACKING + 1, _PRECISION)
+    enough = bisect.bisect_left(extras, True, key=lambda extra: not with_more(extra).error)
+    return found._replace(lacking_bytes=extras[enough])
 
 
 class _TensorsOnCpu(torch.overrides.TorchFunctionMode):

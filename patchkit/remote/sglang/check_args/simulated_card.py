@@ -17,8 +17,6 @@ from patchkit.remote.sglang.cpu_shim import cpu, hooks
 from patchkit.remote.sglang.cpu_shim.standins import InertStandIn, StandInFinder
 
 MIB, GIB = 1 << 20, 1 << 30
-# What the driver and the CUDA context are taken to hold before SGLang loads anything.
-RESERVED_BYTES = GIB
 _CUDA_VERSION = "13.0"
 _CARDS_IN_A_HOST = 8
 # SGLang's CUDA branches import these, and choose other backends where they are missing.
@@ -28,7 +26,7 @@ _KERNEL_PACKAGES = ("flashinfer", "flash_attn", "cutlass", "cuda", "deep_gemm", 
 @dataclass
 class SimulatedCard:
     model: CardModel
-    used_bytes: int = RESERVED_BYTES
+    used_bytes: int = GIB  # The driver and the CUDA context, before SGLang loads anything.
 
     def free_and_total(self, device: object = None) -> tuple[int, int]:
         total = self.model.memory_mib * MIB
