@@ -20,7 +20,7 @@ from patchkit.cli.common import (
     pass_workspace,
 )
 from patchkit.remote.redact import printable
-from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
+from patchkit.remote.sglang.check_args.simulated_card import CARD_MODELS
 from patchkit.workspace import Workspace
 
 Report = dict[str, Any]
@@ -79,7 +79,7 @@ def check_args(workspace: Workspace, flags: tuple[str, ...], as_json: bool, **op
 
 
 def describe(report: Report) -> Iterator[str]:
-    sglang = f"sglang {report['version'] or 'of an unknown version'}"
+    sglang = f"sglang {report['version']}"
     card = report["card"]
     where = f" on {card['count'] or 1} x {card['name']} (simulated)" if card else ""
     yield {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
+from patchkit.remote.sglang.check_args.simulated_card import CARD_MODELS
 from tests.support.arguments import examine_all, write_configs, write_real_configs
 from tests.support.launch import RELEASES, runtime
 

@@ -19,8 +19,7 @@ from typing import Any, NoReturn
 from patchkit.remote.session import Session
 from patchkit.remote.sglang.check_args import hardware
 from patchkit.remote.sglang.check_args.blame import blame
-from patchkit.remote.sglang.check_args.card_models import CARD_MODELS
-from patchkit.remote.sglang.check_args.simulated_card import SimulatedCard, simulate
+from patchkit.remote.sglang.check_args.simulated_card import CARD_MODELS, SimulatedCard, simulate
 from patchkit.remote.sglang.probe import require_tree, server_args
 
 # Other modules only complain, as they are imported, of kernels that they cannot load.

@@ -10,9 +10,8 @@ import importlib
 import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from patchkit.remote.sglang.check_args.card_models import CardModel
 from patchkit.remote.sglang.cpu_shim import cpu, hooks
 from patchkit.remote.sglang.cpu_shim.standins import InertStandIn, StandInFinder
 
@@ -21,6 +20,24 @@ _CUDA_VERSION = "13.0"
 _CARDS_IN_A_HOST = 8
 # SGLang's CUDA branches import these, and choose other backends where they are missing.
 _KERNEL_PACKAGES = ("flashinfer", "flash_attn", "cutlass", "cuda", "deep_gemm", "deep_ep")
+
+
+class CardModel(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    memory_mib: int  # The total that nvidia-smi reports.
+    multiprocessors: int
+
+
+CARD_MODELS = {
+    "a6000": CardModel("NVIDIA RTX A6000", (8, 6), 49140, 84),
+    "a100": CardModel("NVIDIA A100-SXM4-80GB", (8, 0), 81920, 108),
+    "h100": CardModel("NVIDIA H100 80GB HBM3", (9, 0), 81559, 132),
+    "h200": CardModel("NVIDIA H200", (9, 0), 143771, 132),
+    "b200": CardModel("NVIDIA B200", (10, 0), 183359, 148),
+    "rtx-5090": CardModel("NVIDIA GeForce RTX 5090", (12, 0), 32607, 170),
+    "rtx-pro-6000": CardModel("NVIDIA RTX PRO 6000 Blackwell", (12, 0), 97887, 188),
+}
 
 
 @dataclass
