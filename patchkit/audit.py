@@ -19,10 +19,8 @@ from packaging.version import InvalidVersion, Version
 from patchkit import tomlfile
 from patchkit.codemods import Tree
 from patchkit.codemods.index import search
-from patchkit.codemods.source import DefinitionNode, deep_recursion, first_line, last_line, parse
+from patchkit.codemods.source import DefinitionNode, deep_recursion, parse
 from patchkit.errors import DoesNotFit
-
-__all__ = ["Audit", "Entry", "Site"]
 
 _COLLECTIONS = (ast.Tuple, ast.List, ast.Set)
 
@@ -48,7 +46,6 @@ class Entry:
     count: int
     first: Version | None
     last: Version | None
-    why: str
 
     def holds_in(self, release: Version) -> bool:
         return (self.first or release) <= release <= (self.last or release)
@@ -77,26 +74,24 @@ class Audit:
             frozenset(names),
             frozenset(table.strings("covered_by")),
             table.strings("skip"),
-            frozenset(_version(table, "releases", text) for text in table.strings("releases")),
+            frozenset(_version(table, text) for text in table.strings("releases")),
             tuple(entry for reason in table.tables("reason") for entry in _entries(reason)),
         )
 
     @deep_recursion()
     def sites(self, tree: Tree) -> list[Site]:
         """Every test for one of the names: as a string, an enum member or a predicate."""
-        spellings = {form for name in self.names for form in _spellings(name)}
-        # A file that holds "is_eagle3" holds "is_eagle", so the shortest spellings find them all.
-        needles = [a for a in spellings if not any(b != a and b in a for b in spellings)]
-        files = {p: data for needle in needles for p, data in search(tree.files, needle).items()}
-        quoted, names = "|".join(sorted(spellings)), "|".join(sorted(self.names))
-        # Parse a file only if a name is quoted, follows a dot or is called there.
-        in_code = re.compile(rf"""["'](?:{quoted})["']|\.(?:{names})\b|(?:{names})\(""".encode())
-
         sites: list[Site] = []
+        # Parse a file only if a name is quoted, follows a dot or is called there.
+        names = "|".join(self.names)
+        in_code = re.compile(
+            rf"""(?i:["'](?:{names})["'])|\.(?:{names})\b|(?:{names})\(""".encode()
+        )
+        words = {*self.names, *map(str.lower, self.names)}
+        files = {path: data for word in words for path, data in search(tree.files, word).items()}
         for path, data in sorted(files.items()):
-            lines = {len(data[: match.end()].splitlines()) for match in in_code.finditer(data)}
-            if lines and not any(fnmatchcase(path, glob) for glob in self.skip):
-                sites += self._sites_below([parse(path, data).module], path, lines)
+            if in_code.search(data) and not any(fnmatchcase(path, glob) for glob in self.skip):
+                sites += self._sites_below([parse(path, data).module], path)
         return sites
 
     def problems(self, tree: Tree) -> list[str]:
@@ -129,32 +124,22 @@ class Audit:
             return f"{where} is one of {found} like it, and {self.record.name} records {recorded}"
         return f"{where} is neither covered by the series nor recorded in {self.record.name}"
 
-    def _sites_below(self, above: list[ast.AST], path: str, lines: set[int]) -> Iterator[Site]:
+    def _sites_below(self, above: list[ast.AST], path: str) -> Iterator[Site]:
         for node in ast.iter_child_nodes(above[-1]):
-            if isinstance(node, ast.stmt) and not _spans_any(node, lines):
-                continue
             if isinstance(node, ast.expr) and _mentions(node, self.names):
                 scope = ".".join(n.name for n in above if isinstance(n, DefinitionNode))
                 covered = any(_mentions(n, self.covered_by) for n in _condition(node, above))
                 yield Site(path, node.lineno, scope, _test_of(node, above), covered)
-            yield from self._sites_below([*above, node], path, lines)
-
-
-def _spellings(name: str) -> set[str]:
-    """The spellings to look for, since code that lowercases its input compares in lower case."""
-    return {name, name.lower()}
+            yield from self._sites_below([*above, node], path)
 
 
 def _mentions(node: ast.AST, names: frozenset[str]) -> bool:
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
-        return any(node.value in _spellings(name) for name in names)
+        # Code that lowercases its input compares in lower case.
+        return node.value in names or node.value in map(str.lower, names)
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
         return node.func.id in names
     return isinstance(node, ast.Attribute) and node.attr in names
-
-
-def _spans_any(node: ast.stmt, lines: set[int]) -> bool:
-    return any(first_line(node) <= line <= last_line(node) for line in lines)
 
 
 def _test_of(node: ast.expr, above: list[ast.AST]) -> str:
@@ -193,22 +178,21 @@ def _release_of(tree: Tree) -> Version | None:
 
 
 def _entries(reason: tomlfile.Table) -> Iterator[Entry]:
-    why = reason.allow("why", "sites").required("why", str)
+    reason.allow("why", "sites").required("why", str)
     for site in reason.tables("sites"):
         site.allow("at", "test", "count", "releases")
         path, _, scope = site.required("at", str).partition(":")
         text = site.optional("releases", str) or ".."
         ends = text.split("..", 1) if ".." in text else (text, text)
-        first, last = (_version(site, "releases", end) if end else None for end in ends)
+        first, last = (_version(site, end) if end else None for end in ends)
         count = site.optional("count", int) or 1
-        yield Entry(path, scope, site.required("test", str), count, first, last, why)
+        yield Entry(path, scope, site.required("test", str), count, first, last)
 
 
-def _version(table: tomlfile.Table, key: str, text: str) -> Version:
+def _version(table: tomlfile.Table, text: str) -> Version:
     try:
         return Version(text)
     except InvalidVersion:
         problem = f"holds {text!r}, which is not a version"
-        raise table.error(
-            key, problem, "write 0.5.14, or a range such as 0.5.14..0.5.16."
-        ) from None
+        hint = "write 0.5.14, or a range such as 0.5.14..0.5.16."
+        raise table.error("releases", problem, hint) from None

@@ -6,7 +6,6 @@ import ast
 import difflib
 import fnmatch
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -88,11 +87,11 @@ def nearest_symbols(files: Files, symbol: str) -> list[Symbol]:
             data = search(files, "", home.path)[home.path]
             candidates += [Symbol(home.path, *entry) for entry in parse(home.path, data).symbols]
     else:
-        for close in difflib.get_close_matches((owners or [name])[0], set(_names(files))):
-            candidates += find_symbols(
-                files, ".".join([close, *owners[1:], name]) if owners else close
-            )
-            candidates += find_symbols(files, close) if owners else []
+        code = b"\n".join(search(files, "").values())
+        names = map(bytes.decode, re.findall(rb"(?m)^(?:class|(?:async )?def) (\w+)", code))
+        first, *rest = *owners, name
+        for close in difflib.get_close_matches(first, set(names)):
+            candidates += find_symbols(files, ".".join([close, *rest])) + find_symbols(files, close)
 
     def likeness(candidate: Symbol) -> float:
         same_name = candidate.name.rpartition(".")[2] == name
@@ -100,10 +99,3 @@ def nearest_symbols(files: Files, symbol: str) -> list[Symbol]:
 
     unique = {(candidate.path, candidate.name): candidate for candidate in candidates}
     return sorted(unique.values(), key=likeness, reverse=True)[:3]
-
-
-def _names(files: Files) -> Iterator[str]:
-    for data in search(files, "").values():
-        yield from (
-            name.decode() for name in re.findall(rb"(?m)^(?:class|(?:async )?def) (\w+)", data)
-        )

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import ast
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from patchkit.codemods.source import BLOCKS
 from patchkit.errors import BadInput
 
 _IGNORED = {"ctx", "type_comment", "kind"}
@@ -31,14 +30,8 @@ def parse_pattern(code: str, *, statement: bool = False) -> ast.AST:
 
 def find_all(root: ast.AST, pattern: ast.AST) -> list[ast.stmt | ast.expr]:
     """The matching nodes below `root`, in source order."""
-    walk = _outside_expressions if isinstance(pattern, ast.stmt) else ast.walk
-    found = [
-        node
-        for node in walk(root)
-        if type(node) is type(pattern)
-        and isinstance(node, ast.stmt | ast.expr)
-        and _matches(node, pattern)
-    ]
+    kinds = (node for node in ast.walk(root) if isinstance(node, ast.stmt | ast.expr))
+    found = [node for node in kinds if type(node) is type(pattern) and _matches(node, pattern)]
     if found and isinstance(pattern, ast.Constant):
         # `ast` calls the text between an f-string's braces a constant, but it is no expression.
         texts = {text for n in ast.walk(root) if isinstance(n, ast.JoinedStr) for text in n.values}
@@ -55,15 +48,6 @@ def words(pattern: ast.AST) -> list[str]:
         if isinstance(value := getattr(node, field, None), str) and value.isidentifier()
     }
     return sorted(found, key=lambda word: (-len(word), word))
-
-
-def _outside_expressions(root: ast.AST) -> Iterator[ast.AST]:
-    """Most nodes lie inside an expression, and no statement does."""
-    nodes = [] if isinstance(root, ast.expr) else [root]
-    for node in nodes:
-        yield node
-        for field in BLOCKS:
-            nodes += getattr(node, field, ())
 
 
 def _is_wildcard(node: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import cast
 
 import libcst as cst
@@ -14,17 +15,8 @@ from patchkit.errors import BadInput
 OLD = "__old__"
 _BLOCK = "if 1:"
 # Expressions that bind tighter than any operator, so that they never need parentheses.
-_ATOMS = (
-    cst.Name,
-    cst.Attribute,
-    cst.Call,
-    cst.Subscript,
-    cst.BaseString,
-    cst.BaseNumber,
-    cst.BaseList,
-    cst.BaseDict,
-    cst.BaseSet,
-)
+_LITERALS = cst.BaseString | cst.BaseNumber | cst.BaseList | cst.BaseDict | cst.BaseSet
+_ATOMS = _LITERALS | cst.Name | cst.Attribute | cst.Call | cst.Subscript
 
 
 def parse_block(code: str) -> Sequence[cst.BaseStatement]:
@@ -115,14 +107,10 @@ class _BareBlankLines(cst.CSTTransformer):
         return updated_node if updated_node.comment else cst.EmptyLine(indent=False)
 
 
+@dataclass
 class _Substitute(cst.CSTTransformer):
-    def __init__(
-        self,
-        *,
-        statement: cst.BaseStatement | None = None,
-        expression: cst.BaseExpression | None = None,
-    ) -> None:
-        self.statement, self.expression = statement, expression
+    statement: cst.BaseStatement | None = None
+    expression: cst.BaseExpression | None = None
 
     def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.BaseExpression:
         if self.expression and updated_node.value == OLD:

@@ -9,6 +9,7 @@ import ast
 import difflib
 import itertools
 import textwrap
+from collections import Counter
 from typing import cast
 
 import libcst as cst
@@ -323,19 +324,17 @@ class Class(Scope):
         self._add(code, after, self.node.body[-1])
 
     def _add(self, code: str, after: str | None, default: ast.stmt, gap: int = 0) -> None:
-        members = self._members()
+        members = {name: node for node in self.node.body for name in _names_of(node)}
         if after is not None and after not in members:
             close = ", ".join(difflib.get_close_matches(after, members)) or "none"
             raise DoesNotFit(f"no member {after} in {self}; nearest: {close}")
-        before = [name for node in self.node.body for name in _names_of(node)]
+        before = self._names()
         self._insert_below(default if after is None else members[after], code, gap)
-        now = [name for node in self.node.body for name in _names_of(node)]
-        for name in members:
-            if now.count(name) > before.count(name):
-                raise DoesNotFit(f"{self} already has {name}")
+        if repeated := (self._names() - before).keys() & members.keys():
+            raise DoesNotFit(f"{self} already has {min(repeated)}")
 
-    def _members(self) -> dict[str, ast.stmt]:
-        return {name: node for node in self.node.body for name in _names_of(node)}
+    def _names(self) -> Counter[str]:
+        return Counter(name for node in self.node.body for name in _names_of(node))
 
 
 def _names_of(node: ast.stmt) -> list[str]:

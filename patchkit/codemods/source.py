@@ -19,7 +19,7 @@ DefinitionNode = FunctionNode | ast.ClassDef
 Located = ast.stmt | ast.expr | ast.keyword
 Place = tuple[int, int]  # A line, from 1, and a column in bytes, from 0.
 # The fields through which a statement holds other statements.
-BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
+_BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 
 
 @contextmanager
@@ -140,7 +140,7 @@ def assigned_names(node: ast.AST) -> list[str]:
 
 
 def _symbols(parent: ast.AST, prefix: str, assignments: bool) -> Iterator[tuple[str, ast.stmt]]:
-    for field in BLOCKS:
+    for field in _BLOCKS:
         for node in getattr(parent, field, ()):
             if isinstance(node, DefinitionNode):
                 yield prefix + node.name, node

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from patchkit import tomlfile
@@ -137,13 +137,9 @@ def _step(table: Table, named: dict[str, Condition]) -> Step:
     table.allow("name", "why", "until", "when", "unless", "variant", *_KINDS)
     name, why = table.required("name", str), table.required("why", str)
     if variants := _uniquely_named(table.tables("variant")):
-        for kind in _KINDS:
-            if kind in table:
-                raise table.error(
-                    kind,
-                    "cannot be given together with variants",
-                    "make it a [[step.variant]] too.",
-                )
+        if kind := next((kind for kind in _KINDS if kind in table), None):
+            hint = "make it a [[step.variant]] too."
+            raise table.error(kind, "cannot be given together with variants", hint)
         actions = tuple(_variant(variant, named) for variant in variants)
     else:
         actions = (_action(table),)
@@ -153,16 +149,11 @@ def _step(table: Table, named: dict[str, Condition]) -> Step:
 
 def _variant(table: Table, named: dict[str, Condition]) -> Action:
     table.allow("name", "when", "unless", *_KINDS)
-    name = table.required("name", str)
-    return _action(table, name, *_gates(table, named))
+    when, unless = _gates(table, named)
+    return replace(_action(table), variant=table.required("name", str), when=when, unless=unless)
 
 
-def _action(
-    table: Table,
-    variant: str | None = None,
-    when: Condition | None = None,
-    unless: Condition | None = None,
-) -> Action:
+def _action(table: Table) -> Action:
     kinds = [kind for kind in _KINDS if kind in table]
     if len(kinds) != 1:
         raise BadInput(
@@ -174,7 +165,7 @@ def _action(
     for target in files.values:
         _check_inside(files, target, target.removesuffix("/"))
     sources = {target: _source(files, target, folder_too=True) for target in files.values}
-    return Action(variant, codemod, diff, sources, when, unless)
+    return Action(codemod=codemod, diff=diff, files=sources)
 
 
 def _check_inside(table: Table, key: str, path: str) -> None:

@@ -76,7 +76,7 @@ def test_a_named_condition_is_the_one_written_out(tmp_path):
     written_out = find(Workspace(tmp_path), "toy")
     named = f"[condition]\nold = {condition}\n" + steps.replace("IT", '"old"')
     (folder / "series.toml").write_text(f"format = 1\n{named}")
-    assert find(Workspace(tmp_path), "toy") == written_out
+    assert find(Workspace(tmp_path), "toy").steps == written_out.steps
     assert written_out.steps[0].when.symbol == written_out.steps[0].actions[0].unless.symbol == "A"
 
 
