@@ -17,13 +17,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-Status = Literal["not run", "running", "passed", "failed"]
+Status = Literal["not run", "running", "passed", "slow", "failed"]
 Command = Sequence[str | Path]
 _GRACE = 10
 
 
 class Failed(Exception):
     """The check ran and did not show what it should."""
+
+
+class TooSlow(Exception):
+    """The results were right, but missed a speed target."""
 
 
 class NotRun(Exception):
@@ -70,7 +74,7 @@ class CheckRunner:
         with ThreadPoolExecutor(jobs) as pool:
             list(pool.map(self._attempt, self.checks))
 
-    def wait_for(self, checks: Sequence[Check]) -> None:
+    def _wait_for(self, checks: Sequence[Check]) -> None:
         for check in checks:
             if check in self.checks:
                 check.ended.wait()
@@ -80,7 +84,7 @@ class CheckRunner:
     def _attempt(self, check: Check) -> None:
         started = math.inf
         try:
-            self.wait_for([*check.needs, *check.after])
+            self._wait_for([*check.needs, *check.after])
             if lacking := [need.name for need in check.needs if need.status != "passed"]:
                 raise NotRun(f"it needs {', '.join(lacking)}")
             check.status, started = "running", time.monotonic()
@@ -88,6 +92,8 @@ class CheckRunner:
             check.detail, check.status = check.run(RunningCheck(self, check)), "passed"
         except NotRun as reason:
             check.detail, check.status = str(reason), "not run"
+        except TooSlow as miss:
+            check.detail, check.status = str(miss), "slow"
         except Failed as failure:
             check.detail, check.status = str(failure), "failed"
         except Exception:  # A fault in one check must not cost the others their turn on the GPU.
@@ -103,11 +109,6 @@ class RunningCheck:
     def __init__(self, run: CheckRunner, check: Check) -> None:
         self._run, self._check, self._started = run, check, time.monotonic()
         self.log = run.logs / f"{check.name}.log"
-
-    def wait_for(self, checks: Sequence[Check]) -> None:
-        """The wait does not count against the check's own limit."""
-        self._run.wait_for(checks)
-        self._started = time.monotonic()
 
     @contextmanager
     def start(

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
+from gpu_kit.runner import planted_faults
 from gpu_kit.runner.checks import Failed, RunningCheck
-from gpu_kit.runner.faults import Fault
 from gpu_kit.runner.scratch import KitFolder
 
 Json = dict[str, Any]
 WRONG_ANSWERS = "DDTree changed what the model says"
-REFERENCE = "Z Lab's dflash"
-GRAMMAR = "a grammar"
+# What the smoke test says that it covered.
+REFERENCE, GRAMMAR = "Z Lab's dflash", "a grammar"
+CHAIN, GRAPHS = "the chain tier", "CUDA graphs in every step"
+DEFAULT = "default"  # In place of a backend's name: the one that SGLang picks for the card.
+# DDTREE's own defaults, which the smoke test would replace.
+DEFAULT_TIERS = ["--speculative-ddtree-budget", "63", "--speculative-ddtree-schedule", "auto"]
 _JIT_SOURCES = "snapshot/tree/sglang/jit_kernel"
 
 
 def server_flags(device: str, backend: str) -> list[str]:
     """Flags that keep a server off what needs `sglang-kernel` or minutes of compiling."""
-    flags = ["--attention-backend", backend, "--grammar-backend", "xgrammar"]
-    if device == "cuda":
-        flags += ["--sampling-backend", "pytorch", "--mm-attention-backend", "triton_attn"]
-        flags += ["--disable-piecewise-cuda-graph", "--dtype", "bfloat16"]
-    return flags
+    flags = [] if backend == DEFAULT else ["--attention-backend", backend]
+    if device == "cpu":
+        return [*flags, "--grammar-backend", "xgrammar"]  # The default, but not of a CPU launch.
+    flags += ["--sampling-backend", "pytorch", "--mm-attention-backend", "triton_attn"]
+    return [*flags, "--disable-piecewise-cuda-graph", "--dtype", "bfloat16"]
 
 
 def pull(scratch: KitFolder, attempt: RunningCheck) -> str:
@@ -53,34 +58,43 @@ def push(scratch: KitFolder, attempt: RunningCheck) -> str:
     return "pushed to a virtual environment, and rolled back"
 
 
-def verify(scratch: KitFolder, toy: str, backend: str, first: bool, attempt: RunningCheck) -> str:
-    workspace = scratch.workspace if first else _copy_workspace(scratch, attempt.log.stem)
+def verify(
+    scratch: KitFolder, toy: str, flags: list[str], defaults: bool, attempt: RunningCheck
+) -> str:
+    """With `defaults`, `auto` chooses the tiers. Otherwise the smoke test pins them."""
+    pushed = defaults and toy == "dense"
+    workspace = scratch.workspace if pushed else _copy_workspace(scratch, attempt.log.stem)
+    flags = [*flags, *DEFAULT_TIERS] if defaults else flags
     # On a GPU the smoke test always makes its longer checks, the drafter's among them.
-    report, log = _launch(scratch, attempt, workspace, toy, backend, DDTREE_SMOKE="full")
-    return judge_launch(report, log, scratch.device)
+    report, log = _launch(scratch, attempt, workspace, toy, flags, DDTREE_SMOKE="full")
+    wanted = [GRAMMAR] if defaults else [GRAMMAR, CHAIN, REFERENCE]
+    backend = re.search(r"\battention_backend='(\w+)'", log)
+    return judge_launch(report, scratch.device, wanted) + (f"; on {backend[1]}" if backend else "")
 
 
-def catch(scratch: KitFolder, fault: Fault, backend: str, attempt: RunningCheck) -> str:
+def catch(scratch: KitFolder, fault: str, flags: list[str], attempt: RunningCheck) -> str:
     workspace = _copy_workspace(scratch, attempt.log.stem)
-    fault.plant(workspace / "snapshot/tree")
-    report, _ = _launch(scratch, attempt, workspace, fault.toy, backend)
+    package = workspace / "snapshot/tree/sglang/srt/speculative/ddtree"
+    shutil.copy(planted_faults.__file__, package)
+    with (package / "worker.py").open("a") as worker:
+        worker.write(f"\nfrom .planted_faults import plant\n\nplant({fault!r}.__eq__)\n")
+    report, _ = _launch(scratch, attempt, workspace, planted_faults.FAULTS[fault], flags)
     return judge_fault(report, scratch.device)
 
 
-def judge_launch(report: Json, log: str, device: str) -> str:
+def judge_launch(report: Json, device: str, wanted: list[str]) -> str:
+    """The smoke test excuses what a flag rules out. The kit's flags must rule out nothing."""
     if not report["passed"]:
         raise Failed(_problems(report))
     _require_device(report, device)
     smoke = [rung for rung in report["rungs"] if rung["name"] == "smoke"]
     if [rung["status"] for rung in smoke] != ["passed"]:
         raise Failed("verify passed without running the smoke test")
-    if device == "cuda" and "Capture cuda graph end" not in log:
-        raise Failed("verify passed, but the server's log shows no captured CUDA graph")
-    if REFERENCE not in smoke[0]["detail"]:
-        raise Failed(f"verify did not compare the drafter with {REFERENCE}: {smoke[0]['detail']}")
-    if GRAMMAR not in smoke[0]["detail"]:
-        raise Failed(f"verify sent no request with {GRAMMAR}: {smoke[0]['detail']}")
-    return smoke[0]["detail"]
+    detail = smoke[0]["detail"]
+    covered = detail.partition("; not covered")[0]
+    if missing := [part for part in wanted + [GRAPHS] * (device == "cuda") if part not in covered]:
+        raise Failed(f"verify passed, but did not cover {', '.join(missing)}: {detail}")
+    return detail
 
 
 def judge_fault(report: Json, device: str) -> str:
@@ -118,11 +132,15 @@ def _copy_workspace(scratch: KitFolder, name: str) -> Path:
 
 
 def _launch(
-    scratch: KitFolder, attempt: RunningCheck, workspace: Path, toy: str, backend: str, **env: str
+    scratch: KitFolder,
+    attempt: RunningCheck,
+    workspace: Path,
+    toy: str,
+    flags: list[str],
+    **env: str,
 ) -> tuple[Json, str]:
     """verify's report, and the server's log."""
     options = ["--launch", "--json", "--python", str(scratch.venv), "--model", f"toy:{toy}"]
-    flags = server_flags(scratch.device, backend)
     status, printed = scratch.output(
         attempt, scratch.patchkit("verify", *options, "--", *flags, workspace=workspace), **env
     )

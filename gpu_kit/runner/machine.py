@@ -26,6 +26,10 @@ class KitCard:
     capability: str  # As "9.0".
     gib: float
 
+    @property
+    def major(self) -> int:
+        return int(self.capability.partition(".")[0])
+
 
 H100 = KitCard("NVIDIA H100", "9.0", 79.2)  # What a rehearsal plans for.
 

@@ -1,7 +1,8 @@
 """Test DDTree on this machine's GPU, with no network. Writes report.md and logs.zip to --out.
 
-Stages: 1, the kernels; 2, the four commands with real servers; 3, the time of a decode step.
-Exit status: 0 all passed; 1 a check failed; 2 nothing could run; 3 some checks were not run.
+The checks fall into four runs of under nine minutes. Each stands alone; make them in order.
+Exit status: 0 all passed; 1 a check failed; 2 nothing could run; 3 some checks were not run;
+4 all were right, but a kernel missed its speed target.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from pathlib import Path
 
 from gpu_kit.runner import machine
 from gpu_kit.runner.checks import Check, CheckRunner, Failed, with_needs
-from gpu_kit.runner.plan import CheckPlan, Options
+from gpu_kit.runner.plan import RUNS, CheckPlan, Options
 from gpu_kit.runner.report import ReportFiles, verdict
 from gpu_kit.runner.scratch import KitFolder
 
@@ -34,7 +35,7 @@ STAND_INS = """\
 | `rmsnorm`, `fused_add_rmsnorm` and their two Gemma forms | One Triton kernel of the kit's, one launch each. |
 | `top_k_renorm_prob`, `top_p_renorm_prob`, `tree_speculative_sampling_target_only` | Plain PyTorch, for chains only. |
 | `causal_conv1d_fwd` | SGLang's own Triton convolution. |
-| FlashAttention 3 | Not run: attention is Triton's or FlashInfer's, and the vision tower's is Triton's. |
+| FlashAttention 3, `merge_state_v2` | A Triton kernel of the kit's and plain PyTorch, under SGLang's own `fa3` backend. Never timed. The vision tower's attention is Triton's. |
 | `weak_ref_tensor` | Not run: prefill has no piecewise CUDA graphs. |
 
 Any other operator raises when it is called. To save compiling, the first token of a request is
@@ -42,8 +43,7 @@ sampled by SGLang's PyTorch backend, and FlashInfer's paged FA2 kernel also serv
 """  # noqa: E501
 REHEARSAL = """\
 This is a rehearsal on a CPU, in float32 and at toy size. It shows nothing about a GPU: no CUDA
-graph or FlashInfer kernel ran, its times mean nothing, and in place of synchronisations and kernel
-launches the profiler counted scalar reads and matrix products.\
+graph or FlashInfer kernel ran, and its times mean nothing.\
 """
 
 
@@ -52,7 +52,10 @@ def parser() -> argparse.ArgumentParser:
     add = made.add_argument
     add("--out", type=Path, metavar="DIR", help="where the report and the logs go")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses at toy size")
-    add("--stage", type=int, choices=[1, 2, 3], action="append", help="run only these stages")
+    runs = "; ".join(f"{number}, {title}" for number, title in RUNS.items())
+    add("--run", type=int, choices=RUNS, action="append", help=f"{runs} (default on a GPU: 1)")
+    stages = "only these stages: 1, the kernels; 2, the four commands; 3, step times"
+    add("--stage", type=int, choices=[1, 2, 3], action="append", help=stages)
     add("--only", metavar="NAME", action="append", help="run only these checks; * is a wildcard")
     add("--list", action="store_true", help="print the checks, and run nothing")
     add("--long", action="store_true", help="more sizes, budgets and faults, and no time limit")
@@ -64,17 +67,28 @@ def parser() -> argparse.ArgumentParser:
     return made
 
 
-def select(checks: Sequence[Check], stages: Sequence[int], patterns: Sequence[str]) -> list[Check]:
+def chosen_runs(options: argparse.Namespace) -> list[int]:
+    """Empty for all. A GPU run that names nothing is the first, since all would not fit."""
+    other = options.stage or options.only or options.long or options.list or options.minutes
+    return sorted(set(options.run or ([] if other or options.device == "cpu" else [1])))
+
+
+def select(
+    plan: CheckPlan, runs: Sequence[int], stages: Sequence[int], patterns: Sequence[str]
+) -> list[Check]:
     """The checks that the options name, and what those need."""
-    chosen = [check for check in checks if not stages or check.stage in stages]
+    chosen = plan.checks
+    if runs:
+        chosen = with_needs([check for number in runs for check in plan.runs[number]], chosen)
+    chosen = [check for check in chosen if not stages or check.stage in stages]
     for pattern in patterns:
         if not any(fnmatchcase(check.name, pattern) for check in chosen):
             raise Failed(f"no check is called {pattern}; --list prints their names")
     if patterns:
         chosen = [each for each in chosen if any(fnmatchcase(each.name, p) for p in patterns)]
     if not chosen:
-        raise Failed("this card has no room for any check of that stage")
-    return with_needs(chosen, checks)
+        raise Failed("that run has no check of that stage; --list prints the checks")
+    return with_needs(chosen, plan.checks)
 
 
 def find_card(options: argparse.Namespace) -> machine.KitCard:
@@ -109,7 +123,8 @@ def run(kit: Path, options: argparse.Namespace, stack: ExitStack) -> int:
     scratch = KitFolder(claim_scratch(stack, options.scratch), kit, options.device)
     backend = (options.backend or "flashinfer") if on_gpu else "triton"
     plan = CheckPlan(scratch, card, Options(options.long, on_gpu or options.compile, backend))
-    checks = select(plan.checks, options.stage or (), options.only or ())
+    runs = chosen_runs(options)
+    checks = select(plan, runs, options.stage or (), options.only or ())
     if options.list:
         print(*(f"{check.stage or '-'}  {check.name}" for check in checks), sep="\n")
         return 0
@@ -117,13 +132,9 @@ def run(kit: Path, options: argparse.Namespace, stack: ExitStack) -> int:
     scratch.create()
     where = f"{card.name}, compute capability {card.capability}, {card.gib:.0f} GiB."
     heading = f"# DDTree GPU kit\n\n{where if on_gpu else REHEARSAL}"
-    report = ReportFiles(
-        options.out,
-        scratch.logs,
-        checks,
-        f"{heading}\n\nOptions: `{' '.join(sys.argv[1:])}`",
-        lambda: f"{plan.times.table()}\n\n{STAND_INS}".lstrip(),
-    )
+    heading += "".join(f"\n\nRun {number} of {len(RUNS)}: {RUNS[number]}." for number in runs)
+    heading += f"\n\nOptions: `{' '.join(sys.argv[1:])}`"
+    report = ReportFiles(options.out, scratch.logs, checks, heading, STAND_INS)
     running = CheckRunner(checks, scratch.logs, report.announce)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: running.stop())
@@ -133,6 +144,8 @@ def run(kit: Path, options: argparse.Namespace, stack: ExitStack) -> int:
         running.execute(jobs, 60 * minutes)
     status, line = verdict(checks)
     print(f"{line}. The report is {options.out / 'report.md'}")
+    if runs and (following := runs[-1] + 1) in RUNS:
+        print(f"Next, with another --out: --run {following}, {RUNS[following]}.")
     return status
 
 

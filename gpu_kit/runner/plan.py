@@ -1,23 +1,31 @@
-"""Every check of a run, most important first, with what each needs."""
+"""Every check with what it needs, and the runs that they fall into, most important first."""
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from gpu_kit.runner import commands, step_times
-from gpu_kit.runner.checks import Check, Failed, RunningCheck
-from gpu_kit.runner.faults import FAULTS
+from gpu_kit.runner.checks import Check, Failed, NotRun, RunningCheck, TooSlow
+from gpu_kit.runner.commands import DEFAULT
 from gpu_kit.runner.machine import KitCard
+from gpu_kit.runner.planted_faults import FAULTS
 from gpu_kit.runner.scratch import KitFolder
-from gpu_kit.runner.step_times import StepTimes, TimingGrid
+from gpu_kit.runner.shapes import DENSE, HYBRID, write_models
 
+# Each prepares all that it needs, and is sized for under nine minutes on a bare machine.
+RUNS = {
+    1: "the kernels, and the four commands under default flags",
+    2: "step times of Qwen3.6-27B",
+    3: "each attention backend, and the planted faults",
+    4: "step times of Qwen3-8B",
+}
 TOYS = ("dense", "hybrid")
 # Head sizes: the toys, the drafters and Qwen3-8B; drafters' sliding layers; Qwen3.6-27B.
 FLASHINFER_FOR_TOYS, FLASHINFER_FOR_SHAPES = ("128", "128-window"), ("256",)
+SLOW_KERNELS = 4  # The exit status of gpu-check.
 
 
 @dataclass(frozen=True)
@@ -32,18 +40,25 @@ class CheckPlan:
         self._scratch, self._card, self._options = scratch, card, options
         self._on_gpu = scratch.device == "cuda"
         self.checks: list[Check] = []
-        self.times = StepTimes(scratch, step_times.plan(scratch.device, options.long), card.gib)
+        self.runs: dict[int, list[Check]] = {number: [] for number in RUNS}
 
         self._install = self._add("install", 0, scratch.install)
-        kernels = self._add("kernels", 1, self._kernels, [self._install], limit=180)
+        kernels = self._add("kernels", 1, self._kernels, [self._install], limit=240)
         pull = self._add("pull", 2, partial(commands.pull, scratch), [self._install])
         self._tree = self._add("apply", 2, partial(commands.apply, scratch), [pull])
         self._sglang = self._compile("sglang", ["sglang", str(scratch.tree)], self._tree)
         self._flashinfer = self._compile("flashinfer", ["flashinfer", *FLASHINFER_FOR_TOYS])
         self._wide_heads = self._compile("flashinfer-256", ["flashinfer", *FLASHINFER_FOR_SHAPES])
         # The kernels are timed, so nothing else may use the GPU until they are done.
-        self._add("cuda-path", 2, self._cuda_path, [self._tree], [kernels], limit=180)
-        self._add_launches(kernels)
+        cuda_path = self._add("cuda-path", 2, self._cuda_path, [self._tree], [kernels], limit=180)
+        self._toys = {
+            toy: self._add(f"toy-{toy}", 0, partial(self._make_toy, toy), [self._tree], [kernels])
+            for toy in TOYS
+        }
+        defaults = [self._verify(toy, DEFAULT) for toy in TOYS]
+        push = self._add("push", 2, partial(commands.push, scratch), defaults[:1])
+        self.runs[1] += [kernels, cuda_path, *defaults, push]
+        self._add_backends()
         self._add_step_times()
 
     def _add(
@@ -69,68 +84,71 @@ class CheckPlan:
 
         return [self._add(f"compile-{name}", 0, build, [need or self._install])]
 
+    def _modules(self, backend: str) -> list[Check]:
+        """What a server on this backend needs from nvcc."""
+        flashinfer = backend == "flashinfer" or (backend == DEFAULT and self._card.major != 9)
+        return self._sglang + self._flashinfer * flashinfer
+
+    def _flags(self, backend: str) -> list[str]:
+        # A B200's default, trtllm_mha, downloads its kernels.
+        offline = "flashinfer" if backend == DEFAULT and self._card.major == 10 else backend
+        return commands.server_flags(self._scratch.device, offline)
+
     def _script(self, attempt: RunningCheck, name: str, *arguments: str) -> str:
         """A script's last line says what it saw."""
         return self._scratch.run(attempt, self._scratch.script(name, *arguments)).splitlines()[-1]
 
     def _kernels(self, attempt: RunningCheck) -> str:
         options = [self._scratch.device, *["--long"] * self._options.long]
-        printed = self._scratch.run(attempt, self._scratch.script("check_kernels", *options))
-        return f"{printed.splitlines()[-1]}\n{printed}"
+        status, printed = self._scratch.output(
+            attempt, self._scratch.script("check_kernels", *options)
+        )
+        if status not in (0, SLOW_KERNELS):
+            raise attempt.failure(f"exit status {status}")
+        detail = f"{printed.splitlines()[-1]}\n{printed}"
+        if status:
+            raise TooSlow(detail)
+        return detail
 
     def _cuda_path(self, attempt: RunningCheck) -> str:
         """Always with the GPU's own flags and shapes: a rehearsal's servers use neither."""
-        scratch, folder = self._scratch, self._scratch.work / "cuda-path"
-        sweeps = StepTimes(scratch, step_times.plan("cuda", self._options.long), self._card.gib)
-        flags = commands.server_flags("cuda", self._options.backend)
-        orders = [sweep.order(folder / sweep.shape.name, flags) for sweep in sweeps.sweeps]
-        file = folder.with_suffix(".json")
-        file.write_text(json.dumps(orders))
-        return self._script(
-            attempt, "check_cuda_path", str(scratch.tree), scratch.device, str(file)
-        )
+        scratch, models = self._scratch, self._scratch.work / "cuda-path"
+        for shape in (HYBRID, DENSE):
+            write_models(models / shape.name, shape)
+        flags = [*commands.server_flags("cuda", self._options.backend), *step_times.FLAGS]
+        arguments = str(scratch.tree), scratch.device, str(models), *flags
+        return self._script(attempt, "check_cuda_path", *arguments)
 
     def _make_toy(self, toy: str, attempt: RunningCheck) -> str:
         return self._script(attempt, "make_toy", str(self._scratch.tree), self._scratch.device, toy)
 
-    def _add_launches(self, kernels: Check) -> None:
-        scratch = self._scratch
-        backends = ["triton", "flashinfer"] if self._on_gpu else ["triton"]
-        toys = {}
-        for toy in TOYS:
-            toys[toy] = self._add(
-                f"toy-{toy}", 0, partial(self._make_toy, toy), [self._tree], [kernels]
-            )
+    def _verify(self, toy: str, backend: str) -> Check:
+        run = partial(commands.verify, self._scratch, toy, self._flags(backend), backend == DEFAULT)
+        needs = [self._toys[toy], *self._modules(backend)]
+        return self._add(f"verify-{toy}-{backend}", 2, run, needs)
 
-        def add(name: str, run: Callable[[RunningCheck], str], toy: str, backend: str) -> Check:
-            modules = self._sglang + self._flashinfer * (backend == "flashinfer")
-            needs = [toys[toy], *(modules if self._on_gpu else [])]
-            return self._add(f"{name}-{backend}", 2, run, needs)
-
-        launches: list[Check] = []
-        for backend in backends:
-            for toy in TOYS:
-                verify = partial(commands.verify, scratch, toy, backend, not launches)
-                launches.append(add(f"verify-{toy}", verify, toy, backend))
+    def _add_backends(self) -> None:
+        backends = ["triton"]
+        if self._on_gpu:
+            backends += ["flashinfer", *["fa3"] * (self._card.major in (8, 9))]
+        self.runs[3] += [self._verify(toy, backend) for backend in backends for toy in TOYS]
         for backend in backends if self._options.long else backends[:1]:
-            for fault in FAULTS:
-                catch = partial(commands.catch, scratch, fault, backend)
-                add(f"fault-{fault.name}", catch, fault.toy, backend)
-        self._add("push", 2, partial(commands.push, scratch), launches[:1])
+            for fault, toy in FAULTS.items():
+                run = partial(commands.catch, self._scratch, fault, self._flags(backend))
+                needs = [self._toys[toy], *self._modules(backend)]
+                self.runs[3].append(self._add(f"fault-{fault}-{backend}", 2, run, needs))
 
     def _add_step_times(self) -> None:
-        needs = [self._tree, *(self._sglang if self._on_gpu else [])]
-        if self._on_gpu and self._options.backend == "flashinfer":
-            needs += self._flashinfer + self._wide_heads
-        flags = commands.server_flags(self._scratch.device, self._options.backend)
-        earlier = list(self.checks)
-        for sweep in self.times.sweeps:
-            name = f"steps-{sweep.shape.name}-{sweep.label}"
-            # One server at a time does its imports while it waits for the GPU.
-            run = partial(self._time, sweep, flags, list(self.checks))
-            self._add(name, 3, run, needs, self.checks[len(earlier) : -1], limit=240)
+        backend = self._options.backend
+        for load in step_times.plan(self._scratch.device, self._options.long):
+            hybrid = bool(load.shape.linear_heads)
+            wide = self._wide_heads * (hybrid and backend == "flashinfer")
+            needs = [self._tree, *self._modules(backend), *wide]
+            # After all others, so that it has the GPU to itself.
+            check = self._add(load.name, 3, partial(self._time, load), needs, list(self.checks))
+            self.runs[2 if hybrid else 4].append(check)
 
-    def _time(
-        self, sweep: TimingGrid, flags: list[str], others: list[Check], attempt: RunningCheck
-    ) -> str:
-        return self.times.measure(attempt, sweep, flags, others)
+    def _time(self, load: step_times.Load, attempt: RunningCheck) -> str:
+        if not load.fits(self._card.gib):
+            raise NotRun(f"its weights take {load.shape.weights_gib} GiB, too much for this card")
+        return step_times.measure(self._scratch, load, self._flags(self._options.backend), attempt)

@@ -6,7 +6,7 @@ import threading
 import time
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,8 +22,10 @@ def verdict(checks: Sequence[Check]) -> tuple[int, str]:
     tally = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
     if counts["failed"]:
         return 1, f"FAILED: {tally}"
-    if counts["passed"] < len(checks):
+    if counts["passed"] + counts["slow"] < len(checks):
         return 3, f"INCOMPLETE: {tally}"
+    if counts["slow"]:
+        return 4, f"RIGHT BUT SLOW: {tally}"
     return 0, f"PASSED: {tally}"
 
 
@@ -34,7 +36,7 @@ class ReportFiles:
         logs: Path,
         checks: Sequence[Check],
         heading: str,
-        closing: Callable[[], str],
+        closing: str,
     ) -> None:
         self._out, self._logs, self._checks = out, logs, checks
         self._heading, self._closing = heading, closing
@@ -46,7 +48,7 @@ class ReportFiles:
         for stage, title in enumerate(TITLES):
             if checks := [check for check in self._checks if check.stage == stage]:
                 parts += [f"## {title}", "\n".join(map(_entry, checks))]
-        return "\n\n".join([*parts, self._closing()]) + "\n"
+        return "\n\n".join([*parts, self._closing]) + "\n"
 
     def write(self) -> None:
         with self._lock:

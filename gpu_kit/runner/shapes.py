@@ -1,15 +1,19 @@
-"""The models whose decode steps are timed, as configs without weights, and the memory they need.
+"""The models whose decode steps are timed, as configs without weights.
 
 The sizes are the published ones of Qwen3-8B, Qwen3.6-27B and their DFlash drafters.
 """
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
-GIB = 2**30
+# In the order of their ids. A tie goes to the lowest id, so that one must not end a reply.
+_SPECIAL = ("unknown", "vision_start", "vision_end", "image_pad", "video_pad", "MASK", "end")
+_WORDS = [f"w{number}" for number in range(293)]
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class Shape:
             "max_position_embeddings": 40960,
             "rms_norm_eps": 1e-6,
             "tie_word_embeddings": False,
-            "eos_token_id": 0,
+            "eos_token_id": _SPECIAL.index("end"),
             "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
         }
 
@@ -142,20 +146,6 @@ class Shape:
             },
         }
 
-    def gib_needed(self, batch: int, tokens: int, rows: int, *, tree: bool = False) -> float:
-        """An estimate for a server of `batch` requests that verifies `rows` tokens of each."""
-        full = self._layer_types().count("full_attention")
-        kv = full * self.kv_heads * self.head_dim
-        kv += len(self.draft_layers) * self.draft_heads[1] * self.draft_heads[2]
-        value_heads = self.linear_heads[1] if self.linear_heads else 0
-        state = (self.layers - full) * value_heads * self.linear_dim**2 * 4 * 1.02
-        # SGLang keeps a state for each verified row, and one request's worth for padding.
-        # A tree of up to 64 nodes keeps under 2% of one for each.
-        per_row = 0.02 if tree and rows <= 64 else 1
-        states = state * (batch + 1) * (rows * per_row + 1)
-        logits = 3 * batch * rows * self.vocab * 4
-        return self.weights_gib + (4 * kv * tokens + states + logits) / GIB
-
 
 DENSE = Shape(
     name="qwen3-8b",
@@ -184,3 +174,34 @@ HYBRID = Shape(
     draft_intermediate=17408,
     linear_heads=(16, 48),
 )
+
+
+def prompt(tokens: int) -> str:
+    return " ".join(_WORDS[7 * at % len(_WORDS)] for at in range(tokens))
+
+
+def write_models(folder: Path, shape: Shape) -> None:
+    """Write target/ and draft/. SGLang loads a vision-language model's processor in any case."""
+    tokens = [*(f"<|{name}|>" for name in _SPECIAL), *_WORDS]
+    vocabulary = {token: at for at, token in enumerate(tokens)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": tokens[0]},
+    }
+    files: dict[str, Json] = {
+        "draft/config": shape.draft_config(),
+        "target/config": shape.target_config(),
+        "target/tokenizer": tokenizer,
+        "target/tokenizer_config": {"tokenizer_class": "TokenizersBackend", "eos_token": "<|end|>"},
+    }
+    if shape.linear_heads:
+        processor = {"processor_class": "Qwen3VLProcessor"}
+        image = {"image_processor_type": "Qwen2VLImageProcessor"}
+        video = {"video_processor_type": "Qwen3VLVideoProcessor"}
+        files["target/preprocessor_config"] = processor | image
+        files["target/video_preprocessor_config"] = processor | video
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.json").write_text(json.dumps(content))

@@ -1,13 +1,12 @@
-"""Try what only SGLang's CUDA path does: `check_cuda_path.py TREE DEVICE ORDERS.json`.
+"""Try what only SGLang's CUDA path does: `check_cuda_path.py TREE DEVICE MODELS FLAG...`.
 
-It imports the servers' modules, compares the stand-ins for `sglang-kernel` with SGLang's own
-PyTorch code, and hands SGLang the flags of stage 3. On a CPU, torch is told that it has an H100.
+It imports the servers' modules, compares the stand-ins for `sglang-kernel` with PyTorch code, and
+hands SGLang the flags of stage 3. On a CPU, torch is told that it has an H100.
 """
 
 from __future__ import annotations
 
 import importlib
-import json
 import os
 import sys
 from pathlib import Path
@@ -15,13 +14,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from time_steps import write_model
 
 MODULES = (
     *("entrypoints.http_server", "managers.scheduler", "constrained.xgrammar_backend"),
     *("models.qwen3", "models.qwen3_5", "models.dflash", "multimodal.processors.qwen_vl"),
     *("speculative.dflash_worker", "speculative.ddtree.worker"),
     *("layers.attention.triton_backend", "layers.attention.flashinfer_backend"),
+    "layers.attention.flashattention_backend",
     *("layers.attention.hybrid_linear_attn_backend", "layers.attention.linear.gdn_backend"),
     *("layers.attention.linear.kda_backend", "layers.attention.linear.lightning_backend"),
 )
@@ -91,18 +90,51 @@ def check_sampling(device: str) -> None:
     torch.testing.assert_close(shares, wanted, rtol=0, atol=0.015)
 
 
-def check_flags(order: dict[str, Any]) -> None:
+def check_flash_attention(device: str) -> None:
+    """Two requests in scattered pages, against PyTorch's attention: whole, and in two parts."""
+    from sgl_kernel.flash_attn import flash_attn_with_kvcache, merge_state_v2
+
+    with torch.device(device):
+        q, (k, v) = torch.randn(5, 4, 128), torch.randn(2, 40, 2, 2, 128)
+        pages = torch.randperm(40).view(2, 20).int()
+        lengths, starts = torch.tensor([37, 9]).int(), torch.tensor([0, 3, 5]).int()
+        behind = [torch.arange(n - m, n)[:, None] - torch.arange(n) for n, m in ((37, 3), (9, 2))]
+
+    def attend(pages: torch.Tensor, lengths: torch.Tensor, **options: Any) -> Any:
+        out, log_masses = flash_attn_with_kvcache(
+            q, k, v, page_table=pages, cache_seqlens=lengths, cu_seqlens_q=starts, max_seqlen_q=3,
+            softmax_scale=128**-0.5, return_softmax_lse=True, **options,
+        )  # fmt: skip
+        return out, log_masses.T
+
+    parts = *attend(pages, lengths * 0 + 4), *attend(pages[:, 2:], lengths - 4)
+    for got, nearest, farthest in (
+        (merge_state_v2(*parts)[0], -99, 99),
+        (attend(pages, lengths, causal=True)[0], 0, 99),
+        (attend(pages, lengths, window_size=(5, 1))[0], -1, 5),
+    ):
+        for rows, table, apart in zip((slice(3), slice(3, 5)), pages, behind, strict=True):
+            cached = (each[table].flatten(0, 1)[: apart.shape[1]] for each in (k, v))
+            wanted = torch.nn.functional.scaled_dot_product_attention(
+                *(each.transpose(0, 1).double() for each in (q[rows], *cached)),
+                attn_mask=(nearest <= apart) & (apart <= farthest),
+                enable_gqa=True,
+            )
+            torch.testing.assert_close(got[rows], wanted.transpose(0, 1).float(), rtol=0, atol=1e-4)
+
+
+def check_flags(models: Path, flags: list[str]) -> None:
     from sglang.srt.server_args import prepare_server_args
 
-    folder = Path(order["folder"])
-    for name, config in order["configs"].items():
-        write_model(folder / name, config)
-    flags = ["--model-path", str(folder / "target"), "--skip-tokenizer-init", *order["flags"]]
-    prepare_server_args(flags).check_server_args()
+    for algorithm in ("DFLASH", "DDTREE"):
+        words = ["--model-path", str(models / "target"), "--skip-tokenizer-init", *flags]
+        words += ["--speculative-algorithm", algorithm, "--disable-radix-cache"]
+        words += ["--speculative-draft-model-path", str(models / "draft")]
+        prepare_server_args(words).check_server_args()
 
 
 def main() -> None:
-    tree, device, file = sys.argv[1:]
+    tree, device, models, *flags = sys.argv[1:]
     sys.path.insert(0, tree)
     if device == "cpu":
         pretend_to_have_a_card()
@@ -111,12 +143,12 @@ def main() -> None:
         importlib.import_module(f"sglang.srt.{module}")
     check_norms(device)
     check_sampling(device)
-    orders = json.loads(Path(file).read_bytes())
-    for order in orders:
-        check_flags(order)
+    check_flash_attention(device)
+    for folder in Path(models).iterdir():
+        check_flags(folder, flags)
     print(
-        f"{len(MODULES)} modules import for CUDA, the stand-ins agree with SGLang's PyTorch code, "
-        f"and SGLang accepts the flags of {len(orders)} timed servers"
+        f"{len(MODULES)} modules import for CUDA, the stand-ins agree with PyTorch code, "
+        "and SGLang accepts the flags of the timed servers"
     )
 
 

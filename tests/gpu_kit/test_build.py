@@ -2,12 +2,10 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from gpu_kit import build
-from gpu_kit.runner.faults import FAULTS, PACKAGE
 from gpu_kit.runner.scratch import KitFolder
 from patchkit.errors import BadInput, CheckFailed
 
@@ -51,15 +49,3 @@ def test_the_carried_git_commits_with_no_other_git_on_the_path(tmp_path):
     git("fast-import", "--quiet", stdin=commit)
     assert git("log", "--format=%s", "new") == "hello\n"
     assert not list(tmp_path.glob(".git/objects/pack/*"))
-
-
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
-def test_each_fault_can_be_planted_in_the_series(fault, tmp_path):
-    files = Path(build.PROJECT, "patches/ddtree/files")
-    (source,) = [file for part in ("ddtree", "v1") if (file := files / part / fault.file).exists()]
-    planted = tmp_path / PACKAGE / fault.file
-    planted.parent.mkdir(parents=True)
-    planted.write_text(source.read_text())
-    fault.plant(tmp_path)
-    assert planted.read_text() != source.read_text()
-    compile(planted.read_text(), fault.file, "exec")

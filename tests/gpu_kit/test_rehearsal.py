@@ -1,6 +1,5 @@
 """The built kit, in an environment with only the image's packages, no network and no git."""
 
-import json
 import re
 import subprocess
 import sys
@@ -10,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from gpu_kit import build, rehearse
-from gpu_kit.runner.commands import server_flags
-from gpu_kit.runner.plan import FLASHINFER_FOR_TOYS
+from gpu_kit.runner.commands import DEFAULT, server_flags
+from gpu_kit.runner.plan import FLASHINFER_FOR_TOYS, RUNS
 from gpu_kit.runner.scratch import KitFolder
-from gpu_kit.runner.shapes import DENSE, HYBRID
-from gpu_kit.runner.step_times import Steps, TimingGrid
+from gpu_kit.runner.shapes import DENSE, HYBRID, write_models
+from gpu_kit.runner.step_times import FLAGS
 
 pytestmark = [pytest.mark.releases, pytest.mark.launch, pytest.mark.xdist_group("gpu-kit")]
 
@@ -54,33 +53,42 @@ def test_the_rehearsal_has_no_route_and_no_git():
     assert printed.split("\n") == [" lo", "no git", ""]
 
 
-def test_the_whole_rehearsal_passes(scratch, tmp_path):
-    report = rehearsal(scratch, tmp_path)
-    assert len(re.findall(r"`fault-\S+` passed", report)) == 4
-    assert len(re.findall(r"\| tree-5 \|[^%\n]*%", report)) == 3
+@pytest.mark.parametrize("run", RUNS)
+def test_each_run_of_the_rehearsal_passes_alone(scratch, tmp_path, run):
+    report = rehearsal(scratch, tmp_path, "--run", str(run))
+    shown = {1: r"`verify-\w+-default` passed", 3: r"`fault-\S+` passed"}.get(run, r"DDTREE 5 .*%")
+    assert len(re.findall(shown, report)) == (4 if run == 3 else 2)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["logs.zip", "report.md"]
 
 
 @pytest.mark.parametrize(
-    ("shape", "method", "backend"),
+    ("shape", "algorithm", "backend"),
     [
-        (DENSE, 5, "flashinfer"),
-        (DENSE, "dflash", "triton"),
-        (HYBRID, 5, "flashinfer"),
-        (HYBRID, 5, "triton"),
-        (HYBRID, "plain", "flashinfer"),
+        (HYBRID, "DDTREE", DEFAULT),
+        (DENSE, None, DEFAULT),
+        (DENSE, "DDTREE", "flashinfer"),
+        (DENSE, "DFLASH", "triton"),
+        (HYBRID, "DDTREE", "flashinfer"),
+        (HYBRID, "DDTREE", "triton"),
+        (HYBRID, None, "flashinfer"),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_the_cuda_path_needs_only_what_the_kit_has(scratch, tmp_path, shape, method, backend):
+def test_the_cuda_path_needs_only_what_the_kit_has(scratch, tmp_path, shape, algorithm, backend):
     rehearsal(scratch, tmp_path / "out", "--only", "apply")
-    toy = replace(shape.toy(), head_dim=128, draft_heads=(2, 1, 128))
-    sweep = TimingGrid(toy, method, ((1, 12),), Steps(1, 2, 1))
-    order = tmp_path / "order.json"
-    order.write_text(json.dumps(sweep.order(tmp_path, server_flags("cuda", backend))))
+    write_models(tmp_path, replace(shape.toy(), head_dim=128, draft_heads=(2, 1, 128)))
+    flags = [*server_flags("cuda", backend), *FLAGS]
+    if algorithm:
+        flags += ["--speculative-algorithm", algorithm]
+        flags += ["--speculative-draft-model-path", tmp_path / "draft"]
+    if algorithm == "DDTREE":
+        flags += ["--speculative-ddtree-budget", "5"]
     script = Path(__file__).with_name("serve_on_pretend_card.py")
-    subprocess.run([scratch.python, script, scratch.tree, order], env=scratch.environ, check=True)
+    command = [scratch.python, script, scratch.tree, tmp_path, *flags]
+    subprocess.run(command, env=scratch.environ, check=True)
     attention = r"batch_prefill_with_kv_cache_dtype.*_qk_(\d+)_.*use_swa_(\w+?)_.*"
     asked = re.sub(attention, r"\1-\2", (tmp_path / "asked").read_text())
     modules = set(asked.replace("-False", "").replace("-True", "-window").split())
     assert "activation_fp16_t_true" in modules and modules <= BUILT
+    # On an H100 the first run builds nothing of FlashInfer's.
+    assert backend != DEFAULT or not modules & {"quantization", *FLASHINFER_FOR_TOYS}

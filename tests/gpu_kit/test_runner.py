@@ -1,8 +1,8 @@
 """The runner's own logic, with small real commands in place of the checks."""
 
 import os
+import re
 import sys
-import threading
 import time
 import zipfile
 from contextlib import ExitStack
@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 
+from gpu_kit import build
 from gpu_kit.runner import commands, main
-from gpu_kit.runner.checks import Check, CheckRunner, Failed
-from gpu_kit.runner.machine import H100
-from gpu_kit.runner.plan import CheckPlan, Options
+from gpu_kit.runner.checks import Check, CheckRunner, Failed, TooSlow
+from gpu_kit.runner.machine import H100, KitCard
+from gpu_kit.runner.plan import RUNS, CheckPlan, Options
 from gpu_kit.runner.report import ReportFiles, verdict
 from gpu_kit.runner.scratch import KitFolder
+from patches.ddtree.smoke.production import Coverage
 
+BLACKWELL = KitCard("RTX PRO 6000", "12.0", 95)
 HANG = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
 
 
@@ -34,7 +37,7 @@ def python(code):
 def execute(tmp_path):
     def run_all(checks, jobs=1, seconds=600):
         (tmp_path / "logs").mkdir()
-        report = ReportFiles(tmp_path, tmp_path / "logs", checks, "# Heading", lambda: "The end.")
+        report = ReportFiles(tmp_path, tmp_path / "logs", checks, "# Heading", "The end.")
         with report.kept_current(0.05):
             CheckRunner(checks, tmp_path / "logs", report.announce).execute(jobs, seconds)
         return {check.name: check.status for check in checks}
@@ -91,58 +94,68 @@ def test_the_report_and_the_logs_are_on_disk_while_a_check_runs(execute, tmp_pat
         assert text in checks[1].detail
 
 
-def test_a_check_can_start_early_and_wait_for_the_gpu(execute):
-    started, order = threading.Event(), []
+def test_a_missed_speed_target_has_its_own_status_below_any_other_trouble(execute):
+    def slow(_attempt):
+        raise TooSlow("not under 150 us")
 
-    def hold(_attempt):
-        assert started.wait(60)
-        order.append("holder")
-        return ""
-
-    def wait(attempt):
-        started.set()
-        attempt.wait_for([holder])
-        order.append("waiter")
-        return ""
-
-    holder = Check("holder", 2, hold)
-    execute([holder, Check("waiter", 3, wait)], jobs=2)
-    assert order == ["holder", "waiter"]
+    checks = [Check("kernels", 1, slow), Check("next", 2, python(""))]
+    assert execute(checks) == {"kernels": "slow", "next": "passed"}
+    assert verdict(checks) == (4, "RIGHT BUT SLOW: 1 passed, 1 slow")
+    assert verdict([*checks, Check("other", 2, str)])[0] == 3
+    assert verdict([*checks, Check("other", 2, str, status="failed")])[0] == 1
 
 
-def planned(device="cuda", long=False):
+def planned(device="cuda", long=False, card=H100):
     scratch = KitFolder(Path("scratch"), Path("kit"), device)
-    return CheckPlan(scratch, H100, Options(long, device == "cuda", "flashinfer")).checks
+    return CheckPlan(scratch, card, Options(long, device == "cuda", "flashinfer"))
+
+
+def names(*words, card=H100):
+    options = main.parser().parse_args(words)
+    runs, plan = main.chosen_runs(options), planned(card=card)
+    return [each.name for each in main.select(plan, runs, options.stage, options.only or ())]
 
 
 @pytest.mark.parametrize(("device", "long"), [("cuda", False), ("cuda", True), ("cpu", False)])
-def test_every_check_comes_after_those_that_it_waits_for(device, long):
-    checks = planned(device, long)
-    assert len({check.name for check in checks}) == len(checks)
-    for at, check in enumerate(checks):
-        assert {*check.needs, *check.after} <= set(checks[:at])
+def test_every_check_is_in_a_run_and_comes_after_those_that_it_waits_for(device, long):
+    plan = planned(device, long)
+    assert len({check.name for check in plan.checks}) == len(plan.checks)
+    assert main.select(plan, list(RUNS), (), ()) == plan.checks
+    for at, check in enumerate(plan.checks):
+        assert {*check.needs, *check.after} <= set(plan.checks[:at])
 
 
-def test_a_gpu_run_verifies_both_models_on_both_backends_before_it_times_steps():
-    names = [check.name for check in planned()]
-    first_timed = min(at for at, name in enumerate(names) if name.startswith("steps-"))
-    assert {name for name in names[:first_timed] if name.startswith("verify-")} == {
+def test_the_first_run_is_the_default_and_builds_only_what_the_cards_defaults_need():
+    first = ["install", "kernels", "pull", "apply", "compile-sglang", "cuda-path", "toy-dense"]
+    first += ["toy-hybrid", "verify-dense-default", "verify-hybrid-default", "push"]
+    assert names() == names("--run", "1") == first
+    assert set(names(card=BLACKWELL)) == {*first, "compile-flashinfer"}
+    assert "--attention-backend" not in commands.server_flags("cuda", commands.DEFAULT)
+
+
+def test_the_default_launches_name_ddtrees_own_defaults():
+    fields = (build.PROJECT / "patches/ddtree/codemods/flags_by_parser.py").read_text()
+    for flag, value in zip(commands.DEFAULT_TIERS[::2], commands.DEFAULT_TIERS[1::2], strict=True):
+        assert re.search(rf'(?m)^{flag[2:].replace("-", "_")}: \w+ = "?{value}"?$', fields)
+
+
+@pytest.mark.parametrize(("card", "more"), [(H100, ["fa3"]), (BLACKWELL, [])])
+def test_both_models_are_verified_on_each_backend_that_the_card_has(card, more):
+    assert {name for name in names("--run", "3", card=card) if name.startswith("verify-")} == {
         f"verify-{toy}-{backend}"
         for toy in ("dense", "hybrid")
-        for backend in ("triton", "flashinfer")
+        for backend in ("triton", "flashinfer", *more)
     }
 
 
-def test_a_stage_runs_alone_with_what_it_needs():
-    def names(stages=(), patterns=()):
-        return [check.name for check in main.select(planned(), stages, patterns)]
-
-    assert names([1]) == ["install", "kernels"]
-    assert not {"kernels", "toy-dense", "push"} & set(names([3]))
-    assert {"apply", "compile-flashinfer-256", "steps-qwen3-8b-plain"} <= set(names([3]))
-    assert names(patterns=["push"])[-2:] == ["verify-dense-triton", "push"]
+def test_a_run_a_stage_or_a_check_stands_alone_with_what_it_needs():
+    assert names("--stage", "1") == ["install", "kernels"]
+    prepared = ["install", "pull", "apply", "compile-sglang", "compile-flashinfer"]
+    assert names("--run", "2") == [*prepared, "compile-flashinfer-256", "steps-qwen3.6-27b-256"]
+    assert names("--run", "4") == [*prepared, "steps-qwen3-8b-256"]
+    assert names("--only", "push")[-2:] == ["verify-dense-default", "push"]
     with pytest.raises(Failed, match="no check is called psuh"):
-        names(patterns=["psuh"])
+        names("--only", "psuh")
 
 
 def test_a_scratch_folder_must_be_the_kits_own_and_free(tmp_path):
@@ -157,38 +170,31 @@ def test_a_scratch_folder_must_be_the_kits_own_and_free(tmp_path):
     assert not temporary.exists()
 
 
-def verified(status="passed", device="cuda", problem=""):
-    covered = f"{commands.GRAMMAR}, {commands.REFERENCE}"
-    smoke = {"name": "smoke", "status": status, "detail": covered, "problems": [problem]}
+WANTED = [commands.GRAMMAR, commands.REFERENCE]
+
+
+def verified(status="passed", device="cuda", problem="", excused=()):
+    covered = [part for part in (*WANTED, commands.GRAPHS) if part not in excused]
+    detail = str(Coverage(covered, list(excused)))
+    smoke = {"name": "smoke", "status": status, "detail": detail, "problems": [problem]}
     return {"passed": status != "failed", "device": device, "rungs": [smoke]}
 
 
-GRAPHS = "Capture cuda graph end. Time elapsed: 1 s."
-
-
 @pytest.mark.parametrize(
-    ("report", "log", "says"),
+    ("report", "says"),
     [
-        (verified("failed", problem="off by 0.4"), GRAPHS, "off by 0.4"),
-        (verified(device="cpu"), GRAPHS, "ran on cpu"),
-        (verified("skipped"), GRAPHS, "without running the smoke test"),
-        (verified(), "", "no captured CUDA graph"),
+        (verified("failed", problem="off by 0.4"), "off by 0.4"),
+        (verified(device="cpu"), "ran on cpu"),
+        (verified("skipped"), "without running the smoke test"),
+        (verified(excused=[commands.GRAPHS]), "did not cover CUDA graphs"),
+        (verified(excused=[commands.GRAMMAR]), "did not cover a grammar"),
+        (verified(excused=[commands.REFERENCE]), "did not cover Z Lab"),
     ],
 )
-def test_a_launch_passes_only_on_the_gpu_under_graphs(report, log, says):
-    assert commands.judge_launch(verified(), GRAPHS, "cuda")
+def test_a_launch_passes_only_on_the_gpu_with_nothing_excused(report, says):
+    assert commands.judge_launch(verified(), "cuda", WANTED)
     with pytest.raises(Failed, match=says):
-        commands.judge_launch(report, log, "cuda")
-
-
-@pytest.mark.parametrize(
-    ("covered", "says"), [(commands.GRAMMAR, "did not compare"), (commands.REFERENCE, "no request")]
-)
-def test_a_launch_that_left_out_the_drafters_reference_or_the_grammar_fails(covered, says):
-    report = verified()
-    report["rungs"][0]["detail"] = covered
-    with pytest.raises(Failed, match=says):
-        commands.judge_launch(report, GRAPHS, "cuda")
+        commands.judge_launch(report, "cuda", WANTED)
 
 
 def test_a_planted_fault_must_fail_on_the_answers():

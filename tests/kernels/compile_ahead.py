@@ -41,7 +41,8 @@ BUDGETS = (1, 2, 3, 7, 15, 31, 63, 127, 255, 511, 1023, 1024)
 RECURRENT_TILES = [
     (nodes, path) for nodes in (16, 32, 64) for path in (16, 32, 64) if path <= nodes
 ]
-# Of the inputs and of the states. The first is SGLang's default, and gets every tile.
+# Of the inputs and of the states. The first two, one for each precision of the products, get
+# every tile, and the others the largest.
 RECURRENT_DTYPES = (
     ("bfloat16", "float32"),
     ("bfloat16", "bfloat16"),
@@ -137,9 +138,9 @@ def every_launch():
     for size, dtypes in itertools.product(shapes.ATTENTION_HEAD_SIZES, shapes.ATTENTION_DTYPES):
         yield partial(launch_attention, size, *dtypes)
     for head in shapes.RECURRENT_HEADS:
-        for tile in RECURRENT_TILES:
-            yield partial(launch_recurrent, head, *tile, *RECURRENT_DTYPES[0])
-        for dtypes in RECURRENT_DTYPES[1:]:
+        for tile, dtypes in itertools.product(RECURRENT_TILES, RECURRENT_DTYPES[:2]):
+            yield partial(launch_recurrent, head, *tile, *dtypes)
+        for dtypes in RECURRENT_DTYPES[2:]:
             yield partial(launch_recurrent, head, *RECURRENT_TILES[-1], *dtypes)
     for budget in BUDGETS:
         yield partial(launch_step, budget)

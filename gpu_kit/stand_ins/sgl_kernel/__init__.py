@@ -7,6 +7,7 @@ Any other name can be imported, and raises when it is called.
 import torch
 from absent_packages import absent
 
+from .flash_attn import merge_state_v2
 from .norms import fused_add_rmsnorm, gemma_fused_add_rmsnorm, gemma_rmsnorm, rmsnorm
 from .sampling import top_k_renorm_prob, top_p_renorm_prob, tree_speculative_sampling_target_only
 
@@ -14,6 +15,7 @@ __all__ = [
     "fused_add_rmsnorm",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
+    "merge_state_v2",
     "rmsnorm",
     "top_k_renorm_prob",
     "top_p_renorm_prob",
