@@ -11,10 +11,12 @@ import sys
 import tarfile
 import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
+from gpu_kit.runner.releases import OLDEST, RELEASES, Release
 from patchkit.errors import BadInput, CheckFailed, PatchkitError, Unreachable
 
 SOURCE = Path(__file__).parent
@@ -41,11 +43,29 @@ def _pip(*arguments: str | Path) -> None:
         )
 
 
-def add_wheels(folder: Path) -> None:
-    _pip("download", *TARGET, "--no-deps", "-d", folder, "-r", SOURCE / "pins/kit.txt")
+def drop_rust_programs(wheel: Path) -> None:
+    """SGLang's optional Rust server and tools are 20 MiB, and the kit runs none of them."""
+    rust = re.compile(r"sglang/srt/rust_extensions/.*\.so\b")
+    whole = wheel.rename(wheel.with_suffix(".whole"))
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(wheel, "w") as target:
+        for entry in source.infolist():
+            if rust.match(entry.filename):
+                continue
+            content = source.read(entry)
+            if entry.filename.endswith(".dist-info/RECORD"):
+                lines = content.decode().splitlines(keepends=True)
+                content = "".join(line for line in lines if not rust.match(line)).encode()
+            target.writestr(entry, content)
+    whole.unlink()
+
+
+def add_wheels(folder: Path, release: Release) -> None:
+    pins = [SOURCE / f"pins/{name}.txt" for name in ("kit", release.version)]
+    _pip("download", *TARGET, "--no-deps", "-d", folder, *(f"-r{file}" for file in pins))
+    drop_rust_programs(next(folder.glob("sglang-*.whl")))
     _pip("wheel", "--no-deps", "-w", folder, PROJECT)
     needed = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]
-    provided = pinned_names(SOURCE / "pins/image.txt") | pinned_names(SOURCE / "pins/kit.txt")
+    provided = pinned_names(SOURCE / "pins/image.txt").union(*map(pinned_names, pins))
     with tempfile.TemporaryDirectory() as downloads:
         _pip("download", *TARGET, "-d", downloads, *needed)
         for wheel in Path(downloads).iterdir():
@@ -80,7 +100,7 @@ def checked_size(folder: Path, limit_mib: float = LIMIT_MIB) -> float:
     return total
 
 
-def build(kit: Path) -> float:
+def build(kit: Path, release: Release = OLDEST) -> float:
     """Replace `kit` only once the new one is whole. Returns its size in MiB."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise BadInput("the kit carries this machine's git", "build it on x86-64 Linux.")
@@ -94,7 +114,7 @@ def build(kit: Path) -> float:
         shutil.copy(SOURCE / "run.py", new)
         shutil.copy(PROJECT / "docs/gpu-kit.md", new / "README.md")
         pack_git(new / "git.tar.xz")
-        add_wheels(new / "wheels")
+        add_wheels(new / "wheels", release)
         size = checked_size(new)
         shutil.rmtree(kit, ignore_errors=True)
         new.rename(kit)
@@ -104,9 +124,11 @@ def build(kit: Path) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser("python -m gpu_kit.build", description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=Path("build/gpu-kit"))
-    kit = parser.parse_args().folder
+    parser.add_argument("--release", choices=RELEASES, default=OLDEST.version, help="of SGLang")
+    options = parser.parse_args()
+    kit = options.folder
     try:
-        size = build(kit)
+        size = build(kit, RELEASES[options.release])
     except PatchkitError as error:
         print(f"error: {error.message}\nhint: {error.hint}", file=sys.stderr)
         return error.exit_status

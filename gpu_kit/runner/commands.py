@@ -10,6 +10,7 @@ from typing import Any
 
 from gpu_kit.runner import planted_faults
 from gpu_kit.runner.checks import Failed, RunningCheck
+from gpu_kit.runner.releases import Release
 from gpu_kit.runner.scratch import KitFolder
 
 Json = dict[str, Any]
@@ -23,13 +24,13 @@ DEFAULT_TIERS = ["--speculative-ddtree-budget", "63", "--speculative-ddtree-sche
 _JIT_SOURCES = "snapshot/tree/sglang/jit_kernel"
 
 
-def server_flags(device: str, backend: str) -> list[str]:
+def server_flags(release: Release, device: str, backend: str) -> list[str]:
     """Flags that keep a server off what needs `sglang-kernel` or minutes of compiling."""
     flags = [] if backend == DEFAULT else ["--attention-backend", backend]
     if device == "cpu":
         return [*flags, "--grammar-backend", "xgrammar"]  # The default, but not of a CPU launch.
     flags += ["--sampling-backend", "pytorch", "--mm-attention-backend", "triton_attn"]
-    return [*flags, "--disable-piecewise-cuda-graph", "--dtype", "bfloat16"]
+    return [*flags, release.no_prefill_graphs, "--dtype", "bfloat16"]
 
 
 def pull(scratch: KitFolder, attempt: RunningCheck) -> str:
@@ -39,7 +40,7 @@ def pull(scratch: KitFolder, attempt: RunningCheck) -> str:
 
 def apply(scratch: KitFolder, attempt: RunningCheck) -> str:
     shutil.copytree(Path(__file__).parents[1] / "series", scratch.workspace / "patches")
-    steps = _json(scratch, attempt, "apply", "gcc12", "ddtree")["steps"]
+    steps = _json(scratch, attempt, "apply", scratch.release.series, "ddtree")["steps"]
     # The other checks copy this, so that none sees another's receipt, log or fault.
     shutil.copytree(scratch.workspace, scratch.work / "applied", symlinks=True)
     return f"{sum(step['outcome'] == 'applied' for step in steps)} steps applied"
@@ -123,11 +124,12 @@ def _json(scratch: KitFolder, attempt: RunningCheck, *arguments: str | Path) -> 
 
 
 def _copy_workspace(scratch: KitFolder, name: str) -> Path:
-    """SGLang caches a JIT module by its source's real path, so all copies share one."""
+    """0.5.11 caches a JIT module by its source's real path, so all copies share one."""
     workspace = scratch.work / name
     shutil.copytree(scratch.work / "applied", workspace, symlinks=True)
-    shutil.rmtree(workspace / _JIT_SOURCES)
-    (workspace / _JIT_SOURCES).symlink_to(scratch.workspace / _JIT_SOURCES)
+    if (workspace / _JIT_SOURCES).is_dir():
+        shutil.rmtree(workspace / _JIT_SOURCES)
+        (workspace / _JIT_SOURCES).symlink_to(scratch.workspace / _JIT_SOURCES)
     return workspace
 
 

@@ -35,11 +35,12 @@ STAND_INS = """\
 | `rmsnorm`, `fused_add_rmsnorm` and their two Gemma forms | One Triton kernel of the kit's, one launch each. |
 | `top_k_renorm_prob`, `top_p_renorm_prob`, `tree_speculative_sampling_target_only` | Plain PyTorch, for chains only. |
 | `causal_conv1d_fwd` | SGLang's own Triton convolution. |
-| FlashAttention 3, `merge_state_v2` | A Triton kernel of the kit's and plain PyTorch, under SGLang's own `fa3` backend. Never timed. The vision tower's attention is Triton's. |
+| FlashAttention 3, `merge_state_v2` | A Triton kernel of the kit's and plain PyTorch, under SGLang 0.5.11's own `fa3` backend. Never timed. The vision tower's attention is Triton's. |
 | `weak_ref_tensor` | Not run: prefill has no piecewise CUDA graphs. |
 
 Any other operator raises when it is called. To save compiling, the first token of a request is
-sampled by SGLang's PyTorch backend, and FlashInfer's paged FA2 kernel also serves prefill and decode.\
+sampled by SGLang's PyTorch backend, and FlashInfer's paged FA2 kernel also serves prefill and decode.
+The kit for 1.0.1 has no FlashInfer, and all its attention is Triton's.\
 """  # noqa: E501
 REHEARSAL = """\
 This is a rehearsal on a CPU, in float32 and at toy size. It shows nothing about a GPU: no CUDA
@@ -121,6 +122,10 @@ def claim_scratch(stack: ExitStack, wanted: Path | None) -> Path:
 def run(kit: Path, options: argparse.Namespace, stack: ExitStack) -> int:
     on_gpu, card = options.device == "cuda", find_card(options)
     scratch = KitFolder(claim_scratch(stack, options.scratch), kit, options.device)
+    if options.backend == "flashinfer" and not scratch.release.all_backends:
+        raise Failed(
+            f"the kit for {scratch.release.version} has no FlashInfer; leave out --backend"
+        )
     backend = (options.backend or "flashinfer") if on_gpu else "triton"
     plan = CheckPlan(scratch, card, Options(options.long, on_gpu or options.compile, backend))
     runs = chosen_runs(options)
@@ -131,7 +136,9 @@ def run(kit: Path, options: argparse.Namespace, stack: ExitStack) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     scratch.create()
     where = f"{card.name}, compute capability {card.capability}, {card.gib:.0f} GiB."
-    heading = f"# DDTree GPU kit\n\n{where if on_gpu else REHEARSAL}"
+    heading = (
+        f"# DDTree GPU kit, SGLang {scratch.release.version}\n\n{where if on_gpu else REHEARSAL}"
+    )
     heading += "".join(f"\n\nRun {number} of {len(RUNS)}: {RUNS[number]}." for number in runs)
     heading += f"\n\nOptions: `{' '.join(sys.argv[1:])}`"
     report = ReportFiles(options.out, scratch.logs, checks, heading, STAND_INS)

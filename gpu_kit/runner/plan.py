@@ -38,7 +38,7 @@ class Options:
 class CheckPlan:
     def __init__(self, scratch: KitFolder, card: KitCard, options: Options) -> None:
         self._scratch, self._card, self._options = scratch, card, options
-        self._on_gpu = scratch.device == "cuda"
+        self._on_gpu, self._all_backends = scratch.device == "cuda", scratch.release.all_backends
         self.checks: list[Check] = []
         self.runs: dict[int, list[Check]] = {number: [] for number in RUNS}
 
@@ -50,14 +50,16 @@ class CheckPlan:
         self._flashinfer = self._compile("flashinfer", ["flashinfer", *FLASHINFER_FOR_TOYS])
         self._wide_heads = self._compile("flashinfer-256", ["flashinfer", *FLASHINFER_FOR_SHAPES])
         # The kernels are timed, so nothing else may use the GPU until they are done.
-        cuda_path = self._add("cuda-path", 2, self._cuda_path, [self._tree], [kernels], limit=180)
+        if self._all_backends:
+            cuda_path = self._add("cuda-path", 2, self._cuda_path, [self._tree], [kernels], 180)
+            self.runs[1].append(cuda_path)
         self._toys = {
             toy: self._add(f"toy-{toy}", 0, partial(self._make_toy, toy), [self._tree], [kernels])
             for toy in TOYS
         }
         defaults = [self._verify(toy, DEFAULT) for toy in TOYS]
         push = self._add("push", 2, partial(commands.push, scratch), defaults[:1])
-        self.runs[1] += [kernels, cuda_path, *defaults, push]
+        self.runs[1] += [kernels, *defaults, push]
         self._add_backends()
         self._add_step_times()
 
@@ -74,7 +76,7 @@ class CheckPlan:
         return self.checks[-1]
 
     def _compile(self, name: str, arguments: list[str], need: Check | None = None) -> list[Check]:
-        if not self._options.compile:
+        if not (self._options.compile and self._all_backends):
             return []
 
         def build(attempt: RunningCheck) -> str:
@@ -90,9 +92,11 @@ class CheckPlan:
         return self._sglang + self._flashinfer * flashinfer
 
     def _flags(self, backend: str) -> list[str]:
-        # A B200's default, trtllm_mha, downloads its kernels.
-        offline = "flashinfer" if backend == DEFAULT and self._card.major == 10 else backend
-        return commands.server_flags(self._scratch.device, offline)
+        if not self._all_backends:
+            backend = "triton"
+        elif backend == DEFAULT and self._card.major == 10:
+            backend = "flashinfer"  # A B200's default, trtllm_mha, downloads its kernels.
+        return commands.server_flags(self._scratch.release, self._scratch.device, backend)
 
     def _script(self, attempt: RunningCheck, name: str, *arguments: str) -> str:
         """A script's last line says what it saw."""
@@ -115,8 +119,8 @@ class CheckPlan:
         scratch, models = self._scratch, self._scratch.work / "cuda-path"
         for shape in (HYBRID, DENSE):
             write_models(models / shape.name, shape)
-        flags = [*commands.server_flags("cuda", self._options.backend), *step_times.FLAGS]
-        arguments = str(scratch.tree), scratch.device, str(models), *flags
+        flags = commands.server_flags(scratch.release, "cuda", self._options.backend)
+        arguments = str(scratch.tree), scratch.device, str(models), *flags, *step_times.FLAGS
         return self._script(attempt, "check_cuda_path", *arguments)
 
     def _make_toy(self, toy: str, attempt: RunningCheck) -> str:
@@ -129,7 +133,7 @@ class CheckPlan:
 
     def _add_backends(self) -> None:
         backends = ["triton"]
-        if self._on_gpu:
+        if self._on_gpu and self._all_backends:
             backends += ["flashinfer", *["fa3"] * (self._card.major in (8, 9))]
         self.runs[3] += [self._verify(toy, backend) for backend in backends for toy in TOYS]
         for backend in backends if self._options.long else backends[:1]:

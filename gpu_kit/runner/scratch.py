@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from gpu_kit.runner import machine
+from gpu_kit.runner import machine, releases
 from gpu_kit.runner.checks import Command, RunningCheck
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
@@ -40,6 +40,10 @@ class KitFolder:
     root: Path
     kit: Path
     device: str
+
+    @property
+    def release(self) -> releases.Release:
+        return releases.carried_by(self.kit)
 
     @property
     def venv(self) -> Path:

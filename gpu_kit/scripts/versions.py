@@ -3,7 +3,7 @@
 import platform
 from importlib.metadata import version
 
-PACKAGES = ("sglang-patchkit", "sglang", "torch", "triton", "transformers", "flashinfer-python")
+PACKAGES = ("sglang-patchkit", "sglang", "torch", "triton", "transformers")
 
 if __name__ == "__main__":
     versions = [f"{name} {version(name)}" for name in PACKAGES]

@@ -131,6 +131,7 @@ take_shortcuts(triton.runtime.interpreter)
 after_import("flashinfer.jit.core", leave_flashinfer_unbuilt)
 after_import("flashinfer.utils", any_device_is_hopper)
 after_import("sglang.jit_kernel.utils", leave_sglang_unbuilt)
+after_import("sglang.kernels.jit.utils.compile.loader", leave_sglang_unbuilt)
 FLA = "sglang.srt.layers.attention.fla."
 for module, old, new in (
     ("sglang.srt.distributed.parallel_state", r'"cuda": "nccl"', '"cuda": "gloo"'),

@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+import zipfile
 
 import pytest
 
 from gpu_kit import build
+from gpu_kit.runner.releases import RELEASES
 from gpu_kit.runner.scratch import KitFolder
 from patchkit.errors import BadInput, CheckFailed
 
@@ -26,9 +28,26 @@ def test_a_folder_that_is_not_a_kit_is_not_replaced(tmp_path):
         build.build(tmp_path)
 
 
-def test_the_kit_carries_nothing_that_the_image_has_but_an_older_transformers():
-    kit, image = (build.pinned_names(build.SOURCE / f"pins/{n}.txt") for n in ("kit", "image"))
-    assert kit & image == {"transformers", "tokenizers"}
+def test_the_kits_carry_nothing_that_the_image_has_but_an_older_transformers():
+    image, *kits = (
+        build.pinned_names(build.SOURCE / f"pins/{name}.txt")
+        for name in ("image", "kit", *RELEASES)
+    )
+    assert [kit & image for kit in kits] == [set(), {"transformers", "tokenizers"}, set()]
+
+
+def test_the_rust_programs_leave_the_wheel_and_its_record(tmp_path):
+    kept, dropped = "sglang/srt/rust_extensions/__init__.py", "sglang/srt/rust_extensions/_a.so"
+    with zipfile.ZipFile(tmp_path / "sglang.whl", "w") as wheel:
+        for name in (kept, dropped):
+            wheel.writestr(name, "content")
+        wheel.writestr("sglang.dist-info/RECORD", f"{dropped},sha256=a,7\n{kept},sha256=a,7\n")
+    build.drop_rust_programs(tmp_path / "sglang.whl")
+    with zipfile.ZipFile(*tmp_path.iterdir()) as wheel:
+        assert [wheel.read(name) for name in wheel.namelist()] == [
+            b"content",
+            f"{kept},sha256=a,7\n".encode(),
+        ]
 
 
 @pytest.mark.slow

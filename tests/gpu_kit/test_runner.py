@@ -15,6 +15,7 @@ from gpu_kit.runner import commands, main
 from gpu_kit.runner.checks import Check, CheckRunner, Failed, TooSlow
 from gpu_kit.runner.machine import H100, KitCard
 from gpu_kit.runner.plan import RUNS, CheckPlan, Options
+from gpu_kit.runner.releases import OLDEST
 from gpu_kit.runner.report import ReportFiles, verdict
 from gpu_kit.runner.scratch import KitFolder
 from patches.ddtree.smoke.production import Coverage
@@ -130,7 +131,7 @@ def test_the_first_run_is_the_default_and_builds_only_what_the_cards_defaults_ne
     first += ["toy-hybrid", "verify-dense-default", "verify-hybrid-default", "push"]
     assert names() == names("--run", "1") == first
     assert set(names(card=BLACKWELL)) == {*first, "compile-flashinfer"}
-    assert "--attention-backend" not in commands.server_flags("cuda", commands.DEFAULT)
+    assert "--attention-backend" not in commands.server_flags(OLDEST, "cuda", commands.DEFAULT)
 
 
 def test_the_default_launches_name_ddtrees_own_defaults():
@@ -146,6 +147,16 @@ def test_both_models_are_verified_on_each_backend_that_the_card_has(card, more):
         for toy in ("dense", "hybrid")
         for backend in ("triton", "flashinfer", *more)
     }
+
+
+def test_the_kit_for_the_newest_release_asks_for_no_flashinfer(tmp_path):
+    (tmp_path / "wheels").mkdir()
+    (tmp_path / "wheels/sglang-1.0.1-cp312-cp312-manylinux_2_34_x86_64.whl").touch()
+    plan = CheckPlan(
+        KitFolder(tmp_path, tmp_path, "cuda"), H100, Options(False, True, "flashinfer")
+    )
+    listed = " ".join(check.name for check in plan.checks)
+    assert "verify-hybrid-default" in listed and not re.search("flashinfer|fa3", listed)
 
 
 def test_a_run_a_stage_or_a_check_stands_alone_with_what_it_needs():
