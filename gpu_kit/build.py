@@ -44,8 +44,8 @@ def _pip(*arguments: str | Path) -> None:
 
 
 def drop_rust_programs(wheel: Path) -> None:
-    """SGLang's optional Rust server and tools are 20 MiB, and the kit runs none of them."""
-    rust = re.compile(r"sglang/srt/rust_extensions/.*\.so\b")
+    """They take 20 MiB, and are built for another torch. SGLang runs without them."""
+    rust = re.compile(r"sglang/srt/.*rust.*\.so\b")
     whole = wheel.rename(wheel.with_suffix(".whole"))
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(wheel, "w") as target:
         for entry in source.infolist():

@@ -135,9 +135,10 @@ def test_the_first_run_is_the_default_and_builds_only_what_the_cards_defaults_ne
 
 
 def test_the_default_launches_name_ddtrees_own_defaults():
-    fields = (build.PROJECT / "patches/ddtree/codemods/flags_by_parser.py").read_text()
+    declared = (build.PROJECT / "patches/ddtree/codemods/arguments.py").read_text()
     for flag, value in zip(commands.DEFAULT_TIERS[::2], commands.DEFAULT_TIERS[1::2], strict=True):
-        assert re.search(rf'(?m)^{flag[2:].replace("-", "_")}: \w+ = "?{value}"?$', fields)
+        name = flag.removeprefix("--speculative-ddtree-")
+        assert re.search(rf"""{name}",\s+"\w+",\s+['"]+{value}['"]+,""", declared)
 
 
 @pytest.mark.parametrize(("card", "more"), [(H100, ["fa3"]), (BLACKWELL, [])])
