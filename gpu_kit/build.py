@@ -44,7 +44,7 @@ def _pip(*arguments: str | Path) -> None:
 
 
 def drop_rust_programs(wheel: Path) -> None:
-    """They take 20 MiB, and are built for another torch. SGLang runs without them."""
+    """They take 20 MiB of the kit, and SGLang runs without them."""
     rust = re.compile(r"sglang/srt/.*rust.*\.so\b")
     whole = wheel.rename(wheel.with_suffix(".whole"))
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(wheel, "w") as target:

@@ -92,7 +92,8 @@ def check_sampling(device: str) -> None:
 
 def check_flash_attention(device: str) -> None:
     """Two requests in scattered pages, against PyTorch's attention: whole, and in two parts."""
-    from sgl_kernel.flash_attn import flash_attn_with_kvcache, merge_state_v2
+    from sgl_kernel import merge_state_v2
+    from sglang.jit_kernel.flash_attention import flash_attn_with_kvcache
 
     with torch.device(device):
         q, (k, v) = torch.randn(5, 4, 128), torch.randn(2, 40, 2, 2, 128)
@@ -143,7 +144,8 @@ def main() -> None:
         importlib.import_module(f"sglang.srt.{module}")
     check_norms(device)
     check_sampling(device)
-    check_flash_attention(device)
+    if torch.cuda.get_device_capability()[0] in (8, 9):  # SGLang refuses fa3 on any other.
+        check_flash_attention(device)
     for folder in Path(models).iterdir():
         check_flags(folder, flags)
     print(

@@ -16,6 +16,7 @@ os.environ.update(SGLANG_MAMBA_CONV_DTYPE="float16", FLASHINFER_CUDA_ARCH_LIST="
 
 import torch
 import torchvision  # noqa: F401  It imports parts of torch that must see the truth.
+import triton.language.extra.cuda
 import triton.runtime.interpreter
 from torch.overrides import TorchFunctionMode
 
@@ -46,7 +47,10 @@ class CardIsCpu(TorchFunctionMode):
             kwargs["device"] = "cpu"
         if "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
-        return function(*map(on_cpu, args), **kwargs)
+        result = function(*map(on_cpu, args), **kwargs)
+        # An unbuilt module fills nothing, and 0 is always a valid index.
+        blank = getattr(function, "__name__", "") in ("empty", "empty_like", "new_empty")
+        return result.detach().zero_() if blank and not result.requires_grad else result
 
 
 class Idle(contextlib.nullcontext):
@@ -88,6 +92,7 @@ def pretend():
         **dict.fromkeys(["set_device", "empty_cache", "synchronize", "_lazy_init"]),
         **dict.fromkeys(["is_available", "is_bf16_supported"], True),
         **dict.fromkeys(["current_device", "memory_allocated", "is_current_stream_capturing"], 0),
+        **dict.fromkeys(["max_memory_allocated", "memory_reserved", "reset_peak_memory_stats"], 0),
         "device_count": 1,
         "get_device_capability": (CARD.major, CARD.minor),
         "get_device_name": CARD.name,
@@ -128,15 +133,20 @@ interpreter.take_first_config(triton.runtime.autotuner)
 interpreter.type_comparisons_as_bool(triton.runtime.interpreter)
 interpreter.index_with_any_numpy(triton.runtime.interpreter)
 take_shortcuts(triton.runtime.interpreter)
+# The interpreter has no launches that overlap.
+triton.language.extra.cuda.gdc_wait = triton.language.extra.cuda.gdc_launch_dependents = tuple
 after_import("flashinfer.jit.core", leave_flashinfer_unbuilt)
 after_import("flashinfer.utils", any_device_is_hopper)
 after_import("sglang.jit_kernel.utils", leave_sglang_unbuilt)
 after_import("sglang.kernels.jit.utils.compile.loader", leave_sglang_unbuilt)
-FLA = "sglang.srt.layers.attention.fla."
+FLA = "sglang.*.attention.fla."
 for module, old, new in (
     ("sglang.srt.distributed.parallel_state", r'"cuda": "nccl"', '"cuda": "gloo"'),
+    ("sglang.srt.platforms.*", r'"nccl"', '"gloo"'),
     ("sglang.srt.utils.common", r'"CUDA"\)', '"CPU")'),
     ("sglang.srt.model_executor.*", r"input_embeds\.bfloat16\(\)", "input_embeds"),
+    ("sglang.*.mamba_state_scatter_triton", r"\.is_cuda\b", ".is_cpu"),
+    (FLA + "layernorm_gated", r"= _get_sm_count\(device\)", "= 1"),
     (FLA + "chunk_delta_h", r"\bi_t\.to\(tl\.int64\)", "i_t"),
     (FLA + "op", r"(?m)^( *)(exp|exp2|log|log2) = (tl\.[\w.]+)$", r"\1\2 = lambda x: \3(x)"),
 ):

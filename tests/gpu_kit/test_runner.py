@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from gpu_kit import build
 from gpu_kit.runner import commands, main
 from gpu_kit.runner.checks import Check, CheckRunner, Failed, TooSlow
 from gpu_kit.runner.machine import H100, KitCard
@@ -18,6 +17,7 @@ from gpu_kit.runner.plan import RUNS, CheckPlan, Options
 from gpu_kit.runner.releases import OLDEST
 from gpu_kit.runner.report import ReportFiles, verdict
 from gpu_kit.runner.scratch import KitFolder
+from patches.ddtree.codemods.arguments import FLAGS
 from patches.ddtree.smoke.production import Coverage
 
 BLACKWELL = KitCard("RTX PRO 6000", "12.0", 95)
@@ -135,10 +135,8 @@ def test_the_first_run_is_the_default_and_builds_only_what_the_cards_defaults_ne
 
 
 def test_the_default_launches_name_ddtrees_own_defaults():
-    declared = (build.PROJECT / "patches/ddtree/codemods/arguments.py").read_text()
-    for flag, value in zip(commands.DEFAULT_TIERS[::2], commands.DEFAULT_TIERS[1::2], strict=True):
-        name = flag.removeprefix("--speculative-ddtree-")
-        assert re.search(rf"""{name}",\s+"\w+",\s+['"]+{value}['"]+,""", declared)
+    defaults = {f"--{flag.field}".replace("_", "-"): flag.default.strip('"') for flag in FLAGS}
+    assert [defaults[flag] for flag in commands.DEFAULT_TIERS[::2]] == commands.DEFAULT_TIERS[1::2]
 
 
 @pytest.mark.parametrize(("card", "more"), [(H100, ["fa3"]), (BLACKWELL, [])])

@@ -6,6 +6,8 @@ never timed.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,14 @@ from absent_packages import absent
 from torch import Tensor
 
 flash_attn_varlen_func = absent(__name__, "flash_attn_varlen_func")  # For images and MLA.
+# SGLang passes these by position.
+_ARGUMENTS = (
+    *("q", "k_cache", "v_cache", "k", "v", "qv", "rotary_cos", "rotary_sin", "cache_seqlens"),
+    *("cache_batch_idx", "cache_leftpad", "page_table", "cu_seqlens_q", "cu_seqlens_k_new"),
+    *("max_seqlen_q", "rotary_seqlens", "q_descale", "k_descale", "v_descale", "softmax_scale"),
+    *("causal", "window_size", "attention_chunk", "softcap", "rotary_interleaved"),
+    *("scheduler_metadata", "num_splits", "pack_gqa", "sm_margin", "return_softmax_lse", "sinks"),
+)
 # Options that change the result, which the kit's models leave unset.
 _NOT_COMPUTED = ("k", "v", "qv", "sinks", "softcap", "q_descale", "k_descale", "v_descale")
 
@@ -53,7 +63,11 @@ def _attend(  # type: ignore[no-untyped-def]
     tl.store(log_masses + head * rows + row + tl.arange(0, 1), peak + tl.log(mass))
 
 
-def flash_attn_with_kvcache(
+def flash_attn_with_kvcache(*arguments: Any, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
+    return _paged_attention(**dict(zip(_ARGUMENTS, arguments, strict=False)), **options)
+
+
+def _paged_attention(
     q: Tensor,  # [queries, heads, size]
     k_cache: Tensor,  # [pages, page size, KV heads, size]
     v_cache: Tensor,
