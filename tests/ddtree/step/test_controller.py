@@ -8,6 +8,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -161,3 +162,27 @@ def test_a_new_load_starts_from_what_a_similar_one_learned():
     _, _, auto = simulate([replace(LONG, steps=500)], seed=0)
     assert auto.choose(1, 70_000, 4, start=3) == controller.CHAIN
     assert auto.choose(32, 70_000, 4, start=3) == 3
+
+
+def test_a_probe_that_gave_no_timing_is_repeated_soon():
+    """The chain is twice as fast, and none of the first 100 steps that ran in it is timed."""
+    auto, chosen = controller.BudgetController(WIDTHS), []
+    for number in range(500):
+        chosen.append(tier := auto.choose(1, 100, 4, start=3))
+        if number >= 100 or tier != controller.CHAIN:
+            seconds = 1.0 if tier == controller.CHAIN else 2.0
+            auto.observe(controller.Step(number, tier, 1, 100, seconds, (5,) * (tier + 1)))
+    assert Counter(chosen[-100:]).most_common(1)[0][0] == controller.CHAIN
+
+
+@pytest.mark.parametrize(("between_prefills", "probes"), [(1, False), (2, False), (3, True)])
+def test_no_probe_is_made_where_a_prefill_would_spoil_its_timing(between_prefills, probes):
+    schedule = common("schedule").parse_schedule("auto", ceiling=63, block_size=16)
+    one_rank = SimpleNamespace(rank_in_group=0, broadcast_object=lambda steps, src: steps)
+    chooser, used = common("chooser").TierChooser(schedule, "cpu", one_rank), set()
+    for _ in range(20):
+        chooser.interrupted()
+        for _ in range(between_prefills):
+            used.add(tier := chooser.choose([100]))
+            chooser.launched(tier, 1, None)
+    assert (len(used) > 1) == probes

@@ -71,7 +71,9 @@ class TierChooser:
         self._tiers = schedule.tiers[::-1]  # As the controller numbers them.
         self._controller = BudgetController([tier.width for tier in self._tiers])
         self._measures = schedule.measured and tp_group.rank_in_group == 0
-        self._steps = self._context = 0
+        self._steps = self._batch = self._context = 0
+        # The batch sizes of the latest two steps, if nothing else has run since.
+        self._recent: deque[int] = deque(maxlen=2)
         self._last_end: _Moment | None = None
         self._running: deque[_Running] = deque()
 
@@ -87,14 +89,19 @@ class TierChooser:
         if self._steps % _STEPS_BETWEEN_READINGS == 0:
             for step in self._readings():
                 self._controller.observe(step)
-        self._context = sum(lengths)
+        self._batch, self._context = batch, sum(lengths)
         tiers = self._tiers.index(self._schedule.tier_for(batch)) + 1
         start = self._tiers.index(self._schedule.first_tier_for(batch))
-        chosen = self._controller.choose(batch, self._context, tiers, start)
+        # A probe is compared with the step before, whose own time needs one before it.
+        may_probe = len(self._recent) == 2 and self._recent[-1] == batch
+        chosen = self._controller.choose(batch, self._context, tiers, start, may_probe)
         return self._tiers[start if wants_tree and chosen == CHAIN else chosen]
 
     def launched(self, tier: Tier, batch: int, accepted: Accepted | None) -> None:
         """The step's work is queued. `accepted` is None after DFLASH's own step."""
+        if batch != self._batch:  # The scheduler has retracted requests since.
+            self.interrupted()
+        self._recent.append(batch)
         if not self._measures:
             return
         walked = None
@@ -115,6 +122,7 @@ class TierChooser:
     def interrupted(self) -> None:
         """Other work, or a pause, lies between the last decode step and the next."""
         self._last_end = None
+        self._recent.clear()
 
     def gain(self) -> float | None:
         """Tokens a second over the chain's under the latest load, once measured."""

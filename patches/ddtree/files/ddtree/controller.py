@@ -28,6 +28,8 @@ _CHAIN_PROBE_COST = 0.003
 _LEAST_PROBE_CHARGE = 0.015
 # A tier next to the current one gets this many probes at once under a new load.
 _FIRST_PROBES = 3
+# A probe that gave no timing, as when it ran in a narrower tier, is repeated this soon.
+_STEPS_TO_RETRY = 64
 _TIMES_KEPT = 31
 # A tree must lead by this much to take over. A near tie goes to the chain.
 _MARGIN = 0.02
@@ -81,6 +83,7 @@ class _Load:
     log_times: list[deque[float]]  # Only their differences between tiers have meaning.
     probes: list[int]
     probed_at: list[int]
+    untimed: set[int] = field(default_factory=set)  # Their last probe has no timing.
     steps: int = 0
     forgone: float = 0.0  # Steps' worth of time that a faster tier would have saved.
     switched_at: int = -_STEPS_BETWEEN_SWITCHES
@@ -120,7 +123,9 @@ class BudgetController:
         self._whole_chain = _Ratio(_SEPARATE_STEPS_MEMORY, 6600, 6000)
         self._tiers_at: dict[int, int] = {}
 
-    def choose(self, batch: int, context: int, tiers: int, start: int) -> int:
+    def choose(
+        self, batch: int, context: int, tiers: int, start: int, may_probe: bool = True
+    ) -> int:
         """The tier of the next step, below `tiers`. `start` is a first guess."""
         self._tiers_at[batch] = tiers
         load = self._last_load = self._load(batch, context, start)
@@ -129,12 +134,15 @@ class BudgetController:
         if load.tier in rates:
             _follow_the_lead(load, rates)
         # A probe is timed against the step before it, which must not be another probe.
-        if load.steps - max(load.probed_at) > 2:
+        if may_probe and load.steps - max(load.probed_at) > 2:
             for tier in range(tiers):
                 wait = self._steps_between_probes(load, tier, rates)
+                if tier in load.untimed:
+                    wait = min(wait, _STEPS_TO_RETRY)
                 if tier != load.tier and load.steps - load.probed_at[tier] >= wait:
                     load.probes[tier] += 1
                     load.probed_at[tier] = load.steps
+                    load.untimed.add(tier)
                     return tier
         return load.tier
 
@@ -166,6 +174,7 @@ class BudgetController:
             samples.append(
                 math.log(load.times[usual.tier] * probe.seconds / usual.seconds)
             )
+            load.untimed.discard(probe.tier)
             if len(samples) >= _FIRST_PROBES:
                 load.times[probe.tier] = math.exp(statistics.median(samples))
 
@@ -208,10 +217,8 @@ class BudgetController:
         if tier in rates and load.tier in rates:
             duration = load.times[tier] / load.times[load.tier]
             wasted = duration * (1 - rates[tier] / rates[load.tier])
-        elif (tier == CHAIN or abs(tier - load.tier) == 1) and load.probes[
-            tier
-        ] < _FIRST_PROBES:
-            return 0
+        elif tier == CHAIN or abs(tier - load.tier) == 1:
+            return 0 if load.probes[tier] < _FIRST_PROBES else _STEPS_TO_RETRY
         else:
             wasted = self._widths[tier] / self._widths[load.tier] - 1
         compares_chain = tier == (1 if load.tier == CHAIN else CHAIN)
