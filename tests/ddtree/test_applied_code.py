@@ -18,11 +18,11 @@ patched = functools.cache(typecheck_series.patched)
 def test_a_wrong_keyword_in_the_worker_fails_the_type_check(release):
     sources = typecheck_series.sources_to_check(patched(release))
     worker = "srt/speculative/ddtree/worker.py"
-    sources[worker] += b'\n\ndraft_tree("nonsense", no_such_keyword=1)\n'
+    sources[worker] += b'\n\nDecodeStep("nonsense", no_such_keyword=1)\n'
     sources[worker] += b"\nget_tp_group(no_such_keyword_in_sglang=1)\n"
     errors = [line for line in typecheck_series.type_errors(release, sources) if "error" in line]
     assert all(line.startswith(f"sglang/{worker}:") for line in errors)
-    for problem in ('"no_such_keyword"', '"no_such_keyword_in_sglang"', 'expected "Tensor"'):
+    for problem in ('"no_such_keyword"', '"no_such_keyword_in_sglang"', 'expected "ScheduleBatch"'):
         assert any(problem in line for line in errors)
 
 

@@ -4,13 +4,13 @@ from patchkit.codemods import Tree
 
 from .names import PACKAGE
 
-ROWS = """
+ROWS = f"""
 if self.spec_algorithm.is_ddtree():
+    from {PACKAGE}.memory import logits_rows
+
     return logits_rows(self)
 """
 
 
 def apply(tree: Tree) -> None:
-    rows = tree.find_function("ModelRunner.max_decode_logits_rows")
-    rows.prepend(ROWS)
-    rows.import_from(f"{PACKAGE}.memory", "logits_rows")
+    tree.find_function("ModelRunner.max_decode_logits_rows").prepend(ROWS)

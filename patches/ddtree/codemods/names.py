@@ -1,10 +1,29 @@
 """Names that several codemods write into SGLang's code."""
 
+import ast
+
 from patchkit.codemods import Function
 
 PACKAGE = "sglang.srt.speculative.ddtree"
+# Runs `code`, which reads `commit_width`, where `args` are those of a DDTREE server.
+WITH_COMMIT_WIDTH = f"""
+if {{args}}.speculative_algorithm == "DDTREE":
+    from {PACKAGE}.schedule import commit_width
+
+    {{code}}
+"""
 
 
 def batch_parameter(forward: Function) -> str:
     """What `forward_batch_generation` calls its batch; 0.5.14 has another name."""
     return forward.node.args.args[1].arg
+
+
+def arguments_in(function: Function) -> str:
+    """The arguments of which `function` reads the verify width. Later releases ask a function."""
+    owners = (
+        ast.unparse(node.value)
+        for node in ast.walk(function.node)
+        if isinstance(node, ast.Attribute) and node.attr.endswith("speculative_num_draft_tokens")
+    )
+    return next(owners, "get_spec()")

@@ -3,13 +3,29 @@
 from patchkit.codemods import Tree
 
 from .names import PACKAGE
+from .start_up import prepare_runner, run_at_width
 
-STAGES = """
-# DDTree only: the attention backend and CUDA graphs of each tier of its schedule.
-ddtree_stages: tuple[Stage, ...] = ()
+BY_TIER = f"""
+if self._defers_to_ddtree():
+    from {PACKAGE}.stages import build_stages
+
+    return build_stages(self)
 """
 
-POOL_WIDTH = "pool_width = node_state_width(\n    self,\n    max_num_reqs,\n    {},\n)"
+SIZE = f"""
+if self.spec_algorithm.is_ddtree():
+    from {PACKAGE}.memory import size_pools
+
+    return int(size_pools(self, rest_memory) * (1 << 30))
+"""
+
+POOL_WIDTH = f"""
+pool_width = {{}}
+if self.spec_algorithm.is_ddtree():
+    from {PACKAGE}.memory import node_state_width
+
+    pool_width = node_state_width(self, max_num_reqs)
+"""
 
 DRAFT_BLOCK = """
 if self.spec_algorithm.is_ddtree():
@@ -26,17 +42,13 @@ if self.spec_algorithm.is_ddtree():
 
 
 def apply(tree: Tree) -> None:
-    backend = tree.find_function("ModelRunner.init_attention_backend")
-    backend.add_decorator("at_narrowest_width")
-    tree.find_function("ModelRunner.kernel_warmup").add_decorator("at_narrowest_width")
-    tree.find_function("ModelRunner.init_device_graphs").add_decorator("for_each_tier")
-    tree.find_class("ModelRunner", file=backend.path).add_attribute(STAGES)
-    backend.import_from(f"{PACKAGE}.stages", "at_narrowest_width", "for_each_tier")
-    backend.import_from(f"{PACKAGE}.tiers", "Stage")
+    runner = prepare_runner(tree)
+    for method in ("init_attention_backend", "kernel_warmup"):
+        run_at_width(tree, runner, method, "at_narrowest_width")
+    tree.find_function("ModelRunner.init_device_graphs").prepend(BY_TIER)
 
-    sizing = "self.handle_max_mamba_cache(rest_memory)"
     profile = tree.find_function("ModelRunnerKVCacheMixin._profile_available_bytes")
-    profile.replace(sizing, "size_state_pool(self, rest_memory)")
+    profile.insert_before("if self.mambaish_config is not None: ...", SIZE)
 
     pools = tree.find_function("ModelRunnerKVCacheMixin._init_pools")
     pools.insert_after("extra_max_context_len = ...", DRAFT_BLOCK)
@@ -47,7 +59,6 @@ def apply(tree: Tree) -> None:
         "self.req_to_token_pool = HybridReqToTokenPool(...)", POOL_WIDTH.format(width)
     )
     pools.replace(width, "pool_width", inside="HybridReqToTokenPool(...)")
-    pools.import_from(f"{PACKAGE}.memory", "node_state_width", "size_state_pool")
 
     reserve = tree.find_function("ScheduleBatch.new_tokens_required_next_decode")
     reserve.insert_after("spec_tokens = server_args.speculative_num_draft_tokens", RESERVE)

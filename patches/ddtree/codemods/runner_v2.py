@@ -2,16 +2,8 @@
 
 from patchkit.codemods import Tree
 
-from .names import PACKAGE
+from .start_up import prepare_runner, run_at_width
 
-STAGES = """
-# DDTree only: the attention backend and CUDA graphs of each tier of its schedule.
-ddtree_stages: tuple[Stage, ...] = ()
-"""
-SKIP = """
-if is_tree_target(self):
-    capture_decode_cuda_graph = False  # DDTreeWorker captures them by tier.
-"""
 RECAPTURE = """
 if self.ddtree_stages:
     from sglang.srt.speculative.ddtree.stages import build_stages
@@ -22,12 +14,8 @@ if self.ddtree_stages:
 
 
 def apply(tree: Tree) -> None:
-    graphs = tree.find_function("ModelRunner.init_cuda_graphs")
-    graphs.prepend(SKIP, below_imports=True)
-    graphs.add_decorator("at_mean_width")
-    backends = tree.find_function("ModelRunner.init_attention_backends", file=graphs.path)
-    backends.add_decorator("at_mean_width")
-    tree.find_function("ModelRunner.init_decode_cuda_graph", file=graphs.path).prepend(RECAPTURE)
-    tree.find_class("ModelRunner", file=graphs.path).add_attribute(STAGES)
-    graphs.import_from(f"{PACKAGE}.memory", "at_mean_width")
-    graphs.import_from(f"{PACKAGE}.tiers", "Stage", "is_tree_target")
+    runner = prepare_runner(tree)
+    run_at_width(tree, runner, "init_attention_backends", "at_mean_width")
+    no_graphs = "capture_decode_cuda_graph=False"
+    run_at_width(tree, runner, "init_cuda_graphs", "at_mean_width", no_graphs)
+    tree.find_function("ModelRunner.init_decode_cuda_graph", file=runner.path).prepend(RECAPTURE)

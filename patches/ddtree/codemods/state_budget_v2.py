@@ -1,21 +1,37 @@
-"""Price a hybrid model's verify steps by the schedule."""
+"""Take what the trees need out of the memory that the pools are sized by."""
 
 from patchkit.codemods import Tree
 
 from .names import PACKAGE
 
 TUPLES = "_linear_lossless_verify_enabled"
-NO_TUPLES = """
-if not can_use_compact_chain():
-    return False
+NO_TUPLES = f"""
+if self.spec_algorithm.is_ddtree():
+    from {PACKAGE}.memory import can_use_compact_chain
+
+    if not can_use_compact_chain():
+        return False
 """
-SIZE = """
-rest_memory = size_state_pool(
-    self.{sizing},
-    rest_memory,
-    self.mambaish_config,
-    self._calculate_mamba_ratio(),{compact}
-)
+STATES = f"""
+if self.spec_algorithm.is_ddtree():
+    from {PACKAGE}.memory import size_state_pool
+
+    rest_memory = size_state_pool(
+        self.{{sizing}},
+        rest_memory,
+        self.mambaish_config,
+        self._calculate_mamba_ratio(),{{compact}}
+    )
+else:
+    __old__
+"""
+BUFFERS = f"""
+if self.spec_algorithm.is_ddtree():
+    from {PACKAGE}.memory import less_tree_buffers
+
+    is_hybrid = self.mambaish_config is not None
+    state_slots = self._calculate_mamba_ratio() if is_hybrid else None
+    rest_memory = less_tree_buffers(rest_memory, self.server_args, state_slots)
 """
 
 
@@ -25,10 +41,9 @@ def apply(tree: Tree) -> None:
         sizing = sizing.lstrip("_")
     call = f"rest_memory = self.{sizing}(rest_memory)"
     profile = tree.find_function(containing=call, file="*kv_cache*")
-    names, compact = ["size_state_pool"], ""
+    compact = ""
     if tree.has(f"*.{TUPLES}", file=profile.path):
         tree.find_function(f"*.{TUPLES}", file=profile.path).prepend(NO_TUPLES)
-        names.append("can_use_compact_chain")
-        compact = f"\n    compact_chain=self.{TUPLES}(),"
-    profile.replace_statement(call, SIZE.format(sizing=sizing, compact=compact))
-    profile.import_from(f"{PACKAGE}.memory", *names)
+        compact = f"\n        compact_chain=self.{TUPLES}(),"
+    profile.replace_statement(call, STATES.format(sizing=sizing, compact=compact))
+    profile.insert_before("if rest_memory <= 0: ...", BUFFERS)

@@ -1,61 +1,74 @@
-"""Let the first DFlash worker verify a tree in place of its chain."""
+"""Have the first DFlash worker pass a tree's step through DDTreeWorker's four hooks."""
+
+import ast
+
+import libcst as cst
 
 from patchkit.codemods import Tree
 
-BUILD = '''
-def _build_ddtree_verify_input(
-    self,
-    batch: ScheduleBatch,
-    draft_hidden: torch.Tensor,
-    lm_head,
-    root_tokens: torch.Tensor,
-) -> DDTreeVerifyInput:
-    """Turn the drafted block into a tree, ready for the target's verify pass."""
-    draft = self.draft_tree(batch, draft_hidden[:, 1:, :], lm_head, root_tokens)
-    verify_input = DDTreeVerifyInput.from_draft(draft)
-    # This allocates a KV slot for each node, and clears the mask.
-    verify_input.prepare_for_verify(batch, self.page_size, build_custom_mask=False)
-    verify_input.custom_mask = draft.custom_mask
-    return verify_input
-'''
+from .signatures import add_parameter
 
-BRANCH = """
-if self.verifies_trees:
-    batch.spec_info = self._build_ddtree_verify_input(
-        batch, draft_hidden, lm_head, block_ids[:, 0]
-    )
-    batch.forward_mode = ForwardMode.TARGET_VERIFY
-    batch.return_hidden_states = False
+PROPOSE = """
+if tree_step is not None:
+    self.propose(tree_step, draft_hidden[:, 1:, :], lm_head, block_ids[:, 0])
+    self.verify(tree_step)
     return
 """
-
 ACCEPT = """
-if self.verifies_trees:
-    self.accept_path(batch, verify_input, logits_output)
+if tree_step is not None:
+    self.accept(tree_step, verify_input, logits_output)
 """
-
 COMMIT = """
-if self.verifies_trees:
-    self.commit_path(batch, logits_output, commit_lens)
+if tree_step is not None:
+    self.commit(tree_step, commit_lens)
     # The stock commit would take the recurrent state by count, not by node.
     need_mamba_verify_commit = False
-    if logger.isEnabledFor(logging.DEBUG):
-        # Reading the counters synchronizes with the GPU.
-        logger.debug("DDTREE totals: %s", self.ddtree_report.as_dict())
+"""
+SERVED = "(\n    __old__\n    and not batch.spec_algorithm.is_ddtree()\n)"
+ACCEPTED = """
+# Where a tree's walk has done the accepting, with penalties and sampling: each
+# request's number of correct drafts, and its bonus token.
+accepted: Tuple[torch.Tensor, torch.Tensor] | None = None
 """
 
 
 def apply(tree: Tree) -> None:
-    worker = tree.find_class("DFlashWorker")
-    worker.import_from("sglang.srt.speculative.dflash_info", "DDTreeVerifyInput")
-    worker.add_attribute("verifies_trees = False  # True in DDTreeWorker.")
-    worker.add_method(BUILD, after="_prepare_for_speculative_decoding")
-
     draft = tree.find_function("DFlashWorker._prepare_for_speculative_decoding")
-    draft.replace("batch.has_grammar", "__old__ and not self.verifies_trees")
-    draft.insert_before("draft_next = ...", BRANCH)
+    add_parameter(draft, "tree_step=None")
+    draft.replace("batch.has_grammar", "__old__ and tree_step is None")
+    draft.insert_before("draft_next = ...", PROPOSE)
 
     step = tree.find_function("DFlashWorker.forward_batch_generation")
-    step.replace("getattr(batch, 'return_logprob', False)", "__old__ and not self.verifies_trees")
+    add_parameter(step, "tree_step=None")
+    step.add_item("self._prepare_for_speculative_decoding(...)", "tree_step")
+    step.replace("getattr(batch, 'return_logprob', False)", SERVED)
     step.insert_after("logits_output, can_run_cuda_graph = ...", ACCEPT)
     step.insert_before("if need_mamba_verify_commit: ...", COMMIT)
+
+    tree.find_class("DFlashVerifyInput").add_attribute(ACCEPTED)
+    commit = tree.find_function("DFlashVerifyInput.verify")
+    commit.replace_statement(
+        "sampling_info = batch.sampling_info",
+        "sampling_info = batch.sampling_info if self.accepted is None else None",
+    )
+    commit.transform(_UnlessAccepted())
+
+
+class _UnlessAccepted(cst.CSTTransformer):
+    """Put a branch in front of the two that accept a chain, by sampling or greedily."""
+
+    def leave_If(self, original_node: cst.If, updated_node: cst.If) -> cst.If:
+        if "is_dflash_sampling_verify_available" not in _code(original_node.test):
+            return updated_node
+        # Releases differ in what they call the results.
+        (sample,) = ast.parse(_code(original_node.body.body[0]).strip()).body
+        assert isinstance(sample, ast.Assign)
+        results = ast.unparse(sample.targets[0]).strip("()")
+        branch = cst.parse_statement(
+            f"if self.accepted is not None:\n    {results} = self.accepted"
+        )
+        return cst.ensure_type(branch, cst.If).with_changes(orelse=updated_node)
+
+
+def _code(node: cst.CSTNode) -> str:
+    return cst.Module([]).code_for_node(node)

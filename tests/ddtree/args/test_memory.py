@@ -25,9 +25,12 @@ def memory_on(version, card, cases):
 @pytest.mark.parametrize("card", [long("h100"), long("rtx-pro-6000"), long("b200")])
 def test_on_1_0_1_ddtree_admits_as_many_requests_as_dflash(models, card):
     cases = {name: serving(models, name) for name in ("DFLASH", "DDTREE")}
-    dflash, ddtree = memory_on("1.0.1", card, cases).values()
+    cases["short"] = [*cases["DDTREE"], "--context-length", "8192"]
+    dflash, ddtree, short = memory_on("1.0.1", card, cases).values()
     assert ddtree["running_requests"] >= dflash["running_requests"] > 0
-    assert ddtree["kv_tokens"] > 0.9 * dflash["kv_tokens"]
+    # The trees' buffers come out of the pool, and their masks grow with the context.
+    assert 0.85 * dflash["kv_tokens"] < ddtree["kv_tokens"] < short["kv_tokens"]
+    assert short["kv_tokens"] < dflash["kv_tokens"]
 
 
 @pytest.mark.parametrize(("card", "ranks"), [("a6000", 2), long("rtx-pro-6000", 1)])

@@ -46,8 +46,9 @@ def startup(recurrence="NONE", window=False, latent="NONE", by_sglang=(), **fiel
     )
 
 
-def request(**fields):
-    return SimpleNamespace(sampling_params=SimpleNamespace(**fields), return_logprob=True)
+def request(return_hidden_states=False, **grammar):
+    params = SimpleNamespace(**dict.fromkeys(requests.GRAMMARS) | grammar)
+    return SimpleNamespace(sampling_params=params, return_hidden_states=return_hidden_states)
 
 
 @pytest.mark.parametrize("field", FLAGS)
@@ -151,15 +152,10 @@ def test_the_command_is_corrected_as_it_was_typed(typed, changes, corrected):
     assert advice.splitlines()[-1] == f"  python -m sglang.launch_server {corrected}"
 
 
-@pytest.mark.parametrize("field", requests.REQUEST_FEATURES)
-def test_a_request_that_cannot_be_exact_is_refused_by_its_field(field):
-    assert f"without {field}," in requests.validate_ddtree_request(request(**{field: ""}), None)
-
-
 def test_a_request_hears_of_all_its_refused_fields_at_once():
-    both = request(return_hidden_states=True, return_routed_experts=True)
-    message = requests.validate_ddtree_request(both, None)
-    assert "without return_hidden_states and return_routed_experts" in message
+    both = request(return_hidden_states=True, regex="a")
+    message = requests.validate_ddtree_request(both, "outlines")
+    assert "without return_hidden_states and a grammar" in message
     assert requests.validate_ddtree_request(request(return_hidden_states=False), None) is None
 
 
@@ -171,7 +167,7 @@ def test_a_grammar_is_refused_only_on_the_backend_that_cannot_step_back():
 
 def test_the_manual_lists_every_refusal():
     page = (CHECKOUT.root / "docs" / "ddtree-flags.md").read_text()
-    names = [*FLAGS.values(), *requests.REQUEST_FEATURES, *refusals.TREE_BACKENDS]
+    names = [*FLAGS.values(), "return_hidden_states", *refusals.TREE_BACKENDS]
     assert [name for name in names if f"`{name}`" not in page] == []
 
 

@@ -33,6 +33,12 @@ class TestPairTrees:
             rig.agree(greedy(1), greedy(2, 9), greedy(3))
         rig.agree(greedy(1))
 
+    def test_the_pair_scores_were_compiled_before_the_first_request(self, rig):
+        for requests in (1, 3):
+            rig.send(*(greedy(seed, 2) for seed in range(requests)))
+        start_up, _, serving = rig.server.log().partition("Prefill batch")
+        assert "pair scores compiled" in start_up and "pair scores compiled" not in serving
+
     def test_a_sampled_reply_is_drawn_from_the_targets_own_scores(self, rig):
         with rig.leaving_the_chain():
             (reply,) = rig.send(request(PROMPTS[1], TOKENS, temperature=1.0, top_k=2))

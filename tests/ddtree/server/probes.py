@@ -1,5 +1,6 @@
 """A plugin for the server's processes. Each probe is idle until its switch file exists."""
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 from patchkit.remote.sglang.cpu_shim.hooks import after_import
 
 SWITCHES = Path(os.environ["DDTREE_PROBE_SWITCHES"])
-latest = SimpleNamespace(tree=None, worker=None)
+latest = SimpleNamespace(tree=None)  # None in DFlash's own step.
 
 
 def is_on(probe):
@@ -21,7 +22,7 @@ def watch_worker(module):
     forward = module.DDTreeWorker.forward_batch_generation
 
     def watched(self, batch, *args, **kwargs):
-        latest.worker, prefill = self, batch.forward_mode.is_extend()
+        latest.tree, prefill = None, batch.forward_mode.is_extend()
         result = forward(self, batch, *args, **kwargs)
         runner = self.draft_model_runner
         if prefill and is_on("dump-draft-keys"):
@@ -40,12 +41,12 @@ def watch_worker(module):
 def watch_walk(module):
     record = module.Reporter.record
 
-    def watched(self, tree, accepted, *args):
-        latest.tree = tree
+    def watched(self, step):
+        latest.tree, accepted = step.tree, step.accepted
         if is_on("hidden-states-by-count"):
             roots, steps = accepted.rows[:, :1], (accepted.path >= 0).cumsum(1) - 1
             accepted.rows.copy_(roots + steps)
-        return record(self, tree, accepted, *args)
+        return record(self, step)
 
     module.Reporter.record = watched
 
@@ -77,6 +78,7 @@ def pin_tiers(module):
         if is_on("measure"):
             return choose(self, lengths, **options)
         self._running.clear()
+        self._batch = len(lengths)
         return self._schedule.tier_for(len(lengths))
 
     module.TierChooser.choose = pinned
@@ -84,30 +86,19 @@ def pin_tiers(module):
 
 def watch_grammar(module):
     """The grammar sees, at each node, the token that the chain has at that node's depth."""
-    before_verify = module.Acceptor.before_verify
+    bind = module.Acceptor.bind
 
     def chain_tokens(tree):
         same_depth = tree.depths[:, :, None] == tree.depths[:, None, :]
         return tree.token_ids.gather(1, same_depth.int().argmax(2))
 
-    def watched(self, batch, tree, *args):
-        latest.drafted = tree
+    def watched(self, step):
         if is_on("grammar-follows-the-chain"):
-            tree = dataclasses.replace(tree, token_ids=chain_tokens(tree))
-        return before_verify(self, batch, tree, *args)
+            step = copy.copy(step)
+            step.tree = dataclasses.replace(step.tree, token_ids=chain_tokens(step.tree))
+        return bind(self, step)
 
-    module.Acceptor.before_verify = watched
-    if hasattr(module, "HostVerifyTree"):
-        from_device = module.HostVerifyTree.from_device
-
-        def from_chain(children, siblings, tokens):
-            if is_on("grammar-follows-the-chain"):
-                tokens = chain_tokens(latest.drafted)
-            return from_device(children, siblings, tokens)
-
-        module.HostVerifyTree = SimpleNamespace(
-            from_device=from_chain, from_block=module.HostVerifyTree.from_block
-        )
+    module.Acceptor.bind = watched
 
 
 def by_count(nodes):
@@ -122,7 +113,7 @@ def watch_state_commit(module):
 
     def watched(*args, **kwargs):
         # The test below reads a tensor, which would count as a wait.
-        if is_on("count-costs") or not latest.worker.verifies_trees:
+        if is_on("count-costs") or latest.tree is None:
             return commit(*args, **kwargs)
         call = inspect.signature(commit).bind(*args, **kwargs)
         last_node = list(call.arguments)[1]  # Its name differs between releases.

@@ -10,9 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from patches.ddtree.smoke.replies import request
 from patches.ddtree.smoke.toys.vocabulary import PIECES
-from patchkit.launch.server import Rejected
 from patchkit.remote.sglang.server import LaunchFailed
 from tests.ddtree.server.rig import greedy, running
 from tests.ddtree.server.scenarios import memory
@@ -102,10 +100,6 @@ class TestDense(
         assert re.search(r"^sglang:ddtree_budget\S* 16", metrics, re.MULTILINE)
         assert "sglang:ddtree_accepted_depth{" in metrics
         assert "sglang:ddtree_off_chain_share{" in metrics
-
-    def test_a_request_that_cannot_be_served_is_refused_by_its_field(self, rig):
-        with pytest.raises(Rejected, match=r"DDTREE.*without return_routed_experts"):
-            rig.send(request([1, 2, 3], 4) | {"return_routed_experts": True})
 
     def test_the_drafter_test_fails_when_hidden_states_go_by_count(self, rig):
         with rig.switched_on("hidden-states-by-count"):

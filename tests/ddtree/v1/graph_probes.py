@@ -36,7 +36,8 @@ def caller():
 
 class CountReads(TorchFunctionMode):
     def __torch_function__(self, function, _types, args=(), kwargs=None):
-        if function.__name__ in READS | UPLOADS:
+        stays_on_host = (kwargs or {}).get("device") == "cpu"
+        if function.__name__ in READS or (function.__name__ in UPLOADS and not stays_on_host):
             waits[caller()] += 1
         return function(*args, **(kwargs or {}))
 
@@ -161,7 +162,7 @@ def count_flashinfers_plans(module):
     plan = wrapper.plan
 
     def counted(self, *args, custom_mask=None, **options):
-        # test_flashinfer_syncs.py counts the synchronisations in each kind of plan.
+        # With a mask, FlashInfer's own plan synchronises once more, to read its packed size.
         plans["causal" if custom_mask is None else "masked"] += 1
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             plan(self, *args, custom_mask=custom_mask, **options)

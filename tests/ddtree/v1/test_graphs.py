@@ -140,7 +140,7 @@ class Costs:
             rig.send(*batch)  # A tier's first step also sets its mask up.
             ((_, launches, _),) = step_costs(rig, *batch)
             counts.add(launches)
-        assert counts == {19, 20}  # One request needs no copy of its draft hidden states.
+        assert counts == {16, 17}  # One request needs no copy of its draft hidden states.
 
 
 class FlashInferPlans:

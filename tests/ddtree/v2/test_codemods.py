@@ -2,20 +2,19 @@
 
 import pytest
 
-from patches.ddtree.codemods import accept_path_v2, state_budget_v2
+from patches.ddtree.codemods import state_budget_v2, worker_v2
 from patchkit.codemods import sample_tree
 from patchkit.errors import DoesNotFit
 
 
-def test_a_walk_without_an_argmax_does_not_fit():
+def test_a_worker_that_drafts_in_another_way_does_not_fit():
     worker = """
         class DFlashWorkerV2:
             def forward_batch_generation(self, batch):
-                logits_output = target_out.logits_output
-                out = self._next_accept_bonus_buffers(bs)
+                drafted = self.draft(batch)
         """
-    with pytest.raises(DoesNotFit, match="argmax"):
-        accept_path_v2.apply(sample_tree(worker))
+    with pytest.raises(DoesNotFit, match="inference_mode"):
+        worker_v2.apply(sample_tree(worker))
 
 
 def test_a_pool_that_is_sized_in_another_way_does_not_fit():

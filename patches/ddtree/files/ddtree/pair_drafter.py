@@ -47,7 +47,8 @@ def pair_tree(
         candidate_ids=candidate_ids,
         unary_logits=log_probs,
         hidden_states=draft_hidden,
-        anchor_token_ids=root_tokens,
+        # A view would be compiled for again whenever SGLang replaces its buffer.
+        anchor_token_ids=root_tokens.clone(memory_format=torch.contiguous_format),
     )
     if topk_cap is not None and topk_cap < scores.shape[-1]:
         best = scores.topk(topk_cap)

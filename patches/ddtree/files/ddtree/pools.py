@@ -17,6 +17,7 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from .kernels.gdn.factors import Factors
 from .recurrent import TreeRecurrence
+from .schedule import commit_width
 from .state import PathMover, kv_buffers, node_state_view
 from .state_budget import GIB, StateBudget
 
@@ -70,7 +71,7 @@ def node_states(
         pool.mamba_map,
         requests=requests,
         width=width,
-        max_depth=min(width, args.speculative_dflash_block_size) - 1,
+        max_depth=min(width, commit_width(args)) - 1,
         # Only some models' configs have this key.
         round_beta=getattr(config, "gdn_round_beta_to_input_dtype", False),
     )

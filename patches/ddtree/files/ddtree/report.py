@@ -15,8 +15,7 @@ from .traces import Traces
 if TYPE_CHECKING:
     from prometheus_client import Gauge
 
-    from .kernels.tree import Tree
-    from .kernels.walk import Accepted
+    from .decode_step import DecodeStep
     from .settings import LoggingArgs, SpecArgs
 
 logger = logging.getLogger(__name__)
@@ -57,9 +56,12 @@ class Reporter:
         if self._reports and logs.enable_metrics:
             self._gauges = _gauges(model_name)
 
-    def record(self, tree: Tree, accepted: Accepted, tier: Tier) -> None:
+    def record(self, step: DecodeStep) -> None:
         """Count one verify step of a batch."""
-        self._metrics.record(tree, accepted)
+        tier, accepted = step.stage.tier, step.accepted
+        self._metrics.record(step.tree, accepted)
+        if step.batch.return_logprob:
+            self.traces.record(step.batch.reqs, accepted)
         self._count(0 if tier.chain else tier.budget, len(accepted.lengths))
 
     def record_stock_step(self, tier: Tier, requests: int, tokens: int) -> None:

@@ -142,6 +142,34 @@ def schedule_of(config: SpecArgs) -> BudgetSchedule:
     )
 
 
+def commit_width(config: SpecArgs) -> int:
+    """The most tokens that a step commits for a request, in whole draft blocks.
+
+    It bounds an accepted path, and so how far the host's lengths can lag the device's.
+    The drafter's trees are no deeper than its block.
+    """
+    return config.speculative_dflash_block_size
+
+
+def staged_tiers(
+    config: SpecArgs, requests: int, *, one_width: bool
+) -> list[tuple[Tier, range]]:
+    """Each tier that a server of that many requests builds, with its batch sizes.
+
+    Unless it must keep `one_width`, the last is no wider than a draft block. A step
+    that is short of KV slots falls back to it, and so needs no more than DFlash's.
+    """
+    schedule, block = schedule_of(config), config.speculative_dflash_block_size
+    staged = [
+        (tier, batches)
+        for tier in schedule.tiers
+        if (batches := schedule.batches_of(tier, requests))
+    ]
+    if staged[-1][0].width > block and not one_width:
+        staged.append((Tier(None, block - 1, chain=True), range(1, requests + 1)))
+    return staged
+
+
 def chain_only_reason(schedule: BudgetSchedule, topk_cap: int | None) -> str | None:
     """Why no step of this server can have a branch, or None if some can."""
     if schedule.tiers[0].chain:

@@ -1,8 +1,7 @@
 """What the target needs to verify one tier: a backend, CUDA graphs and node states.
 
-SGLang's backends and graphs fix the verify width when they are built, and follow a tree
-only if `speculative_eagle_topk` exceeds 1 at that moment. So each tier is built under
-arguments of its own, and is installed in the model runner while it verifies.
+SGLang's backends and graphs fix the verify width when they are built. So each tier is
+built under arguments of its own, and is installed in the model runner while it runs.
 
 Adaptive speculation switches its `SpecRuntimeState` in the same way. That class is not
 used here: it describes EAGLE's draft stages, and has no place for a tree's layout.
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from .schedule import Tier
     from .stages import GraphRunner
 
+# SGLang lays out and prices a recurrent state for each node only for a top-k above 1.
 TREE_TOPK = 2
 
 
@@ -43,11 +43,6 @@ class Stage:
         if self.layout is not None:
             self.layout.after_capture()
         return replace(self, graph_runner=graph_runner)
-
-
-def is_tree_target(runner: ModelRunner) -> bool:
-    """Whether this model runner verifies trees. The drafter's runs as plain DFlash."""
-    return runner.spec_algorithm.is_ddtree() and not runner.is_draft_worker
 
 
 def request_pool(runner: ModelRunner) -> ReqToTokenPool:

@@ -6,6 +6,7 @@ compiled here, by running each tier's step on stand-in tensors of the real types
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,24 +16,23 @@ from sglang.srt.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from sglang.srt.utils.common import DynamicGradMode
 
 from .kernels.move_kv import KVMover
 from .kernels.pack_mask import pack_mask
-from .kernels.pair_tree import build_pair_tree
 from .kernels.penalties import Penalties
 from .layout import chain_layout
-from .lm_head import Shard, shard_of
+from .lm_head import LMHead, shard_of
 from .recurrent import TreeRecurrence
 from .sampling import Sampling
-from .step import accept_tree, tree_from_logits
+from .step import accept_tree
 
 if TYPE_CHECKING:
-    from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-    from .drafter_config import LogitScale
     from .kernels.tree import Tree
-    from .pair_drafter import Selector
+    from .proposer import Proposer
+    from .schedule import Tier
     from .settings import SpecArgs
     from .tiers import Stage
 
@@ -40,41 +40,27 @@ if TYPE_CHECKING:
 COMPILES: bool = not triton.knobs.runtime.interpret
 
 
+@DynamicGradMode()  # As in the scheduler's loop: torch.compile compiles apart for it.
 def compile_kernels(
-    runner: ModelRunner,
-    args: SpecArgs,
-    tp_group: GroupCoordinator,
-    scale: LogitScale | None,
-    selector: Selector | None = None,
-    path_width: int | None = None,
+    runner: ModelRunner, args: SpecArgs, proposer: Proposer, commit_width: int
 ) -> None:
     """Every rank must call this. It writes to no cache."""
     if not COMPILES:
         return
-    config = runner.model_config
-    vocab_size, depth = config.vocab_size, args.speculative_dflash_block_size - 1
-    shard = _head_shard(runner)
-    group = None if shard.replicated else tp_group
-    shape = 1, depth, shard.columns
-    drafts = torch.zeros(shape, dtype=config.dtype, device=runner.device)
-    roots = drafts.new_zeros(1, dtype=torch.int64)
-    vocabulary = shard.first_token, shard.tokens
+    config, head = runner.model_config, _lm_head(runner)
+    vocab_size, block = config.vocab_size, args.speculative_dflash_block_size
 
-    def draft(budget: int, cap: int | None) -> Tree:
-        if selector is None:
-            return tree_from_logits(
-                drafts, roots, budget, cap, group, *vocabulary, scale
-            )
-        k = selector.top_k
-        # For its top-k.
-        tree_from_logits(drafts, roots, k, None, group, *vocabulary, scale)
-        scores = drafts.new_zeros((1, depth, k, k), dtype=torch.float32)
-        ids = roots.new_zeros((1, depth, k))
-        return build_pair_tree(scores, ids, budget, roots, scores.new_zeros((1, depth)))
+    def draft(tier: Tier, batch: int) -> Tree:
+        zeros = partial(torch.zeros, dtype=config.dtype, device=runner.device)
+        hidden = zeros((batch, block, proposer.hidden_size))[:, 1:]
+        logits = zeros((batch, block - 1, shard_of(head).columns))
+        roots = zeros((batch, block), dtype=torch.int64)[:, 0]
+        return proposer.tree(tier, hidden, head, roots, logits=logits)
 
+    # torch.compile treats a batch of one apart, in a DFlash2 drafter's pair scores.
+    draft(runner.ddtree_stages[-1].tier, 2)
     for stage in runner.ddtree_stages:
-        tier = stage.tier
-        tree = draft(tier.budget, tier.topk_cap(args.speculative_ddtree_topk_cap))
+        tree = draft(stage.tier, 1)
         _lay_out(stage, tree)
         new = tree.parents.new_zeros
         logits = new((tree.width, vocab_size), dtype=torch.float32)
@@ -87,7 +73,7 @@ def compile_kernels(
             missing=new(1, dtype=torch.int32),
             weights=one.repeat(1, 3),
         )
-        accepted = accept_tree(tree, logits, sampling, penalties, width=path_width)
+        accepted = accept_tree(tree, logits, sampling, penalties, width=commit_width)
         cache = new((1, 16), dtype=torch.int32)
         KVMover([cache]).move(accepted.path, new((1, tree.width)))
         if isinstance(stage.node_states, TreeRecurrence):
@@ -96,12 +82,13 @@ def compile_kernels(
             stage.node_states.commit(no_slot, no_slot, no_slot, no_slot)
 
 
-def _head_shard(runner: ModelRunner) -> Shard:
+def _lm_head(runner: ModelRunner) -> LMHead:
+    """The target's, or one that is sharded alike."""
     # A tied LM head is the embedding itself. Models keep either under many names.
     heads = [m for m in runner.model.modules() if isinstance(m, VocabParallelEmbedding)]
     if not heads:
-        return Shard.whole(runner.model_config.vocab_size)
-    return shard_of(max(heads, key=lambda head: isinstance(head, ParallelLMHead)))
+        return torch.nn.Embedding(runner.model_config.vocab_size, 1, device="meta")
+    return max(heads, key=lambda head: isinstance(head, ParallelLMHead))
 
 
 def _lay_out(stage: Stage, tree: Tree) -> None:

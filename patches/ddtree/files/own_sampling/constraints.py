@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .grammar import active_grammars, new_masks
+from .host_copy import HostCopy
 
 if TYPE_CHECKING:
     from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject
@@ -29,17 +30,11 @@ class HostTree:
     """
 
     def __init__(self, tree: Tree) -> None:
-        on_device = torch.stack([tree.parents, tree.token_ids], dim=1)
-        self._host = on_device.to("cpu", non_blocking=True)
-        self._copied = None
-        if on_device.is_cuda:
-            self._copied = torch.cuda.current_stream(on_device.device).record_event()
+        self._copy = HostCopy(torch.stack([tree.parents, tree.token_ids], dim=1))
 
     def read(self) -> list[list[list[int]]]:
         """For each request, its nodes' parents and its nodes' tokens."""
-        if self._copied is not None:
-            self._copied.synchronize()
-        return self._host.tolist()
+        return self._copy.wait().tolist()
 
 
 def apply_grammars(

@@ -75,8 +75,9 @@ class PenaltyLedger:
         taken = {entry for _, entry in self._holders.values()}
         entry = next(index for index in itertools.count() if index not in taken)
         if entry == len(self._tables[0]):
+            more = min(max(entry, 1), len(self._entries) - entry)
             self._tables = [
-                torch.cat([table, table.new_empty((max(entry, 1), *table.shape[1:]))])
+                torch.cat([table, table.new_empty((more, *table.shape[1:]))])
                 for table in self._tables
             ]
         params = req.sampling_params

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, cast
 from .schedule import schedule_of
 from .settings import SchedulerArgs, SpecArgs
 from .state_budget import StateBudget
-from .tiers import is_tree_target, overridden
+from .step_memory import less_buffers, running_requests
+from .tiers import overridden
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -27,26 +28,32 @@ def spec_args(server_args: ServerArgs) -> SpecArgs:
 def slots_to_reserve(server_args: ServerArgs) -> int:
     """KV slots that a request needs for a step. A wider tree runs if more are free."""
     args = spec_args(server_args)
-    return max(schedule_of(args).tiers[-1].width, args.speculative_dflash_block_size)
+    if server_args.enable_deterministic_inference:  # It keeps one width.
+        return args.speculative_num_draft_tokens
+    return args.speculative_dflash_block_size
 
 
-def node_state_width(
-    runner: ModelRunner, requests: int, width: int | None
-) -> int | None:
+def node_state_width(runner: ModelRunner, requests: int) -> int:
     """The width at which a hybrid model's pool allocates a state for each node."""
-    if not is_tree_target(runner):
-        return width
     args = spec_args(runner.server_args)
     if not args.speculative_ddtree_state_per_node:
         return 0
     return schedule_of(args).pool_width(requests)
 
 
-def size_state_pool(runner: ModelRunner, free_gib: float) -> float:
-    """Size a hybrid model's pool, and return the GiB that are left for the KV cache."""
+def size_pools(runner: ModelRunner, free_gib: float) -> float:
+    """Set aside all that the trees need, and return the GiB left for the KV cache."""
+    args, slots_per_request = runner.server_args, None
+    if runner.mambaish_config is not None:
+        free_gib = _size_state_pool(runner, free_gib)
+        slots_per_request = runner._calculate_mamba_ratio()
+    requests = running_requests(cast(SchedulerArgs, args), slots_per_request)
+    batches = [] if args.disable_cuda_graph else args.cuda_graph_bs or []
+    return less_buffers(free_gib, args, requests, batches, keeps_logits=False)
+
+
+def _size_state_pool(runner: ModelRunner, free_gib: float) -> float:
     size_pool: Callable[[float], float] = runner.handle_max_mamba_cache
-    if not is_tree_target(runner):
-        return size_pool(free_gib)
     args = runner.server_args
     budget = StateBudget(spec_args(args))
 

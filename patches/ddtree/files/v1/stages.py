@@ -5,21 +5,15 @@ The runner itself starts as the narrowest tier's chain, and that backend serves 
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias
 
+from .backends import prepare_tiers, stage_without_graphs
 from .memory import spec_args
-from .schedule import Tier, schedule_of
-from .tiers import (
-    Stage,
-    graph_sizes,
-    is_tree_target,
-    largest_batch,
-    overridden,
-    request_pool,
-)
+from .pools import node_states, using_node_states
+from .schedule import Tier, schedule_of, staged_tiers
+from .tiers import Stage, graph_sizes, overridden, request_pool
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.cuda_graph_runner import CudaGraphRunner
@@ -28,62 +22,36 @@ if TYPE_CHECKING:
     from .tier_buffers import TierBuffers
 
 GraphRunner: TypeAlias = "CudaGraphRunner"
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
-def at_narrowest_width(
-    method: Callable[Concatenate[ModelRunner, P], T],
-) -> Callable[Concatenate[ModelRunner, P], T]:
-    """Decorates a start-up method of ModelRunner that sizes by batch times width."""
-
-    @functools.wraps(method)
-    def wrapper(runner: ModelRunner, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if not is_tree_target(runner):
-            return method(runner, *args, **kwargs)
-        # Not at the top: every server imports this module, and this loads kernels.
-        from .pools import node_states, using_node_states
-
-        spec, requests = spec_args(runner.server_args), request_pool(runner).size
-        width = schedule_of(spec).tiers[-1].width
-        states = node_states(runner, spec, requests, width, chain=True)
-        with (
-            overridden(runner.server_args, speculative_num_draft_tokens=width),
-            using_node_states(runner, states),
-        ):
-            return method(runner, *args, **kwargs)
-
-    return wrapper
+@contextmanager
+def at_narrowest_width(runner: ModelRunner) -> Iterator[None]:
+    """For a start-up method of ModelRunner that sizes by batch times width."""
+    spec, requests = spec_args(runner.server_args), request_pool(runner).size
+    width = schedule_of(spec).tiers[-1].width
+    states = node_states(runner, spec, requests, width, chain=True)
+    with (
+        overridden(runner, called_by_ddtree=True),
+        overridden(runner.server_args, speculative_num_draft_tokens=width),
+        using_node_states(runner, states),
+    ):
+        yield
 
 
-def for_each_tier(
-    init_device_graphs: Callable[[ModelRunner], None],
-) -> Callable[[ModelRunner], None]:
-    """Decorates ModelRunner.init_device_graphs, which then fills `ddtree_stages`."""
-
-    @functools.wraps(init_device_graphs)
-    def wrapper(runner: ModelRunner) -> None:
-        if not is_tree_target(runner):
-            init_device_graphs(runner)
-            return
-        # Not at the top: every server imports this module, and this loads kernels.
-        from .backends import prepare_tiers
-
-        runner.graph_runner = None
-        args = spec_args(runner.server_args)
-        schedule, buffers = schedule_of(args), prepare_tiers(runner, args)
-        stages: list[Stage] = []
-        graph_memory = 0
-        # The largest batches first, so that the other tiers reuse their buffers.
-        for tier in reversed(schedule.tiers):
-            smallest = schedule.batches_of(tier, request_pool(runner).size).start
-            runner.graph_mem_usage = 0
-            stage = _build_stage(runner, tier, smallest, buffers, init_device_graphs)
-            stages.insert(0, stage)
-            graph_memory += runner.graph_mem_usage
-        runner.ddtree_stages, runner.graph_mem_usage = tuple(stages), graph_memory
-
-    return wrapper
+def build_stages(runner: ModelRunner) -> None:
+    """Fill `runner.ddtree_stages`, in place of ModelRunner.init_device_graphs."""
+    runner.graph_runner = None  # type: ignore[assignment]
+    args, requests = spec_args(runner.server_args), request_pool(runner).size
+    one_width = runner.server_args.enable_deterministic_inference
+    buffers = prepare_tiers(runner, args)
+    stages: list[Stage] = []
+    graph_memory = 0
+    # The largest batches first, so that the other tiers reuse their buffers.
+    for tier, batches in reversed(staged_tiers(args, requests, one_width=one_width)):
+        runner.graph_mem_usage = 0
+        stages.insert(0, _build_stage(runner, tier, batches, buffers))
+        graph_memory += runner.graph_mem_usage
+    runner.ddtree_stages, runner.graph_mem_usage = tuple(stages), graph_memory
 
 
 @contextmanager
@@ -91,8 +59,6 @@ def installed(
     stage: Stage, runner: ModelRunner, *, graphs: bool = True
 ) -> Iterator[None]:
     """Have the model runner verify with this stage."""
-    from .pools import using_node_states
-
     before = runner.attn_backend, runner.graph_runner
     runner.attn_backend = stage.attn_backend
     runner.graph_runner = stage.graph_runner if graphs else None  # type: ignore[assignment]
@@ -104,26 +70,18 @@ def installed(
 
 
 def _build_stage(
-    runner: ModelRunner,
-    tier: Tier,
-    smallest: int,
-    buffers: TierBuffers,
-    capture: Callable[[ModelRunner], None],
+    runner: ModelRunner, tier: Tier, batches: range, buffers: TierBuffers
 ) -> Stage:
-    # Not at the top: every server imports this module, and only DDTREE needs kernels.
-    from .backends import stage_without_graphs
-
     args = runner.server_args
-    sizes = graph_sizes(args.cuda_graph_bs or [], smallest, largest_batch(runner, tier))
-    with overridden(
-        args,
-        speculative_num_draft_tokens=tier.width,
-        cuda_graph_bs=sizes,
+    sizes = graph_sizes(args.cuda_graph_bs or [], batches[0], batches[-1])
+    with (
+        overridden(runner, called_by_ddtree=True),
+        overridden(args, speculative_num_draft_tokens=tier.width, cuda_graph_bs=sizes),
     ):
         stage = stage_without_graphs(
             runner, spec_args(args), tier, buffers, tree=not tier.chain
         )
         with installed(stage, runner):
             if sizes:
-                capture(runner)
+                runner.init_device_graphs()
             return stage.with_graphs(runner.graph_runner)

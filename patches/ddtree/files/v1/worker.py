@@ -1,13 +1,15 @@
 """DDTree in SGLang's first DFlash worker.
 
-The stock worker drafts a block and commits a chain. This one turns the block into a
-tree. After the target's forward pass it rearranges the accepted path to look like a
-chain, so that the stock code commits it.
+DFlashWorker runs the drafter and the target, and appends tokens to the requests. Around
+these it passes a tree's `DecodeStep` through `propose`, `verify`, `accept` and
+`commit`. In the chain tier the stock step runs without them, if it serves the batch
+exactly.
 """
 
 from __future__ import annotations
 
 import copy
+import logging
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -15,24 +17,23 @@ import torch.nn.functional as F
 
 from sglang.srt.distributed.parallel_state import get_tp_group
 from sglang.srt.mem_cache.common import evict_from_tree_cache
-from sglang.srt.speculative.dflash_info import DDTreeDraftInput, DDTreeVerifyInput
 from sglang.srt.speculative.dflash_worker import DFlashWorker
 from sglang.srt.utils.common import ceil_align
 
 from .chooser import TierChooser
 from .compat.acceptor import Acceptor
+from .compat.names import ForwardMode
 from .compat.sampling_info import sampling_of
-from .drafter_config import logit_scale
-from .grammar import next_token_masks
-from .layout import chain_layout
+from .decode_step import DecodeStep
+from .experts import move_experts
 from .logprobs import add_logprobs
 from .memory import spec_args
 from .pools import path_mover
+from .proposer import Proposer
 from .report import Reporter
-from .schedule import Tier, schedule_of
+from .schedule import Tier, commit_width, schedule_of
 from .stages import installed
 from .state import checkpoint_node, last_node
-from .step import draft_tree
 from .traces import is_traced
 from .warm_up import compile_kernels
 
@@ -46,21 +47,15 @@ if TYPE_CHECKING:
     from sglang.srt.managers.utils import GenerationBatchResult
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.server_args import ServerArgs
+    from sglang.srt.speculative.dflash_info import DDTreeVerifyInput
 
     from .compat.names import Req
     from .tiers import Stage
 
-_NO_TOKEN = -1
+logger = logging.getLogger(__name__)
 
 
 class DDTreeWorker(DFlashWorker):
-    """DFlashWorker calls `draft_tree`, `accept_path` and `commit_path` in a step.
-
-    Not so in the chain tier, which runs DFlash's own step for a batch that it serves
-    exactly. `verifies_trees` says which kind the current step is.
-    """
-
-    verifies_trees = True
     model_runner: ModelRunner
 
     def __init__(self, server_args: ServerArgs, **options: Any) -> None:
@@ -74,9 +69,10 @@ class DDTreeWorker(DFlashWorker):
         self._chooser = TierChooser(
             schedule_of(self._args), str(self.device), get_tp_group()
         )
-        self._logit_scale = logit_scale(self.draft_model.config)
+        self._proposer = Proposer(self.draft_model, self._args, get_tp_group())
+        self._commit_width = commit_width(self._args)
         compile_kernels(
-            self.model_runner, self._args, get_tp_group(), self._logit_scale
+            self.model_runner, self._args, self._proposer, self._commit_width
         )
         self.ddtree_report = Reporter(
             self._args,
@@ -92,126 +88,94 @@ class DDTreeWorker(DFlashWorker):
         if batch.forward_mode.is_extend():
             self._acceptor.admit(batch)
             self._chooser.interrupted()
-            self.verifies_trees = True
             return super().forward_batch_generation(batch, **options)
-        # These still describe the prefill, and the backend would act on them.
-        batch.mamba_track_indices = None  # type: ignore[assignment]
-        batch.mamba_track_mask = None  # type: ignore[assignment]
-        batch.mamba_track_seqlens = None  # type: ignore[assignment]
         lengths, traced = [req.seqlen for req in batch.reqs], is_traced(batch)
-        self._stage = self._stage_for(
-            batch, self._chooser.choose(lengths, wants_tree=traced)
-        )
-        tier = self._stage.tier
-        whole_block = tier.chain and tier.width == self.block_size
-        self.verifies_trees = traced or not (
-            whole_block and self._acceptor.stock_is_exact(batch)
-        )
+        stage = self._stage_for(batch, self._chooser.choose(lengths, wants_tree=traced))
+        tier, step = stage.tier, None
+        is_block = tier.chain and tier.width == self.block_size and not traced
+        if not (is_block and self._acceptor.stock_is_exact(batch)):
+            step = DecodeStep(batch, stage)
         # Under a graph, the recurrent backend takes a one-token prefix for padding.
-        looks_like_padding = self._stage.node_states is not None and any(
+        looks_like_padding = stage.node_states is not None and any(
             req.kv_committed_len == 1 for req in batch.reqs
         )
-        with installed(self._stage, self.model_runner, graphs=not looks_like_padding):
-            result = super().forward_batch_generation(batch, **options)
+        with installed(stage, self.model_runner, graphs=not looks_like_padding):
+            result = super().forward_batch_generation(batch, tree_step=step, **options)
 
         tokens = sum(req.seqlen for req in batch.reqs) - sum(lengths)
-        accepted = self._accepted if self.verifies_trees else None
+        accepted = None if step is None else step.accepted
         self._chooser.launched(tier, len(lengths), accepted)
         self._chooser.finished(tokens)
-        if accepted is None:
+        if step is None:
             self.ddtree_report.record_stock_step(tier, len(lengths), tokens)
         return result
 
-    def draft_tree(
+    def propose(
         self,
-        batch: ScheduleBatch,
-        draft_hidden: torch.Tensor,
+        step: DecodeStep,
+        hidden: torch.Tensor,
         lm_head: VocabParallelEmbedding,
-        root_tokens: torch.Tensor,
-    ) -> DDTreeDraftInput:
-        """The best trees for `draft_hidden` [batch, block - 1, hidden size]."""
-        tier, tree_layout = self._stage.tier, self._stage.layout
-        topk_cap = tier.topk_cap(self._args.speculative_ddtree_topk_cap)
-        first_masks = None
-        if batch.has_grammar:
-            vocab_size = batch.sampling_info.vocab_size
-            first_masks = next_token_masks(batch.reqs, vocab_size, draft_hidden.device)
-        self._tree = tree = draft_tree(
-            draft_hidden,
-            lm_head,
-            root_tokens,
-            tier.budget,
-            topk_cap,
-            get_tp_group(),
-            first_masks,
-            scale=self._logit_scale,
-        )
-        self._acceptor.before_verify(batch, tree)
-        if tree_layout is None:
-            layout = chain_layout(tree, batch.seq_lens)
-        else:
-            layout = tree_layout.write(tree, batch.seq_lens)
-        self._positions = layout.positions
-        return DDTreeDraftInput(
-            token_ids=tree.token_ids,
-            parents=tree.parents,
-            depths=tree.depths,
-            positions=layout.positions,
-            custom_mask=layout.mask,
-            next_token=layout.next_token,
-            next_sibling=layout.next_sibling,
+        roots: torch.Tensor,
+    ) -> None:
+        """Build each request's tree from the drafter's block."""
+        step.tree = self._proposer.tree(
+            step.stage.tier, hidden, lm_head, roots, step.first_masks()
         )
 
-    def accept_path(
+    def verify(self, step: DecodeStep) -> None:
+        """Make the batch one of trees, with a KV slot a node. The target runs next."""
+        batch, verify_input = step.batch, step.lay_out()
+        step.rules = self._acceptor.bind(step)
+        page_size = batch.token_to_kv_pool_allocator.page_size
+        verify_input.prepare_for_verify(batch, page_size, build_custom_mask=False)
+        verify_input.custom_mask = step.layout.mask  # That call has cleared it.
+        step.slots = batch.out_cache_loc.view(step.tree.batch, -1)
+        batch.spec_info = verify_input
+        batch.forward_mode = ForwardMode.TARGET_VERIFY
+        batch.return_hidden_states = False
+
+    def accept(
         self,
-        batch: ScheduleBatch,
+        step: DecodeStep,
         verify_input: DDTreeVerifyInput,
         output: LogitsProcessorOutput,
     ) -> None:
-        """Walk the trees, and put each path first in tokens, KV and hidden states."""
-        tree = self._tree
-        accepted = self._acceptor.accept(batch, tree, self._positions, output)
-        self._accepted = accepted
-        self.ddtree_report.record(tree, accepted, self._stage.tier)
-        if batch.return_logprob:
-            self.ddtree_report.traces.record(batch.reqs, accepted)
+        """Follow the target's picks, and put each path first in its request's row.
 
-        requests, length = accepted.path.shape
-        self._mover.move(accepted.path, batch.out_cache_loc)
+        SGLang then appends the paths up to any stop, and frees the other slots.
+        """
+        step.output, tree = output, step.tree
+        step.accepted = accepted = self._acceptor.accept(step, self._commit_width)
+        self.ddtree_report.record(step)
+
+        length = min(self._commit_width, tree.width)
+        self._mover.move(accepted.path, step.slots)
+        move_experts(step)
         hidden = output.hidden_states
         assert hidden is not None
-        hidden.view(requests, tree.width, -1)[:, :length] = hidden[accepted.rows]
-        # The stock code then matches each token of the path, and stops at _NO_TOKEN.
-        rest = (0, tree.width - length)
-        inputs = accepted.inputs.masked_fill(accepted.path < 0, _NO_TOKEN)
-        verify_input.draft_token = F.pad(inputs, rest, value=_NO_TOKEN).view(-1)
-        verify_input.target_tokens = F.pad(accepted.tokens, rest)
+        by_request = hidden.view(tree.batch, tree.width, -1)
+        by_request[:, :length] = hidden[accepted.rows[:, :length]]
+        inputs = F.pad(accepted.inputs[:, :length], (0, tree.width - length))
+        verify_input.draft_token = inputs.reshape(-1)
+        verify_input.accepted = accepted.counts[:, 1], accepted.bonus
 
-    def commit_path(
-        self,
-        batch: ScheduleBatch,
-        output: LogitsProcessorOutput,
-        commit_lens: torch.Tensor,
-    ) -> None:
-        """Finish the step. A stop may have cut a path short, to `commit_lens`."""
-        if self._stage.node_states is not None:
-            self._commit_recurrent_state(batch, self._accepted.path, commit_lens)
+    def commit(self, step: DecodeStep, commit_lens: torch.Tensor) -> None:
+        """Keep each path's recurrent state. A stop may cut it to `commit_lens`."""
+        batch = step.batch
+        if step.stage.node_states is not None:
+            self._commit_recurrent_state(batch, step.accepted.path, commit_lens)
         if batch.return_logprob:
-            assert output.next_token_logits is not None
+            assert step.output.next_token_logits is not None
             add_logprobs(
                 batch.reqs,
                 commit_lens.tolist(),
-                output.next_token_logits,
-                self._accepted,
-                sampling_of(batch.sampling_info, self._positions),
+                step.output.next_token_logits,
+                step.accepted,
+                sampling_of(batch.sampling_info, step.layout.positions),
             )
-
-    def _update_target_mamba_state_after_verify(
-        self, *, batch: ScheduleBatch, commit_lens: torch.Tensor, **_: torch.Tensor
-    ) -> None:
-        """After DFlash's own step, which would use the prefill's checkpoint slots."""
-        chains = self._block_pos_offsets.expand(len(commit_lens), -1)
-        self._commit_recurrent_state(batch, chains, commit_lens)
+        if logger.isEnabledFor(logging.DEBUG):
+            # Reading the counters synchronizes with the GPU.
+            logger.debug("DDTREE totals: %s", self.ddtree_report.as_dict())
 
     def _commit_recurrent_state(
         self, batch: ScheduleBatch, path: torch.Tensor, commit_lens: torch.Tensor
@@ -222,7 +186,7 @@ class DDTreeWorker(DFlashWorker):
             prefix_lens = batch.seq_lens - commit_lens
             interval = self.server_args.mamba_track_interval
             nodes = checkpoint_node(path, commit_lens, prefix_lens, interval)
-        backend = cast("HybridLinearAttnBackend", self._stage.attn_backend)
+        backend = cast("HybridLinearAttnBackend", self.model_runner.attn_backend)
         backend.update_mamba_state_after_mtp_verify(
             last_node(path, commit_lens), slots, nodes, self.model_runner.model
         )
@@ -231,7 +195,7 @@ class DDTreeWorker(DFlashWorker):
         """The stage of `tier`, or a narrower one if KV is short."""
         requests = batch.batch_size()
         allocator = batch.token_to_kv_pool_allocator
-        # The scheduler reserves slots for the narrowest tier and the drafter's block.
+        # The scheduler reserves slots for the narrowest tier alone.
         *wider, narrowest = self.model_runner.ddtree_stages
         for stage in wider:
             if not tier.chain and stage.tier.budget <= tier.budget:

@@ -8,56 +8,48 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from .compat.draft_head import DraftHead
+from .compat.drafter_classes import selector_of
 from .compat.runtime import decode_graph_config
-from .grammar import demote_forbidden
 from .lm_head import dense_weight, shard_of
-from .step import tree_from_logits
+from .step_memory import largest_graph
 
 if TYPE_CHECKING:
     import torch
 
-    from sglang.srt.distributed.parallel_state import GroupCoordinator
-    from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-    from .compat.draft_head import DraftHead
-    from .drafter_config import LogitScale
-    from .kernels.tree import Tree
+def keep_logits(
+    sampler: object, draft_model: torch.nn.Module, depth: int, requests: int
+) -> GraphLogits | PairLogits | None:
+    """Have `sampler` keep its logits, if it can. Call it before its graphs are made."""
+    requests = largest_graph(decode_graph_config().bs or [1], requests)
+    if isinstance(sampler, DraftHead):
+        return GraphLogits(sampler, depth, requests)
+    if selector_of(draft_model) is None:
+        return None
+    head = draft_model.lm_head
+    if isinstance(head, VocabParallelEmbedding):
+        return PairLogits(head, depth, requests)
+    return None
 
 
 class GraphLogits:
-    """Create this before the drafter's graphs are captured."""
+    """The logits of a DFlash drafter's head."""
 
-    def __init__(self, head: DraftHead, requests: int) -> None:
-        shape = _largest_graph(requests), head.block_size - 1, len(head.weight)
-        self._head, self._logits = head, head.weight.new_empty(shape)
+    def __init__(self, head: DraftHead, depth: int, requests: int) -> None:
+        shape = requests, depth, len(head.weight)
+        self._logits: torch.Tensor = head.weight.new_empty(shape)
         head.kept_logits = self._logits.flatten(0, 1)
 
-    def tree(
-        self,
-        root_tokens: torch.Tensor,
-        budget: int,
-        topk_cap: int | None,
-        tp_group: GroupCoordinator,
-        first_masks: torch.Tensor | None,
-        scale: LogitScale | None,
-    ) -> Tree:
-        logits = self._logits[: len(root_tokens)]
-        if first_masks is not None:
-            demote_forbidden(logits[:, 0], first_masks, self._head.org_vocab_start)
-        return tree_from_logits(
-            logits,
-            root_tokens,
-            budget,
-            topk_cap,
-            tp_group,
-            first_token=self._head.org_vocab_start,
-            valid=self._head.num_org,
-            scale=scale,
-        )
+    def of_batch(self, requests: int) -> torch.Tensor:
+        """What the latest replay left: [requests, depth, columns]."""
+        return self._logits[:requests]
 
 
 class PairLogits:
-    """The same for a DFlash2 drafter. Create it before the graphs are captured.
+    """The same for a DFlash2 drafter.
 
     A quantized or padded head leaves no logits here, and nor do SGLang's fused and
     tuned kernels for the head. A tree then runs the head again.
@@ -69,7 +61,7 @@ class PairLogits:
         weight, shard = dense_weight(head), shard_of(head)
         # DFlash2's top-k takes only contiguous rows.
         if weight is not None and shard.tokens == shard.columns:
-            shape = _largest_graph(requests), depth, shard.columns
+            shape = requests, depth, shard.columns
             self._logits = weight.new_empty(shape)
             head.draft_logits_buffer = self._buffer
 
@@ -82,13 +74,6 @@ class PairLogits:
         return flat[:rows]
 
     def of_batch(self, requests: int) -> torch.Tensor | None:
-        """What the latest replay left: [requests, depth, columns]."""
         if self._logits is None or not self._written:
             return None
         return self._logits[:requests]
-
-
-def _largest_graph(requests: int) -> int:
-    """A batch is padded to the next size that has a graph."""
-    sizes = decode_graph_config().bs or [1]
-    return min((size for size in sizes if size >= requests), default=max(sizes))

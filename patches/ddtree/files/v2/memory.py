@@ -1,52 +1,29 @@
 """Size SGLang's buffers and memory pools by the budget schedule.
 
 Stock sizing would give every request the widest tree, but wide trees run only in small
-batches. Each function here leaves other algorithms as they are.
+batches.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol
 
 from .compat.runtime import decode_graph_config, scheduler_args, spec_args, speculating
-from .schedule import schedule_of
+from .schedule import commit_width, schedule_of
 from .state_budget import StateBudget
-from .tiers import TREE_TOPK, is_tree_target, request_pool
+from .step_memory import less_buffers, running_requests
+from .tiers import TREE_TOPK, request_pool
 
 if TYPE_CHECKING:
     from sglang.srt.configs.mamba_utils import Mamba2CacheParams
     from sglang.srt.model_executor.model_runner import ModelRunner
-
-P = ParamSpec("P")
-T = TypeVar("T")
+    from sglang.srt.server_args import ServerArgs
 
 
 class HybridConfig(Protocol):
     @property
     def mamba2_cache_params(self) -> Mamba2CacheParams: ...
-
-
-def at_mean_width(
-    method: Callable[Concatenate[ModelRunner, P], T],
-) -> Callable[Concatenate[ModelRunner, P], T]:
-    """Decorates a start-up method of ModelRunner that sizes by batch times width."""
-
-    @functools.wraps(method)
-    def wrapper(runner: ModelRunner, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if not is_tree_target(runner):
-            return method(runner, *args, **kwargs)
-        # Not at the top: every server imports this module, and this loads kernels.
-        from .pools import node_states, using_node_states
-
-        requests = request_pool(runner).size
-        width = _mean_width(requests)
-        states = node_states(runner, spec_args(), requests, width, chain=True)
-        with speculating(width), using_node_states(runner, states):
-            return method(runner, *args, **kwargs)
-
-    return wrapper
 
 
 def logits_rows(runner: ModelRunner) -> int:
@@ -85,8 +62,6 @@ def node_state_shape(
 
 def can_use_compact_chain() -> bool:
     """Whether some tier can run on the tuples that SGLang keeps for DFlash's chain."""
-    if not _is_ddtree():
-        return True
     args = spec_args()
     last = schedule_of(args).tiers[-1]
     whole_block = last.chain and last.width == args.speculative_dflash_block_size
@@ -101,8 +76,6 @@ def size_state_pool(
     compact_chain: bool = False,
 ) -> float:
     """Run SGLang's `size_pool`, and return the GiB that are left for the KV cache."""
-    if not _is_ddtree():
-        return size_pool(free_gib)
     budget, params = StateBudget(spec_args(), compact_chain), config.mamba2_cache_params
 
     def at_pool_width(gib: float) -> float:
@@ -114,15 +87,21 @@ def size_state_pool(
     )
 
 
-def row_headroom(extra: int) -> int:
-    """Columns of the request-to-token table past the context length.
+def less_tree_buffers(
+    free_gib: float, server_args: ServerArgs, slots_per_request: int | None
+) -> float:
+    """The GiB that are left for the KV cache. A hybrid's state pool is sized by now."""
+    graphs = decode_graph_config()
+    batches = [] if graphs.backend == "disabled" else graphs.bs or []
+    requests = running_requests(scheduler_args(), slots_per_request)
+    return less_buffers(free_gib, server_args, requests, batches, keeps_logits=True)
 
-    The scheduler reserves two steps ahead, and stock SGLang leaves room for one.
-    """
-    if not _is_ddtree():
-        return extra
-    reserve = 2 * spec_args().speculative_num_draft_tokens
-    return max(extra, reserve + scheduler_args().page_size)
+
+def row_headroom() -> int:
+    """Columns of the request-to-token table past the context length, with any loan."""
+    lag = commit_width(spec_args())
+    widest = max(lag, spec_args().speculative_num_draft_tokens)
+    return lag + widest + scheduler_args().page_size
 
 
 def _is_ddtree() -> bool:

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
 from .backends import prepare_tiers, stage_without_graphs
-from .compat.runtime import decode_graph_config, spec_args, speculating
-from .pools import using_node_states
-from .schedule import Tier, schedule_of
+from .compat.runtime import decode_graph_config, keeps_one_width, spec_args, speculating
+from .pools import node_states, using_node_states
+from .schedule import Tier, schedule_of, staged_tiers
 from .tiers import Stage, graph_sizes, overridden, request_pool
 
 if TYPE_CHECKING:
@@ -23,16 +23,30 @@ if TYPE_CHECKING:
 GraphRunner: TypeAlias = "DecodeCudaGraphRunner"
 
 
+@contextmanager
+def at_mean_width(runner: ModelRunner) -> Iterator[None]:
+    """For a start-up method of ModelRunner that sizes by batch times width."""
+    requests = request_pool(runner).size
+    width = schedule_of(spec_args()).mean_width(requests)
+    states = node_states(runner, spec_args(), requests, width, chain=True)
+    with (
+        overridden(runner, called_by_ddtree=True),
+        speculating(width),
+        using_node_states(runner, states),
+    ):
+        yield
+
+
 def build_stages(runner: ModelRunner) -> None:
     """Fill `runner.ddtree_stages` with each tier that a batch can reach."""
     old_graphs = {stage.tier: stage.graph_runner for stage in runner.ddtree_stages}
     runner.ddtree_stages = ()
-    schedule, requests = schedule_of(spec_args()), request_pool(runner).size
+    requests = request_pool(runner).size
+    tiers = staged_tiers(spec_args(), requests, one_width=keeps_one_width())
     buffers = prepare_tiers(runner, spec_args())
     stages = [
         _build_stage(runner, tier, batches, buffers, old_graphs.get(tier))
-        for tier in schedule.tiers
-        if (batches := schedule.batches_of(tier, requests))
+        for tier, batches in tiers
     ]
     # The drafter's graphs for appending hidden states are captured at these sizes.
     captured = (

@@ -53,8 +53,8 @@ class Caches:
 class Pressure:
     def test_a_request_retracted_for_lack_of_memory_resumes_exactly(self, rig):
         """The prompts leave room for a few steps, and not for the replies."""
-        # What the scheduler sets aside for a request: a draft block, or two of the widest trees.
-        reserve = 8 if rig.version == "0.5.11" else 34
+        # What the scheduler sets aside for a request: a draft block, or two.
+        reserve = 8 if rig.version == "0.5.11" else 16
         lengths = (2 * CHUNK, POOL - 2 * CHUNK - 2 * reserve - 12)
         requests = [request(toy_prompt(n, n), 18, frequency_penalty=0.2) for n in lengths]
         before = len(rig.server.log())

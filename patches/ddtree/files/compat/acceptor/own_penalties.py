@@ -7,7 +7,7 @@ follow a chain. So DDTree applies them itself.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sglang.srt.speculative.dflash_utils import is_dflash_sampling_verify_available
 
@@ -21,13 +21,16 @@ if TYPE_CHECKING:
     import torch
 
     from sglang.srt.distributed.parallel_state import GroupCoordinator
-    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-    from ..kernels.tree import Tree
+    from ..decode_step import DecodeStep
     from ..kernels.walk import Accepted
+
+Rules: TypeAlias = HostTree | None
+# For each request and token of the vocabulary, in `PenaltyLedger`.
+PENALTY_BYTES = 5
 
 
 def grammar_barrier(
@@ -43,8 +46,6 @@ def grammar_barrier(
 class Acceptor:
     def __init__(self, runner: ModelRunner, tp_group: GroupCoordinator) -> None:
         self._tp_group = tp_group
-        self._host_tree: HostTree | None = None
-        self._barrier: Callable[[], object] | None = None
         self._penalties = PenaltyLedger(
             len(request_pool(runner).req_to_token),
             runner.model_config.vocab_size,
@@ -74,43 +75,31 @@ class Acceptor:
         """Take note of the requests of a prefill."""
         self._penalties.admit(batch.reqs)
 
-    def before_verify(
-        self,
-        batch: ScheduleBatch,
-        tree: Tree,
-        barrier: Callable[[], object] | None = None,
-    ) -> None:
-        """Start to copy the trees to the host, if a grammar will need them there."""
-        self._host_tree = HostTree(tree) if batch.has_grammar else None
-        self._barrier = barrier
+    def bind(self, step: DecodeStep) -> Rules:
+        """Before the target runs: send the trees to the host, if a grammar is there."""
+        return HostTree(step.tree) if step.batch.has_grammar else None
 
-    def accept(
-        self,
-        batch: ScheduleBatch,
-        tree: Tree,
-        positions: torch.Tensor,
-        output: LogitsProcessorOutput,
-        width: int | None = None,
-    ) -> Accepted:
+    def accept(self, step: DecodeStep, width: int) -> Accepted:
         """The accepted paths, padded to `width`. The logits are edited in place."""
-        assert output.next_token_logits is not None
+        assert step.output.next_token_logits is not None
+        batch, tree = step.batch, step.tree
         info, processors = batch.sampling_info, None
         if info.has_custom_logit_processor:
             processors = Processors(batch.reqs)
             tree = processors.prune(tree)
 
         def constrain(logits: torch.Tensor) -> None:
-            if self._host_tree is not None:
-                if self._barrier is not None:
-                    self._barrier()
-                apply_grammars(logits, batch.reqs, self._host_tree, info.vocab_size)
+            if step.rules is not None:
+                if step.grammar_barrier is not None:
+                    step.grammar_barrier()
+                apply_grammars(logits, batch.reqs, step.rules, info.vocab_size)
             if processors is not None:
                 processors.apply(logits)
 
         return accept_tree(
             tree,
-            output.next_token_logits,
-            sampling_of(info, positions),
+            step.output.next_token_logits,
+            sampling_of(info, step.layout.positions),
             self._penalties.rows(batch.req_pool_indices),
             info.logit_bias,
             self._tp_group,

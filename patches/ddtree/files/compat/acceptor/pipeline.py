@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
-
-import msgspec
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.sampling.host_verify_tree import HostVerifyTree
@@ -20,16 +18,21 @@ if TYPE_CHECKING:
     import torch
 
     from sglang.srt.distributed.parallel_state import GroupCoordinator
-    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.sampling.sampling_pipeline import VerifyStep
-    from sglang.srt.speculative.dflash_info import DDTreeVerifyInput
 
-    from ..kernels.tree import Tree
+    from ..decode_step import DecodeStep
     from ..kernels.walk import Accepted
     from ..sampling import Sampling
+
+PENALTY_BYTES = 0  # The pipeline's tables are DFlash's too.
+
+
+class Rules(NamedTuple):
+    verify: VerifyStep
+    host_tree: HostVerifyTree | None  # If a stage of the pipeline needs it.
 
 
 def grammar_barrier(
@@ -41,7 +44,7 @@ def grammar_barrier(
 
 class Acceptor:
     def __init__(self, runner: ModelRunner, tp_group: GroupCoordinator) -> None:
-        self._tp_group = tp_group
+        self._runner, self._tp_group = runner, tp_group
 
     def stock_is_exact(self, batch: ScheduleBatch) -> bool:
         """Whether DFlash's own step gives this batch what plain decoding would."""
@@ -53,48 +56,33 @@ class Acceptor:
     def admit(self, batch: ScheduleBatch) -> None:
         """Nothing to note at prefill: the pipeline keeps each request's history."""
 
-    def before_verify(
-        self, batch: ScheduleBatch, tree: Tree, barrier: Callable[[], object] | None
-    ) -> None:
-        """Nothing to do: the pipeline calls the barrier, and `bind` does the rest."""
-
-    def bind(
-        self, step: VerifyStep, tree: DDTreeVerifyInput
-    ) -> tuple[VerifyStep, HostVerifyTree | None]:
-        """`step` with the tree's rows, and the tree on the host if a stage needs it."""
-        tokens = tree.draft_token.view(-1, tree.draft_token_num)
+    def bind(self, step: DecodeStep) -> Rules:
+        """Before the target runs: tell the pipeline which rows it will get."""
+        tokens, layout = step.tree.token_ids, step.layout
         rows = VerifyRows(
             draft_tokens=tokens,
-            positions=tree.positions,
-            next_child=tree.retrieve_next_token,
-            next_sibling=tree.retrieve_next_sibling,
-            custom_mask=tree.custom_mask,
-            full_mask=tree.custom_mask is not None,
+            positions=layout.positions,
+            next_child=layout.next_token,
+            next_sibling=layout.next_sibling,
+            custom_mask=layout.mask,
+            full_mask=layout.mask is not None,
         )
-        step = msgspec.structs.replace(step, rows=rows)
-        if not step.needs_host_tree:
-            return step, None
-        if rows.next_child is None or rows.next_sibling is None:
-            return step, HostVerifyTree.from_block(tokens)
-        return step, HostVerifyTree.from_device(
-            rows.next_child, rows.next_sibling, tokens
-        )
+        verify = self._runner.sampling_pipeline.bind_verify(step.batch, rows)
+        if not verify.needs_host_tree:
+            return Rules(verify, None)
+        if layout.next_token is None or layout.next_sibling is None:
+            return Rules(verify, HostVerifyTree.from_block(tokens))
+        links = layout.next_token, layout.next_sibling
+        return Rules(verify, HostVerifyTree.from_device(*links, tokens))
 
-    def accept(
-        self,
-        batch: ScheduleBatch,
-        tree: Tree,
-        positions: torch.Tensor,
-        output: LogitsProcessorOutput,
-        width: int | None = None,
-    ) -> Accepted:
-        """The accepted paths, padded to `width`."""
+    def accept(self, step: DecodeStep, width: int) -> Accepted:
+        """The accepted paths, padded to `width`. The logits are edited in place."""
+        logits, _ = step.rules.verify.adjust(
+            step.output, host_tree=step.rules.host_tree, barrier=step.grammar_barrier
+        )
+        sampling = _sampling(step.batch, step.layout.positions)
         return accept_tree(
-            tree,
-            output.gather_vocab_shard(),
-            _sampling(batch, positions),
-            tp_group=self._tp_group,
-            width=width,
+            step.tree, logits, sampling, tp_group=self._tp_group, width=width
         )
 
 

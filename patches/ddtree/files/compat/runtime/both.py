@@ -36,6 +36,12 @@ def served_model_name() -> str:
     return str(get_serving().served_model_name)
 
 
+def keeps_one_width() -> bool:
+    """LoRA's buffers are laid out for one width, and the width changes the rounding."""
+    deterministic = get_exec().deterministic.enable_deterministic_inference
+    return bool(get_server_args().enable_lora or deterministic)
+
+
 def decode_graph_config() -> PhaseConfig:
     """Its `bs` lists the batch sizes to capture."""
     config = get_exec().graph.cuda_graph_config

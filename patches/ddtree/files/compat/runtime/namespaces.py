@@ -9,6 +9,7 @@ from typing import cast
 from sglang.srt.model_executor.cuda_graph_config import PhaseConfig
 from sglang.srt.runtime_context import (
     get_exec,
+    get_lora,
     get_observability,
     get_schedule,
     get_serving,
@@ -33,6 +34,12 @@ def logging_args() -> LoggingArgs:
 
 def served_model_name() -> str:
     return str(get_serving().served_model_name)
+
+
+def keeps_one_width() -> bool:
+    """LoRA's buffers are laid out for one width, and the width changes the rounding."""
+    deterministic = get_exec().deterministic.enable_deterministic_inference
+    return bool(get_lora().enable_lora or deterministic)
 
 
 def decode_graph_config() -> PhaseConfig:

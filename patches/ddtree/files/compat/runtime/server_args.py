@@ -29,6 +29,12 @@ def served_model_name() -> str:
     return str(get_global_server_args().served_model_name)
 
 
+def keeps_one_width() -> bool:
+    """LoRA's buffers are laid out for one width, and the width changes the rounding."""
+    args = get_global_server_args()
+    return bool(args.enable_lora or args.enable_deterministic_inference)
+
+
 def decode_graph_config() -> PhaseConfig:
     """Its `bs` lists the batch sizes to capture."""
     config = get_global_server_args().cuda_graph_config

@@ -1,0 +1,22 @@
+"""What a step's result must hold for the next step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.utils import GenerationBatchResult
+    from sglang.srt.speculative.dflash_worker_v2 import DFlashWorkerV2
+
+    from ..decode_step import DecodeStep
+
+
+def add_next_draft(
+    worker: DFlashWorkerV2, step: DecodeStep, result: GenerationBatchResult
+) -> None:
+    assert result.new_seq_lens is not None
+    result.next_draft_input = worker._make_next_draft_input_decode(
+        bonus_tokens=step.accepted.bonus, new_seq_lens=result.new_seq_lens
+    )
+    if worker._aux_pending:  # The drafter's KV is still being written.
+        result.side_stream_done = worker._aux_done

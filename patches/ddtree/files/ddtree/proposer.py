@@ -1,0 +1,53 @@
+"""Build a tier's trees from the drafter's output."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .compat.drafter_classes import selector_of
+from .drafter_config import logit_scale
+from .step import draft_tree
+
+if TYPE_CHECKING:
+    import torch
+
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.models.dflash import DFlashDraftModel
+
+    from .kernels.tree import Tree
+    from .lm_head import LMHead
+    from .schedule import Tier
+    from .settings import SpecArgs
+
+
+class Proposer:
+    def __init__(
+        self, draft_model: DFlashDraftModel, args: SpecArgs, tp_group: GroupCoordinator
+    ) -> None:
+        self._topk_cap, self._tp_group = args.speculative_ddtree_topk_cap, tp_group
+        self._scale = logit_scale(draft_model.config)
+        self._selector = selector_of(draft_model)
+        self.hidden_size: int = draft_model.config.hidden_size
+
+    def tree(
+        self,
+        tier: Tier,
+        hidden: torch.Tensor,
+        lm_head: LMHead,
+        roots: torch.Tensor,
+        first_masks: torch.Tensor | None = None,
+        logits: torch.Tensor | None = None,
+    ) -> Tree:
+        """The arguments are those of `draft_tree`."""
+        return draft_tree(
+            hidden,
+            lm_head,
+            roots,
+            tier.budget,
+            tier.topk_cap(self._topk_cap),
+            self._tp_group,
+            first_masks,
+            scale=self._scale,
+            selector=self._selector,
+            logits=logits,
+        )

@@ -1,0 +1,75 @@
+"""The buffers that DDTree has beyond DFlash's, which come out of the KV cache's share.
+
+SGLang leaves a fixed slack for all that it allocates after its pools, and that slack is
+meant for DFlash. A hybrid model's recurrent layers are counted in state_budget.py.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .schedule import schedule_of
+from .state_budget import GIB
+from .tier_memory import tier_buffer_bytes
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+    from .settings import SchedulerArgs
+
+logger = logging.getLogger(__name__)
+
+
+def running_requests(args: SchedulerArgs, slots_per_request: int | None) -> int:
+    """The most in one step. A hybrid model's each take that many state slots."""
+    if slots_per_request is None:
+        return args.max_running_requests
+    fitting = args.max_mamba_cache_size // slots_per_request
+    return min(args.max_running_requests, fitting)
+
+
+def less_buffers(
+    free_gib: float,
+    server_args: ServerArgs,
+    requests: int,
+    graph_batches: Sequence[int],
+    *,
+    keeps_logits: bool,
+) -> float:
+    """What the buffers leave of `free_gib`. `graph_batches` have decode graphs.
+
+    With `keeps_logits`, the drafter's graphs leave their logits in a buffer.
+    """
+    # Not at the top: every server imports this module, and these load much more.
+    from .compat.acceptor import PENALTY_BYTES
+    from .config import Startup
+
+    startup = Startup(server_args)
+    args, model = startup.spec_args, startup.target_config()
+    block, vocab_size = args.speculative_dflash_block_size, model.vocab_size
+    shard_bytes = -(-vocab_size // startup.args.tp_size) * model.dtype.itemsize
+    # The head's output for a node, and its float32 copy of the whole vocabulary.
+    more_nodes = max(0, schedule_of(args).max_nodes(requests) - requests * block)
+    total: int = more_nodes * (shard_bytes + 4 * vocab_size)
+    if keeps_logits and graph_batches:
+        total += largest_graph(graph_batches, requests) * (block - 1) * shard_bytes
+    total += requests * vocab_size * PENALTY_BYTES
+    total += tier_buffer_bytes(server_args, requests, graph_batches)
+    gib = total / GIB
+    if gib >= free_gib > 0:
+        raise ValueError(
+            f"DDTREE is {gib - free_gib:.2f} GiB short of GPU memory: the trees' "
+            f"masks, page tables and logits take {gib:.2f} GiB, and {free_gib:.2f} GiB "
+            "is left for them and the KV cache. Raise --mem-fraction-static, or lower "
+            "--speculative-ddtree-budget or --context-length."
+        )
+    logger.info("DDTREE sets aside %.2f GiB for its buffers.", gib)
+    return free_gib - gib
+
+
+def largest_graph(graph_batches: Sequence[int], requests: int) -> int:
+    """A batch is padded to the next size that has a graph."""
+    fitting = (size for size in graph_batches if size >= requests)
+    return min(fitting, default=max(graph_batches))

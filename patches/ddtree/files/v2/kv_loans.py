@@ -1,0 +1,99 @@
+"""Lend a tree the KV slots that it needs beyond DFlash's reserve, while they are free.
+
+A request holds a loan past the end of its row, as it holds the reserve. The loans are
+called in before the scheduler would turn a request away or retract one, so it decides
+both on the figures that DFlash would give it. Every rank's scheduler has the same
+figures, so all ranks narrow a step alike.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from sglang.srt.utils.common import ceil_align
+
+from .compat.kv_rows import free_row_from, row_lengths
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from .compat.names import Req
+    from .schedule import Tier
+
+# The longest reply for which the scheduler keeps room.
+_PLANNED_REPLY = int(os.environ.get("SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION", 4096))
+
+
+class KVLoans:
+    def __init__(self, runner: ModelRunner, commit_width: int) -> None:
+        self._runner, self._commit_width = runner, commit_width
+        # Each request that may hold a loan, and where its row would end without one.
+        self._own_ends: dict[Req, int] = {}
+
+    def widest_that_fits(self, batch: ScheduleBatch, tier: Tier) -> int:
+        """The index of `tier`'s stage, or of a narrower one if slots are short.
+
+        It sets `batch.extra_kv_slots`, which the scheduler adds to each reserve.
+        """
+        tiers = [stage.tier for stage in self._runner.ddtree_stages]
+        for index in range(tiers.index(tier), len(tiers)):
+            # Half of the reserve is for the step before, which may still be running.
+            batch.extra_kv_slots = max(0, tiers[index].width - self._commit_width)
+            if not (batch.extra_kv_slots or self._own_ends):
+                return index
+            if batch.check_decode_mem():
+                break
+        else:
+            self._call_in(batch.tree_cache)
+        self._own_ends = {}
+        for req in batch.reqs:
+            committed, allocated = row_lengths(req)
+            end = ceil_align(committed + 2 * self._commit_width, self._runner.page_size)
+            if batch.extra_kv_slots or allocated > end:
+                self._own_ends[req] = end
+        return index
+
+    def before_admission(
+        self,
+        cache: BasePrefixCache,
+        running: Iterable[Req],
+        waiting: Iterable[Req],
+        chunked: Req | None,
+    ) -> None:
+        """Call the loans in, unless the pool holds them and all these requests too."""
+        if not self._own_ends:
+            return
+        widest = self._runner.ddtree_stages[0].tier.width
+        margin = widest + 2 * (self._commit_width + self._runner.page_size)
+        requests = itertools.chain(running, waiting, [chunked] if chunked else [])
+        needed = sum(_planned_length(req) + margin for req in requests)
+        # Sliding-window layers have a second, smaller pool.
+        if self._runner.is_hybrid_swa or needed > self._runner.max_total_num_tokens:
+            self._call_in(cache)
+
+    def _call_in(self, cache: BasePrefixCache) -> None:
+        if not self._own_ends:
+            return
+        # The step that is still running may be using them.
+        stream = torch.get_device_module(self._runner.device).current_stream()
+        stream.wait_stream(self._runner.forward_stream)
+        for req, own_end in self._own_ends.items():
+            committed, allocated = row_lengths(req)
+            # A request that was retracted since may have a new and longer prefix.
+            needed = ceil_align(committed + self._commit_width, self._runner.page_size)
+            if allocated > (end := max(own_end, needed)):
+                free_row_from(end, req, cache)
+        self._own_ends = {}
+
+
+def _planned_length(req: Req) -> int:
+    reply: int = req.sampling_params.max_new_tokens or 0
+    ends_early = not req.sampling_params.ignore_eos
+    return req.seqlen + (min(reply, _PLANNED_REPLY) if ends_early else reply)
