@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +38,7 @@ Changes = dict[str, File | None]
 """New contents by path; None is a deletion."""
 
 
-class Files(Protocol):
+class Files(Hashable, Protocol):
     def paths(self) -> Collection[str]: ...
 
     def get(self, path: str) -> File | None: ...
@@ -166,7 +166,7 @@ def inside(site: Files, package: Package = SGLANG) -> Overlay:
 
 
 # Codemods keep what they have read of a base, so every step must get the same view of it.
-_same_view: Callable[[Files, Package], Files] = functools.lru_cache(2)(Inside)
+_same_view = functools.lru_cache(2)(Inside)
 
 
 def installed(changes: Changes, package: Package = SGLANG) -> Changes:

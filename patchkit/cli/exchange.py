@@ -57,12 +57,12 @@ def import_(
     otherwise nothing is added. Only the sglang package is patched.
     """
     from patchkit.workflows.exchange.importing import import_patches
-    from patchkit.workflows.exchange.updating import update_patches
 
     if not files and sys.stdin.isatty():
         raise click.UsageError("name a FILE, or pipe a patch in.")
-    workflow = update_patches if update else import_patches
-    result = workflow(workspace, files or ["-"], series, why=why and why.strip())
+    result = import_patches(
+        workspace, files or ["-"], series, why=why and why.strip(), update=update
+    )
     if as_json:
         return emit_json(result)
     for patch in result.patches:

@@ -28,7 +28,6 @@ class Editor:
     def __init__(self, folder: Path, current: Transaction) -> None:
         self.folder = folder
         self._transaction = current
-        self._step_names: set[str] | None = None
 
     def read(self) -> Series:
         return read_series(self.folder)
@@ -58,7 +57,6 @@ class Editor:
         step = {"name": check_name(name, "step"), "why": toml_text(why), **action}
         old, text = self._manifest()
         self._rewrite(old, text.rstrip("\n") + "\n\n" + tomlkit.dumps({"step": [step]}))
-        self._taken().add(name)
 
     def add_diff(self, name: str, why: str, diff: bytes) -> None:
         path = self.free_path("diffs", check_name(name, "step"), ".diff")
@@ -67,7 +65,7 @@ class Editor:
 
     def remove_step(self, name: str) -> str:
         """Take a step out of series.toml with its comments, and return its text."""
-        (old, text), names = self._manifest(), [step.name for step in self.read().steps]
+        (old, text), names = self._manifest(), self._taken()
         texts = StepTexts.split(text, len(names))
         removed = texts.steps.pop(names.index(name))
         self._rewrite(old, texts.joined())
@@ -93,10 +91,8 @@ class Editor:
         new = File((text.rstrip("\n") + "\n").encode())
         self._transaction.replace((self.folder / MANIFEST).resolve(), old, new)
 
-    def _taken(self) -> set[str]:
-        if self._step_names is None:
-            self._step_names = {step.name for step in self.read().steps}
-        return self._step_names
+    def _taken(self) -> list[str]:
+        return [step.name for step in self.read().steps]
 
 
 @contextmanager

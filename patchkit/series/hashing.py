@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from patchkit.files import MAX_FILE_BYTES, FolderFiles
-from patchkit.series.model import MANIFEST, Series, Step
+from patchkit.series.model import MANIFEST, Series, Step, read_series
 
 _TOOLKIT = Path(__file__).resolve().parent.parent
 _ENGINE = ("codemods/*.py", "diffs/*.py", "patch_import/*.py", "series/*.py", "files.py")
@@ -22,6 +22,11 @@ def fingerprint(stack: Sequence[Series]) -> str:
     """A hash of the series and of the code that runs them."""
     engine = (path for glob in _ENGINE for path in sorted(_TOOLKIT.glob(glob)))
     return hash_text(sys.version, *map(hash_file, engine), series_hash(stack))
+
+
+def is_unchanged(stack: Sequence[Series], hashed: str) -> bool:
+    """Whether the series on disk are still as they were read, and have that fingerprint."""
+    return hashed == fingerprint(stack) and all(read_series(one.folder) == one for one in stack)
 
 
 def series_hash(stack: Sequence[Series]) -> str:

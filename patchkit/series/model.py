@@ -74,16 +74,11 @@ class Series:
     enabled_by: str | None = None
     """The server flags that switch it on, where it needs any."""
     format: int = FORMAT
-    stamp: tuple[int, int] | None = field(default=None, compare=False)
 
     def has_smoke_test(self) -> bool:
         """Any file of its own in smoke/ counts, so that a misnamed test is not passed over."""
         folder = self.folder / "smoke"
         return folder.is_dir() and bool({*FolderFiles(folder).paths()} - {"live.py", "bench.py"})
-
-    def is_outdated(self) -> bool:
-        """Whether series.toml has been written since this was read from it."""
-        return self.stamp not in (None, _stamp(self.folder))
 
 
 def check_name(name: str, kind: str) -> str:
@@ -97,7 +92,7 @@ def check_name(name: str, kind: str) -> str:
 
 
 def read_series(folder: Path) -> Series:
-    stamp, table = _stamp(folder), tomlfile.load(folder / MANIFEST)
+    table = tomlfile.load(folder / MANIFEST)
     if not table.values:
         raise BadInput(
             f"{table.path} is empty", f"restore it, or start it with `format = {FORMAT}`."
@@ -110,17 +105,7 @@ def read_series(folder: Path) -> Series:
     description = table.optional("description", str) or ""
     requires, tested = table.strings("requires"), table.strings("tested")
     enabled_by = table.optional("enabled_by", str)
-    return Series(
-        folder.name, folder, steps, description, requires, tested, enabled_by, found, stamp
-    )
-
-
-def _stamp(folder: Path) -> tuple[int, int]:
-    try:
-        info = (folder / MANIFEST).stat()
-    except OSError:
-        return 0, 0
-    return info.st_size, info.st_mtime_ns
+    return Series(folder.name, folder, steps, description, requires, tested, enabled_by, found)
 
 
 def _uniquely_named(tables: list[Table]) -> list[Table]:

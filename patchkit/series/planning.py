@@ -9,7 +9,7 @@ from enum import StrEnum
 from patchkit.errors import BadInput, DoesNotFit, PatchkitError
 from patchkit.files import Changes, Files, Overlay, shown
 from patchkit.series.actions import allows, changes_of
-from patchkit.series.hashing import fingerprint
+from patchkit.series.hashing import fingerprint, is_unchanged
 from patchkit.series.model import Series, Step
 
 
@@ -70,9 +70,7 @@ def plan(
         if result.error and not keep_going:
             raise _explained(result, result.error, version)
         tree.update(result.changes)
-    if hashed != fingerprint(stack) or any(series.is_outdated() for series in stack):
-        hashed = ""
-    return Plan(tree, results, hashed, tuple(left_out))
+    return Plan(tree, results, hashed if is_unchanged(stack, hashed) else "", tuple(left_out))
 
 
 def run_step(series: Series, step: Step, tree: Files) -> StepResult:

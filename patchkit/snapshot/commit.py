@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 
@@ -48,28 +47,18 @@ class CommitFiles:
         """The paths at which the two differ."""
         return sorted({path for path, _ in self.entries.items() ^ other.entries.items()})
 
-    def hash(self, base: CommitFiles | None = None) -> str:
-        """Hash the package in a way that is the same on every CPU architecture and Python version.
+    def hash(self, changes: Changes | None = None) -> str:
+        """Hash the files, with `changes`, in a way that is the same for every processor and Python.
 
-        It leaves out the compiled files of the wheel, but not those that differ from `base`.
+        It leaves out the compiled files, but not those that `changes` has.
         """
-        return _hash(self.entries, self.differing(base) if base else ())
-
-    def hash_with(self, changes: Changes) -> str:
-        """The hash that a commit of `changes` on this base would have."""
-        entries = {path: entry for path, entry in self.entries.items() if path not in changes}
-        for path, file in changes.items():
-            if file is not None:
-                entries[path] = (
-                    f"{100755 if file.executable else 100644} blob {_blob_id(file.data)}"
-                )
-        return _hash(entries, changes)
-
-
-def _hash(entries: dict[str, str], changed: Iterable[str]) -> str:
-    paths = [*filter(is_compiled, changed), *itertools.filterfalse(is_compiled, entries)]
-    text = "".join(f"{shown(path)}\0{entries.get(path, '')}\n" for path in sorted(paths))
-    return "sha256:" + hashlib.sha256(os.fsencode(text)).hexdigest()
+        entries = {path: entry for path, entry in self.entries.items() if not is_compiled(path)}
+        for path, file in (changes or {}).items():
+            mode = 100755 if file and file.executable else 100644
+            entries[path] = f"{mode} blob {_blob_id(file.data)}" if file else ""
+        paths = sorted(path for path, entry in entries.items() if entry or is_compiled(path))
+        text = "".join(f"{shown(path)}\0{entries[path]}\n" for path in paths)
+        return "sha256:" + hashlib.sha256(os.fsencode(text)).hexdigest()
 
 
 def _blob_id(data: bytes) -> str:

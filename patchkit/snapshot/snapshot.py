@@ -94,7 +94,7 @@ class Snapshot:
     @property
     def tree_hash(self) -> str:
         """The applied tree's hash as in the lock: the same on every architecture and Python."""
-        return self.applied_files().hash(self.base())
+        return self.base().hash(self.head().changes)
 
     @property
     def metadata(self) -> dict[str, bytes]:

@@ -153,7 +153,7 @@ def _differs_from_lock(snapshot: Snapshot, before: Plan) -> bool:
         return False
     if not {result.series.name for result in before.results} <= set(named.series or ()):
         return False  # The edits go to a series that is only now applied.
-    return named.tree_hash != snapshot.base().hash_with(before.tree.changes)
+    return named.tree_hash != snapshot.base().hash(before.tree.changes)
 
 
 def _on_current_series(edits: Changes, applied: Files, current: Files) -> Changes:

@@ -130,9 +130,9 @@ def test_a_killed_unapply_leaves_all_steps_or_none(release, unpack):
 @pytest.mark.parametrize(
     ("command", "way_out"),
     [
-        ("upgrade", "--continue"),
         ("continue", "--continue"),
         ("abort", "--abort"),
+        pytest.param("upgrade", "--continue", marks=pytest.mark.releases),
         pytest.param("upgrade", "--abort", marks=pytest.mark.releases),
         pytest.param("continue", "--abort", marks=pytest.mark.releases),
     ],

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from patchkit import progress
-from patchkit.errors import DoesNotFit
+from patchkit.errors import DoesNotFit, Refused
 from patchkit.files import Overlay, shown
 from patchkit.patch_import.fitting import (
-    Fitted,
-    Fitter,
     Incoming,
     read_incoming,
     require_changes,
 )
-from patchkit.series import available, resolve
+from patchkit.series import Series, fingerprint, resolve
 from patchkit.series.edit import editing
+from patchkit.series.hashing import is_unchanged
 from patchkit.series.model import check_name
-from patchkit.snapshot import Snapshot, exclusive, require_no_upgrade
+from patchkit.snapshot import Snapshot, require_no_upgrade
 from patchkit.workflows.apply import compute
-from patchkit.workflows.exchange.provenance import Provenance, read_provenance, write_provenance
+from patchkit.workflows.exchange.matching import Matches, match, steps_of
+from patchkit.workflows.exchange.updating import Slot, arrange, fit, write
 from patchkit.workspace import Workspace
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,9 +36,9 @@ class ImportedPatch:
     """`added` or `left out`; with --update also `changed` or `unchanged`."""
 
     @classmethod
-    def of(cls, item: Incoming, fit: Fitted, step: str | None, outcome: str) -> ImportedPatch:
-        files, outcome = tuple(map(shown, sorted(fit.changes))), outcome if step else "left out"
-        return cls(str(item), step, files, fit.left_out, fit.notes, outcome)
+    def of(cls, item: Incoming, slot: Slot) -> ImportedPatch:
+        files = tuple(map(shown, sorted(slot.fit.changes)))
+        return cls(str(item), slot.name, files, slot.fit.left_out, slot.fit.notes, slot.outcome)
 
 
 @dataclass(frozen=True)
@@ -56,77 +52,64 @@ class Imported:
 
 
 def import_patches(
-    workspace: Workspace, specs: Sequence[str], name: str, *, why: str | None = None
+    workspace: Workspace,
+    specs: Sequence[str],
+    name: str,
+    *,
+    why: str | None = None,
+    update: bool = False,
 ) -> Imported:
-    """Append a step to the series `name` for each patch. If one does not fit, none is added."""
+    """Append a step to the series `name` for each patch: for all of them, or for none.
+
+    With `update`, the steps that came from the same source are changed, moved and removed to match.
+    """
     check_name(name, "series")
     incoming = read_incoming(specs, workspace.root)
-    with locked(workspace) as snapshot:
-
-        def fit_on(below: list[str]) -> list[Fitted]:
-            names = [*below, name] if name in available(workspace) else below
-            fitter, fitted = Fitter(tree_of(snapshot, names), incoming), []
-            with progress.task("importing", len(incoming)) as advance:
-                for item in incoming:
-                    fitted.append(fitter.fit(item))
-                    advance(1)
-            fitter.finish()
-            return fitted
-
-        stack, fitted = fit_somewhere(snapshot, name, fit_on)
-        require_changes(fitted)
-        patches = []
-        with editing(workspace, name) as editor:
-            provenance = read_provenance(workspace, editor.folder)
-            for item, fit in zip(incoming, fitted, strict=True):
-                step = None
-                if fit.diff:
-                    step = editor.free_name(item.title(numbered=item.input.is_numbered))
-                    editor.write(path := editor.free_path("diffs", step, ".diff"), fit.diff)
-                    editor.add_step(step, why or item.why, diff=path)
-                    provenance[path] = Provenance.of(item, fit.diff)
-                patches.append(ImportedPatch.of(item, fit, step, "added"))
-            write_provenance(editor, provenance)
-            stack = still_fitting(snapshot, stack, name)
-    return Imported(name, tuple(patches), tuple(stack))
-
-
-@contextmanager
-def locked(workspace: Workspace) -> Iterator[Snapshot]:
     Snapshot.open(workspace)  # Without a snapshot, fail before the lock makes its folder.
-    with exclusive(workspace):
+    with editing(workspace, name) as editor:
         require_no_upgrade(workspace)
-        yield Snapshot.open(workspace)
+        snapshot, series = Snapshot.open(workspace), editor.read()
+        existing, as_read = steps_of(workspace, series), fingerprint([series])
+        matches = match(incoming, existing, workspace.root) if update else Matches({}, set())
+        slots = arrange(incoming, existing, matches)
+        stack = _fit_somewhere(snapshot, series, slots)
+        if not matches.steps:
+            require_changes([slot.fit for slot in slots if slot.item])
+        if not is_unchanged([series], as_read):
+            raise Refused(f"{name} was edited meanwhile", "nothing was changed. Run it again.")
+        removed = write(workspace, editor, existing, slots, why)
+        stack = _still_fitting(snapshot, stack, name)
+    patches = tuple(ImportedPatch.of(slot.item, slot) for slot in slots if slot.item)
+    return Imported(name, patches, tuple(stack), removed)
 
 
-def tree_of(snapshot: Snapshot, names: list[str]) -> Overlay:
-    return compute(snapshot, resolve(snapshot.workspace, names)).tree
-
-
-def fit_somewhere(
-    snapshot: Snapshot, name: str, fit_on: Callable[[list[str]], T]
-) -> tuple[list[str], T]:
-    """Try on top of the series that are applied below `name`, and then without them."""
-    applied = snapshot.wanted_series()
+def _fit_somewhere(snapshot: Snapshot, series: Series, slots: list[Slot]) -> list[str]:
+    """Try on top of the series that are applied below it, and then alone. Return the stack."""
+    name, applied = series.name, snapshot.wanted_series()
     below = applied[: applied.index(name)] if name in applied else applied
     try:
-        return applied if name in applied else [*below, name], fit_on(below)
+        fit(_tree_of(snapshot, [*below, *series.requires]), series, slots)
     except DoesNotFit as error:
         if not below:
             raise
         try:
-            fitted = fit_on([])
+            fit(_tree_of(snapshot, series.requires), series, slots)
         except DoesNotFit:
             raise error from None
         progress.warn(f"{name} fits alone, but not on top of {', '.join(below)}: {error.message}")
-        return [name], fitted
+        return [name]
+    return applied if name in applied else [*below, name]
 
 
-def still_fitting(snapshot: Snapshot, stack: list[str], name: str) -> list[str]:
+def _tree_of(snapshot: Snapshot, names: Sequence[str]) -> Overlay:
+    return compute(snapshot, resolve(snapshot.workspace, names)).tree
+
+
+def _still_fitting(snapshot: Snapshot, stack: list[str], name: str) -> list[str]:
     """Return `stack`, without the series above `name` if the new steps keep those from fitting."""
     if stack[-1] != name:
         try:
-            tree_of(snapshot, stack)
+            _tree_of(snapshot, stack)
         except DoesNotFit as error:
             progress.warn(f"with these patches below it, {error.message}")
             return stack[: stack.index(name) + 1]

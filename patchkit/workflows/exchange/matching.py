@@ -16,9 +16,10 @@ from patchkit.files import read_file
 from patchkit.patch_import.decoding import decode
 from patchkit.patch_import.fitting import Incoming
 from patchkit.patch_import.inputs import PIPE
-from patchkit.series import Step
+from patchkit.series import Series, Step
 from patchkit.series.step_text import slug
-from patchkit.workflows.exchange.provenance import Provenance
+from patchkit.workflows.exchange.provenance import Provenance, diff_hash, read_provenance
+from patchkit.workspace import Workspace
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,18 @@ class Matches:
     """By the patch's place among those that came in."""
     revised: set[str]
     """The origins that came in whole. A step from one of them that has no patch is dropped."""
+
+
+def steps_of(workspace: Workspace, series: Series) -> list[Existing]:
+    provenance, found = read_provenance(workspace, series.folder), []
+    for step in series.steps:
+        diffs = {a.variant: os.path.relpath(a.diff, series.folder) for a in step.actions if a.diff}
+        if path := next((path for path in diffs.values() if path in provenance), None):
+            is_edited = diff_hash(read_file(series.folder / path).data) != provenance[path].diff
+            found.append(Existing(step, diffs, path, provenance[path], is_edited))
+        else:
+            found.append(Existing(step, diffs))
+    return found
 
 
 def match(incoming: list[Incoming], existing: list[Existing], root: Path) -> Matches:

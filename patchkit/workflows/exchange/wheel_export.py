@@ -39,7 +39,7 @@ def export_wheel(workspace: Workspace, names: Sequence[str], folder: Path) -> Pa
             f"{snapshot.lock.origin} has no dist-info, so the wheel's dependencies are unknown",
             "pull from pypi:VERSION, a wheel or an installed environment.",
         )
-    for failure in FailureLog(workspace, snapshot.base().hash_with(computed.tree.changes)).read():
+    for failure in FailureLog(workspace, snapshot.base().hash(computed.tree.changes)).read():
         progress.warn(f"on this tree, {failure}")
     series = list(dict.fromkeys(result.series.name for result in computed.results))
     version = _local_version(snapshot.lock, series, computed.tree.changes)

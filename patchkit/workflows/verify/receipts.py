@@ -19,12 +19,10 @@ FORMAT = 1
 CPU_DOES_NOT_SHOW = "bfloat16, CUDA graphs, the FlashInfer and FlashAttention backends, or speed"
 
 
-@dataclass(frozen=True)
-class Receipt:
-    tree_id: str
-    when: str  # UTC, ISO 8601.
-    rungs: tuple[str, ...]  # Those that passed.
-    smoked: tuple[str, ...] = ()  # The series whose smoke tests passed.
+@dataclass(kw_only=True)
+class Launched:
+    """Where a tree was launched, and with what."""
+
     device: str | None = None  # "cpu" or "cuda"; None without a launch.
     device_name: str | None = None
     host: str | None = None
@@ -33,6 +31,14 @@ class Receipt:
     model: str | None = None  # None is the smoke test's own, generated model.
     draft: str | None = None
     flags: tuple[str, ...] = ()  # The user's own server flags, with secrets masked.
+
+
+@dataclass
+class Receipt(Launched):
+    tree_id: str
+    when: str  # UTC, ISO 8601.
+    rungs: tuple[str, ...]  # Those that passed.
+    smoked: tuple[str, ...] = ()  # The series whose smoke tests passed.
     tests_hash: str | None = None  # Of the checks and smoke tests that ran.
     imported: dict[str, str] = field(default_factory=dict)
     """The hash of each other file that the checks imported, such as a codemod."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -21,26 +21,18 @@ from patchkit.workflows.verify import receipts, static, structure
 from patchkit.workflows.verify.failures import FailedLaunch, FailureLog
 from patchkit.workflows.verify.launching import launch_at
 from patchkit.workflows.verify.options import LaunchOptions
-from patchkit.workflows.verify.receipts import Receipt
+from patchkit.workflows.verify.receipts import Launched, Receipt
 from patchkit.workspace import Workspace
 
 
 @dataclass
-class Report:
+class Report(Launched):
     version: str
     tree_id: str
     series: list[str]
     unsaved: list[str]  # Edits that were judged too. With any, no receipt is written or voided.
     passed: bool = False
     rungs: list[Rung] = field(default_factory=list)
-    device: str | None = None
-    device_name: str | None = None
-    host: str | None = None
-    card: str | None = None
-    ranks: int = 1
-    model: str | None = None
-    draft: str | None = None
-    flags: tuple[str, ...] = ()
     receipt: Receipt | None = None
     log: Path | None = None  # The server's.
     partial: str | None = None  # As with unsaved edits, no receipt is written or voided.
@@ -81,7 +73,7 @@ def verify_state(
     )
     is_whole, series = not (state.edits or state.partial), _series_to_check(state.stack, snapshot)
     tested_with = tests_hash(series)
-    failures = FailureLog(workspace, snapshot.base().hash_with(tree.changes))
+    failures = FailureLog(workspace, snapshot.base().hash(tree.changes))
     earlier = failures.read()
 
     def note_failure(rung: Rung) -> None:
@@ -158,14 +150,7 @@ def _receipt(report: Report, tested_with: str, imported: dict[str, str]) -> Rece
         _now(),
         rungs=tuple(dict.fromkeys(rung.name for rung in passed)),
         smoked=tuple(rung.series for rung in passed if rung.name == "smoke" and rung.series),
-        device=report.device,
-        device_name=report.device_name,
-        host=report.host,
-        card=report.card,
-        ranks=report.ranks,
-        model=report.model,
-        draft=report.draft,
-        flags=report.flags,
         tests_hash=tested_with,
         imported=imported,
+        **{one.name: getattr(report, one.name) for one in fields(Launched)},
     )
