@@ -28,6 +28,7 @@ from patchkit.files import (
     readers_of,
     write_atomically,
 )
+from patchkit.remote.deploy.exchange import exchange
 from patchkit.remote.site.bytecode import caches_of
 from patchkit.snapshot.head import check_out_applied
 from patchkit.snapshot.repository import Repository
@@ -50,8 +51,8 @@ class Transaction:
     def replace(self, path: Path, old: File | None, new: File | None) -> None:
         """Change a file from `old` to `new`. Refuses if someone has edited it.
 
-        The old file is moved into the log, and the new one takes the name only while it is free.
-        So whenever an editor saves, in place or by a rename, its file is not overwritten.
+        Nothing is renamed over the file, since an editor may save at that very moment. The two
+        versions swap places, or else the old one leaves first and the new one takes the free name.
         """
         if new and path.is_dir():
             raise Refused(
@@ -70,8 +71,12 @@ class Transaction:
         )
         _drop_bytecode(path)
         if seen:
-            shutil.move(path, original)
             self._taken.append((path, original, seen))
+            if new:
+                write_atomically(original, new.data, executable=new.executable, readers=readers)
+                with suppress(OSError):  # Only Linux can, and not on every file system.
+                    return exchange(original, path)
+            shutil.move(path, original)
         try:
             if new:
                 write_atomically(

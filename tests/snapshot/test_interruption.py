@@ -166,7 +166,7 @@ def test_a_series_that_was_edited_after_the_kill_keeps_the_files_that_it_names(p
     assert not status(patchkit.workspace).differences()
 
 
-@pytest.mark.parametrize("victim", ["srt", "snapshot"])
+@pytest.mark.parametrize("victim", ["extra", "undo"])
 def test_a_failed_write_puts_every_file_back(pulled, monkeypatch, victim):
     small.three_kinds(pulled.root)
     old, create = state(pulled), os.open

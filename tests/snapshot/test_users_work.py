@@ -1,6 +1,8 @@
 """No command loses an edit, a file, a stash, a branch or a commit of the user's."""
 
 import os
+import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -97,9 +99,15 @@ def test_the_users_own_branch_stays_where_it_is_when_its_edits_are_saved(mine):
 
 
 def editor_that_saves(monkeypatch, path, when, how):
-    """It adds a line to `path` just before patchkit's first call of `os.NAME` on that file."""
+    """It adds a line to `path` just before patchkit's first such call on that file.
+
+    Unless that call is `exchange`, the file system is one that cannot swap two files.
+    """
     (name, file), saved = when, []
-    real = getattr(os, name)
+    module = sys.modules["patchkit.snapshot.transaction"]
+    owner = module if name == "exchange" else os
+    real = getattr(owner, name)
+    monkeypatch.setattr(module, "exchange", Mock(side_effect=OSError))
 
     def saving_first(*arguments, **options):
         if not saved and any(str(one).endswith(file) for one in arguments):
@@ -112,14 +120,15 @@ def editor_that_saves(monkeypatch, path, when, how):
                 os.replace(path.with_name("new~"), path)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(os, name, saving_first)
+    monkeypatch.setattr(owner, name, saving_first)
 
 
 @pytest.mark.parametrize(
     ("path", "when", "how"),
     [
         (ARGS, ("mkdir", "undo"), "in place"),
-        (ARGS, ("rename", ARGS), "in place"),
+        (ARGS, ("exchange", ARGS), "in place"),
+        (ARGS, ("exchange", ARGS), "by a rename"),
         (ARGS, ("rename", ARGS), "by a rename"),
         (ARGS, ("link", ARGS), "by a rename"),
         ("version.py", ("mkdir", "undo"), "in place"),
@@ -141,7 +150,7 @@ def test_an_edit_made_while_a_command_runs_is_still_there(
 
 @pytest.mark.parametrize("path", ["patches/mine/series.toml", "snapshot/lock.toml"])
 def test_save_does_not_overwrite_what_an_editor_saves_meanwhile(mine, path, monkeypatch):
-    editor_that_saves(monkeypatch, mine.root / path, ("rename", path), "by a rename")
+    editor_that_saves(monkeypatch, mine.root / path, ("exchange", path), "by a rename")
     with pytest.raises(Refused, match="would have overwritten"):
         save_edit(mine, "twenty", "return 2", "return 20")
     save(mine.workspace, None, step="twenty", why="Twenty.")
