@@ -1,5 +1,6 @@
 import pytest
 import torch
+import triton
 
 from kernels import tiling
 from kernels.gpu_check.attention import Heads, TreeAttention
@@ -44,6 +45,17 @@ def test_an_overflow_in_a_value_stays_with_its_nodes_descendants(value):
     assert not outputs[below].flatten(1).isfinite().all(1).any()
 
 
+def verify_tree(size, dtype, cache_dtype):
+    """Whether the Triton backend's call was served."""
+    q, cache = torch.zeros(4, 2, size, dtype=dtype), torch.zeros(9, 2, size, dtype=cache_dtype)
+    starts, mask = torch.tensor([0, 4]), torch.ones(4, 8, dtype=torch.bool)
+    return common("split_kv").verify_tree_fwd(
+        q, q, q, q, cache, cache, starts, starts, torch.arange(4), mask, True, starts, 4, 1, 1, 1,
+        logit_cap=0, sliding_window_size=None, sinks=None, window_kv_offsets=None,
+        xai_temperature_len=-1, max_bs=1,
+    )  # fmt: skip
+
+
 @pytest.mark.parametrize(
     ("architecture", "size", "dtype", "cache_dtype", "admitted"),
     [
@@ -63,14 +75,17 @@ def test_the_backend_gets_back_what_the_card_has_no_tile_for(
     monkeypatch.setattr(tiling, "interpreted", lambda: False)
     monkeypatch.setattr(tiling, "architecture", lambda: architecture)
     monkeypatch.setattr(split_kv, "attend", lambda *arguments: launches.append(arguments))
-    q, cache = torch.zeros(4, 2, size, dtype=dtype), torch.zeros(9, 2, size, dtype=cache_dtype)
-    starts, mask = torch.tensor([0, 4]), torch.ones(4, 8, dtype=torch.bool)
-    ran = split_kv.verify_tree_fwd(
-        q, q, q, q, cache, cache, starts, starts, torch.arange(4), mask, True, starts, 4, 1, 1, 1,
-        logit_cap=0, sliding_window_size=None, sinks=None, window_kv_offsets=None,
-        xai_temperature_len=-1, max_bs=1,
-    )  # fmt: skip
+    ran = verify_tree(size, dtype, cache_dtype)
     assert (ran, len(launches)) == (admitted, admitted)
+
+
+def test_the_backend_gets_back_a_tile_that_turns_out_not_to_fit(monkeypatch):
+    def launch(*_arguments):
+        raise triton.OutOfResources(131072, 101376, "shared memory")
+
+    assert verify_tree(16, torch.float32, torch.float32)
+    monkeypatch.setattr(common("split_kv"), "attend", launch)
+    assert not verify_tree(16, torch.float32, torch.float32)
 
 
 def test_the_check_fails_for_a_causal_mask():

@@ -7,6 +7,7 @@ the head size, in one warp. That suits a block of 16, so trees have their own ke
 from __future__ import annotations
 
 import torch
+import triton
 
 from .kernels.attention import Prefix, attend, tile_for
 
@@ -50,5 +51,9 @@ def verify_tree_fwd(
     prefix = Prefix(
         k_buffer, v_buffer, kv_indptr[: batch + 1], kv_indices, k_scale, v_scale
     )
-    attend(q, k, v, prefix, custom_mask, mask_indptr, sm_scale, o, sinks)
+    try:
+        attend(q, k, v, prefix, custom_mask, mask_indptr, sm_scale, o, sinks)
+    # Another card or Triton may need more for the same tile. Nothing has run yet.
+    except triton.OutOfResources:
+        return False
     return True
