@@ -1,27 +1,11 @@
-"""DDTree's public API: the tree builder, and the kernels that work on its trees."""
+"""DDTree's public API: the tree builder."""
 
 from __future__ import annotations
 
 import torch
 import triton
 
-from .ddtree.kernels.layout import MaskBuffer, write_layout
-from .ddtree.kernels.move_kv import KVMover
-from .ddtree.kernels.pack_mask import pack_mask
-from .ddtree.kernels.tree import MAX_BUDGET, Tree, build_tree, build_tree_reference
-from .ddtree.kernels.walk import Accepted, walk
-
-__all__ = [
-    "MAX_BUDGET",
-    "Accepted",
-    "KVMover",
-    "MaskBuffer",
-    "Tree",
-    "build_ddtree_tree_from_topk",
-    "pack_mask",
-    "walk",
-    "write_layout",
-]
+from .ddtree.kernels.tree import Tree, build_tree, build_tree_reference
 
 
 def build_ddtree_tree_from_topk(
@@ -39,13 +23,13 @@ def build_ddtree_tree_from_topk(
     Args:
         top_log_probs: [batch, depth, k], best first at each drafted position.
         top_token_ids: [batch, depth, k].
-        budget: nodes under the root, from 1 to `MAX_BUDGET`.
+        budget: nodes under the root, from 1 to 1024.
         root_tokens: [batch], the last committed tokens; by default 0.
 
     Returns:
-        `token_ids`, `parents` and `depths`, each [batch, budget + 1]. Node 0 is the
-        root, and a parent comes before its children. The root and any slot left
-        unfilled have parent -1.
+        `token_ids`, `parents`, `depths` and `scores`, each [batch, budget + 1]. Node
+        0 is the root, and a parent comes before its children. The root and any slot
+        left unfilled have parent -1. A score is a prefix's log-probability.
     """
     # Triton can read a CPU tensor only under its interpreter.
     unreachable = top_log_probs.is_cpu and not triton.knobs.runtime.interpret

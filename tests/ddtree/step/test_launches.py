@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from tests.ddtree.step.toy_decoding import PenaltyLedger, Request, Sampling, step
 from tests.support.tree_step import common
 
-utils, metrics = common("ddtree_utils"), common("metrics")
+layout, move_kv, metrics = map(common, ("kernels.layout", "kernels.move_kv", "metrics"))
 
 VOCAB = 151_936
 DRAFT = [
@@ -80,8 +80,8 @@ def test_a_step_never_waits_and_its_launches_are_fixed(launches, batch, budget, 
     head = SimpleNamespace(weight=empty(VOCAB, 64), shard_indices=shard)
     hidden, logits = empty(batch, 15, 64), empty(batch * (budget + 1), VOCAB)
     numbers, slots = empty(batch, dtype=torch.int64), empty(batch, budget + 1, dtype=torch.int64)
-    mask = utils.MaskBuffer(empty(1 << 30, dtype=torch.bool))
-    mover, counter = utils.KVMover([empty(99, 8, 128)] * 2 * layers), metrics.TreeMetrics()
+    mask = layout.MaskBuffer(empty(1 << 30, dtype=torch.bool))
+    mover, counter = move_kv.KVMover([empty(99, 8, 128)] * 2 * layers), metrics.TreeMetrics()
     ledger, sampling, bias = PenaltyLedger(99, VOCAB, "meta"), None, None
     if sampled:
         ledger.admit([Request(1, frequency_penalty=1.0)])

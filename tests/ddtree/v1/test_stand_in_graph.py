@@ -30,10 +30,10 @@ def test_a_replay_misses_a_replaced_tensor_and_a_changed_scalar():
 
 
 def test_a_replay_launches_triton_kernels_on_the_captured_tensors():
-    utils = common("ddtree_utils")
+    utils, layout = common("ddtree_utils"), common("kernels.layout")
     tree = utils.build_ddtree_tree_from_topk(torch.zeros(1, 2, 1), torch.ones(1, 2, 1).long(), 2)
     prefix, positions = torch.tensor([0]), torch.zeros(3).long()
-    graph, _ = captured(lambda: utils.write_layout(tree, prefix, positions=positions))
+    graph, _ = captured(lambda: layout.write_layout(tree, prefix, positions=positions))
     prefix.fill_(7)
     graph.replay()
     assert positions.tolist() == [7, 8, 9]

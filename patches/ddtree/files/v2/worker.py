@@ -20,6 +20,7 @@ from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 
 from .chooser import TierChooser
 from .compat.acceptor import Acceptor, grammar_barrier
+from .compat.experts import experts_by_slot
 from .compat.logit_shards import gather_logits
 from .compat.next_draft import add_next_draft
 from .compat.path_outputs import add_outputs
@@ -106,8 +107,7 @@ class DDTreeWorker(DFlashWorkerV2):
             return super().forward_batch_generation(batch, *args, **kwargs)
         stage = self.model_runner.ddtree_stages[batch.ddtree_stage]
         step = None
-        is_block = stage.layout is None and not is_traced(batch)
-        if not (is_block and self._acceptor.stock_is_exact(batch)):
+        if stage.layout is not None or not self._stock_serves(batch):
             barrier = grammar_barrier(self.target_worker, kwargs)
             step = DecodeStep(batch, stage, kwargs.get("on_publish"), barrier)
             if batch.seq_lens_cpu is None and stage.attn_backend.needs_cpu_seq_lens:
@@ -232,6 +232,13 @@ class DDTreeWorker(DFlashWorkerV2):
         self._chooser.finished(tokens)
         if self._stock_tiers and (tier := self._stock_tiers.popleft()):
             self.ddtree_report.record_stock_step(tier, requests, tokens)
+
+    def _stock_serves(self, batch: ScheduleBatch) -> bool:
+        """Whether DFlash's own step gives all that this batch needs of a chain."""
+        # Before 0.5.18 it drops the routed experts that it has recorded.
+        if is_traced(batch) or experts_by_slot() is not None:
+            return False
+        return self._acceptor.stock_is_exact(batch)
 
     @cached_property
     def _mover(self) -> PathMover:
