@@ -31,7 +31,9 @@ def keep_logits(
         return None
     head = draft_model.lm_head
     if isinstance(head, VocabParallelEmbedding):
-        return PairLogits(head, depth, requests)
+        logits = PairLogits(head, depth, requests)
+        draft_model.keep_logits = logits.buffer  # type: ignore[assignment]
+        return logits
     return None
 
 
@@ -63,10 +65,11 @@ class PairLogits:
         if weight is not None and shard.tokens == shard.columns:
             shape = requests, depth, shard.columns
             self._logits = weight.new_empty(shape)
-            head.draft_logits_buffer = self._buffer
 
-    def _buffer(self, rows: int) -> torch.Tensor | None:
-        assert self._logits is not None
+    def buffer(self, rows: int) -> torch.Tensor | None:
+        """Where the drafter is to write this many rows, if they fit."""
+        if self._logits is None:
+            return None
         flat = self._logits.flatten(0, 1)
         if rows > len(flat):
             return None
