@@ -1,5 +1,6 @@
 """The series as it lands in SGLang: a type checker sees it, and SGLang's formatter passes it."""
 
+import ast
 import difflib
 import functools
 import subprocess
@@ -52,3 +53,15 @@ def test_sglangs_formatter_changes_nothing_that_the_series_wrote(release, tmp_pa
     # 0.5.11 was formatted with black, which lays out some of its own lines differently.
     already = reformatted_lines(tmp_path / "stock", theirs)
     assert reformatted_lines(tmp_path / "patched", ours) - already == set()
+
+
+@pytest.mark.parametrize("release", ["0.5.11", "1.0.1"])
+def test_no_module_of_sglang_imports_ddtree_at_its_top(release):
+    at_top = [
+        (path, ast.unparse(node))
+        for path, file in patched(release).changes.items()
+        if path.endswith(".py") and "ddtree" not in path
+        for node in ast.parse(file.data).body
+        if isinstance(node, ast.Import | ast.ImportFrom) and "ddtree" in ast.unparse(node)
+    ]
+    assert at_top == []
