@@ -86,15 +86,20 @@ def test_one_push_switches_ddtree_on_and_one_rollback_or_a_wrong_mask_takes_it_o
     patchkit("pull", "--from", f"pypi:{VERSION}")
     patchkit("apply", "ddtree")
     flags = ["--speculative-algorithm", "DDTREE", "--speculative-ddtree-schedule", "*:16"]
-    box.configure(patchkit, flags=flags, live_check=True, stay_up=1)
+    box.configure(patchkit)
     wait_until(lambda: not box.machine.main_pid() or ask(box, "/server_info"), seconds=600)
     assert box.machine.main_pid(), patchkit("logs", "ct").stdout
     algorithm, answer = serving(box)
     assert algorithm == "DFLASH"
 
+    box.configure(patchkit, flags=[*flags, "--pp-size", "2"])  # Its parser allows that.
+    refusal = patchkit("push", "ct", "--skip-launch", "--dry-run", status=3).stderr
+    assert "the incoming tree refuses the command of the service" in refusal
+
+    box.configure(patchkit, flags=flags, health=None, stay_up=1)
     pushed = patchkit("push", "ct", "--skip-launch")
     assert "live test of ddtree passed" in pushed.stdout, pushed.stderr
-    assert "were not checked" not in pushed.stderr
+    assert "check" not in pushed.stderr.lower()
     assert serving(box) == ("DDTREE", answer)
     assert "tokens a step" in report(patchkit, "status", "ct")["summaries"]["ddtree"]
     patchkit("rollback", "ct")

@@ -52,8 +52,8 @@ def flags_after_push(state: PackageState, services: Sequence[Service]) -> dict[s
     for group in (group for service in services for group in takeover.split(service.flags)):
         if redact_flags(group) != group:
             raise BadInput(
-                f"{takeover.name_of(group)} in `flags` holds a secret, and every user of the host "
-                "can read deployed flags",
+                f"`flags` holds a secret, for {takeover.name_of(group)}, and every user of the "
+                "host can read a server's command line",
                 "nothing was changed. Put it in a --config file that only the service can read.",
             )
     last = state.current or state.wiped
