@@ -228,6 +228,10 @@ def test_a_linked_folder_is_not_written_through(toy, local, tmp_path):
         ),
         ({"srt/engine.py": "import not_installed\n"}, "No module named 'not_installed'"),
         ({"srt/engine.py": "import os\nos.abort()\n"}, "Python ended during the import"),
+        (
+            {"srt/new.py": "import absent\n", "srt/old.py": "def f():\n    from . import new\n"},
+            "sglang.srt.new: ModuleNotFoundError",
+        ),
         ({"srt/new.py": "import json\njson.nothing\n"}, "sglang.srt.new: AttributeError"),
     ],
 )
@@ -246,11 +250,22 @@ def test_a_package_that_the_host_lacks_only_warns_where_nothing_gets_worse(patch
     patchkit("pull", "--from", wheel)
     use_series(
         patchkit,
-        {"srt/needy.py": "import absent_one\nX = 1\n", "srt/new.py": "import absent_two\n"},
+        {
+            "srt/needy.py": "import absent_one\nX = 1\n",
+            "srt/new.py": "import absent_two\n",
+            "srt/old.py": "try:\n    import sglang.srt.new\nexcept ImportError:\n    pass\n",
+        },
     )
     warnings = patchkit("push", venv.root).stderr
     assert "sglang.srt.needy: the host lacks absent_one" in warnings
     assert "sglang.srt.new: the host lacks absent_two" in warnings
+
+
+def test_an_environment_that_cannot_run_sglang_at_all_takes_a_push_in_silence(patchkit, tmp_path):
+    wheel = build_wheel(tmp_path / "bare", changes={"__init__.py": "import absent\n"})
+    patchkit("pull", "--from", wheel)
+    use_series(patchkit, TOY)
+    assert patchkit("push", make_venv(tmp_path / "venv", wheel).root).stderr == ""
 
 
 def test_the_hosts_own_python_compiles_the_files(toy, tmp_path, tiny_wheel):

@@ -13,8 +13,6 @@ from patchkit.remote.deploy.start_check import StartCheck
 from patchkit.remote.deploy.transaction import DeploymentPlan
 from patchkit.remote.errors import indent
 from patchkit.remote.service import client, discover, servers, systemd
-from patchkit.remote.service.servers import ServerProcess
-from patchkit.remote.service.settings import Service, ServiceStart
 from patchkit.remote.session import Session
 
 _HEALTH_TIMEOUT = 10
@@ -60,8 +58,7 @@ def try_health(session: Session, each: ServicePlan, *, insist: bool) -> str | No
     One that a running server does not serve would fail the restart, and then the way back too.
     """
     listening = [server for server in each.running if server.is_listening()]
-    own = (f"{server.url}/health" for server in listening if server.url)
-    if not (url := each.service.health_of(each.running) or next(own, None)):
+    if not (url := next(iter(each.service.health_of(listening)), None)):
         return None
     failure = client.try_health(url, _HEALTH_TIMEOUT)
     if failure is None:
@@ -87,7 +84,7 @@ def check_tree(
     Returns how many seconds that took.
     """
     plan.require_writable(session.site, [change.path for change in planned.changes])
-    services = _with_strays(session, planned.services)
+    services = planned.services
     if request.restart is not False:
         due = [e for e in services if planned.changes_code or (e.is_named and e.changes_flags)]
         _require_restarts(session, due)
@@ -98,21 +95,9 @@ def check_tree(
     # A fleet's hosts are tried when all of them are checked, and not again when they are changed.
     key = repr([(c.path, hash(c.data)) for c in planned.changes] + [e.commands for e in services])
     if key not in session.tried:
-        _try_tree(session, planned, request, services)
+        _try_tree(session, planned, request)
         session.tried[key] = None
     return {"compile": compiled - began, "import_check": time.monotonic() - compiled}
-
-
-def _with_strays(session: Session, services: Sequence[ServicePlan]) -> list[ServicePlan]:
-    """Add a plan for each running server that belongs to no service."""
-    known = {server.pid for each in services for server in each.running}
-    strays = (s for s in servers.running_from(session.install) if s.pid not in known)
-    return [*services, *map(_plan_for, strays)]
-
-
-def _plan_for(stray: ServerProcess) -> ServicePlan:
-    own = ServiceStart([stray.own([])])
-    return ServicePlan(Service(), False, [], [], [stray], own, False, False, restarts=False)
 
 
 def _require_restarts(session: Session, services: Sequence[ServicePlan]) -> None:
@@ -139,14 +124,12 @@ def _require_restarts(session: Session, services: Sequence[ServicePlan]) -> None
     )
 
 
-def _try_tree(
-    session: Session,
-    planned: DeploymentPlan,
-    request: DeployRequest,
-    services: Sequence[ServicePlan],
-) -> None:
-    commands = [command for each in services if each.is_trusted for command in each.commands]
-    env = commands[0].env if commands else {}
+def _try_tree(session: Session, planned: DeploymentPlan, request: DeployRequest) -> None:
+    services, env = planned.services, {}
+    if first := next((each for each in services if each.is_trusted and each.commands), None):
+        # Only its process shows the home folder that systemd gives it.
+        homes = ({"HOME": s.command.env["HOME"]} for s in first.running if "HOME" in s.command.env)
+        env = {**next(homes, {}), **first.commands[0].env}
     with trial.trees(session, planned.changes, env, dict(request.env)) as (new, old):
         if not planned.is_rollback:
             import_check.require_imports(session, planned.changes, new, old, bool(services))
@@ -157,10 +140,4 @@ def _try_tree(
         check = StartCheck(session, new, old, leaving, request.force, planned.is_rollback)
         for each in services:
             if each.is_named or planned.changes_code or each.changes_flags:
-                check.require(each, _whose(each))
-
-
-def _whose(each: ServicePlan) -> str:
-    if each.is_named:
-        return "the service"
-    return each.service.unit or (f"process {each.running[0].pid}" if each.running else "a service")
+                check.require(each)

@@ -10,7 +10,7 @@ from patchkit.remote.deploy import deployment_status
 from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.redact import redact_flags
-from patchkit.remote.service import discover, systemd
+from patchkit.remote.service import discover, servers, systemd
 from patchkit.remote.service.servers import ServerProcess
 from patchkit.remote.service.settings import Service, ServiceStart
 from patchkit.remote.sglang.launch_command import takeover
@@ -27,10 +27,14 @@ class ServicePlan(NamedTuple):
     running: list[ServerProcess]
     own: ServiceStart
     # A unit that is not running, and that a failed deployment must leave so.
-    was_stopped: bool
-    # It has not been seen to come up with what is deployed now.
-    is_behind: bool
-    restarts: bool
+    was_stopped: bool = False
+    restarts: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.is_named or not (self.service.unit or self.running):
+            return "the service"
+        return self.service.unit or f"process {self.running[0].pid}"
 
     @property
     def changes_flags(self) -> bool:
@@ -65,7 +69,7 @@ def flags_after_push(state: PackageState, services: Sequence[Service]) -> dict[s
 def plan_services(
     state: PackageState, flags: Mapping[str, list[str]], request: DeployRequest, files_change: bool
 ) -> list[ServicePlan]:
-    """The named services first, then every other that uses this install."""
+    """The named services first, then every other that uses this install, and servers of none."""
     install, last = state.install, state.current or state.wiped
     before = state.current["flags"] if state.current else {}
     named = {service.key: service for service in request.services}
@@ -94,10 +98,15 @@ def plan_services(
                 running=running,
                 own=service.own_commands(install, given),
                 was_stopped=bool(service.unit and systemd.show(service.unit).is_stopped),
-                is_behind=is_behind,
                 restarts=key in named and service.can_restart and wanted,
             )
         )
+    claimed = {server.pid for each in plans for server in each.running}
+    for stray in servers.running_from(install):
+        if stray.pid not in claimed:
+            plans.append(
+                ServicePlan(Service(), False, [], [], [stray], ServiceStart([stray.own([])]))
+            )
     return plans
 
 

@@ -29,16 +29,16 @@ class StartCheck(NamedTuple):
     force: bool
     is_rollback: bool
 
-    def require(self, each: ServicePlan, whose: str) -> None:
+    def require(self, each: ServicePlan) -> None:
         """Raise Refused if the service could not start."""
         if self.force and not each.is_named:
             return
         refusals = []
         for own in each.own.commands or [Command(())] * bool(each.new_flags):
             try:
-                self._require_known(each, own, whose)
+                self._require_known(each, own)
                 if each.is_trusted:
-                    self._require_accepted(each, own, whose)
+                    self._require_accepted(each, own)
             except Refused as refusal:
                 refusals.append(refusal)
         # Of a script's branches, one that works may be the one that runs.
@@ -48,9 +48,9 @@ class StartCheck(NamedTuple):
             self._require_removals(each)
         is_up_to_chance = not any(_is_certain(command, each) for command in each.commands)
         if each.is_named and not each.restarts and is_up_to_chance:
-            self.session.warn(f"the whole command of {whose} is not known, so it was not tried")
+            self.session.warn(f"the whole command of {each.name} is not known, so it was not tried")
 
-    def _require_known(self, each: ServicePlan, own: Command, whose: str) -> None:
+    def _require_known(self, each: ServicePlan, own: Command) -> None:
         """Flag by flag, which needs no model, and allows for what a script leaves open."""
         command = own.with_deployed(each.new_flags)
         unknown = self._unknown(self.new, command, each)
@@ -58,20 +58,11 @@ class StartCheck(NamedTuple):
             # These are a launcher's own, or a unit's that cannot start today either.
             before = self._unknown(self.old, own, each)
             unknown = [flag for flag in unknown if flag not in before]
-        ours = takeover.names_in(each.new_flags)
-        if deployed := [flag for flag in unknown if flag.split()[0] in ours]:
-            named = "the host's `flags`" if each.is_named else f"the flags deployed for {whose}"
-            raise Refused(
-                f"the incoming tree does not accept these of {named}\n{indent(deployed)}",
-                "nothing was changed, since the service would not start. Apply the series that has "
-                "them, or correct `flags` and push to that service's host.",
-            )
         if unknown:
             raise Refused(
-                f"the incoming tree does not accept these flags of {whose}\n{indent(unknown)}",
-                "nothing was changed, since it would not start again. Take them out of its "
-                "command, or stop a server that has them. In the host's `flags` they would come "
-                "and go with the files.",
+                f"the incoming tree does not accept these flags of {each.name}\n{indent(unknown)}",
+                "nothing was changed, since it would not start. Apply the series that has them, or "
+                "correct `flags` or its own command. In `flags` they come and go with the files.",
             )
 
     def _unknown(self, tree: Trial, command: Command, each: ServicePlan) -> list[str]:
@@ -80,8 +71,8 @@ class StartCheck(NamedTuple):
             (group[0], group[1:] if group in written and _are_sure(group, each) else None)
             for group in flag_groups(command.flags)
         ]
-        unknown = tree.ask(probe.unknown_flags, flags, command.folder)
-        if unknown is None:
+        tree.ask(probe.enter, command.folder)
+        if (unknown := tree.ask(probe.unknown_flags, flags)) is None:
             self.session.warn("SGLang's parser does not load, so the flags were not checked")
             leaving = self.leaving if tree is self.new else ()
             return [flags for flags in leaving if command.switches_on(flags)]
@@ -91,7 +82,7 @@ class StartCheck(NamedTuple):
             unknown += [f"{ALGORITHM} {name}"] * (not self.old.ask(probe.lacks_algorithm, name))
         return list(dict.fromkeys(unknown))
 
-    def _require_accepted(self, each: ServicePlan, own: Command, whose: str) -> None:
+    def _require_accepted(self, each: ServicePlan, own: Command) -> None:
         """The whole command, through SGLang's own checks.
 
         They may fail only here, for want of the service's rights, so today's command is tried too.
@@ -108,7 +99,7 @@ class StartCheck(NamedTuple):
         # A restart settles the question, and goes back if it must.
         if (is_new and not (self.force and each.restarts)) or (is_likely and not self.force):
             raise Refused(
-                f"the incoming tree refuses the command of {whose}\n{indent([str(raised)])}",
+                f"the incoming tree refuses the command of {each.name}\n{indent([str(raised)])}",
                 "nothing was changed, since it would not start. Correct it, or `flags`, where "
                 '"!--x" removes the flag --x. If it fails only for this user, pass --force.',
             )

@@ -62,9 +62,9 @@ class Trial:
         return self._first(self.ask(probe.try_imports, [module]), "the import")
 
     def try_command(self, command: Command) -> Raised | None:
-        env = self._variables(command.env)
-        answers = self.ask(probe.try_command, list(command.arguments), env, command.folder)
-        return self._first(answers, "the checks")
+        self.ask(probe.enter, command.folder)
+        case = list(command.arguments), self._variables(command.env)
+        return self._first(self.ask(probe.try_arguments, [case]), "the checks")
 
     def _variables(self, service_env: Mapping[str, str]) -> dict[str, str]:
         """It may run as root, and must leave no file among the service's."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import json
+import socket
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -26,7 +27,7 @@ def request(
         import ssl  # A host's Python may have been built without it.
 
         context = ssl.create_default_context()
-        if parts.hostname in ("127.0.0.1", "::1"):  # A server's certificate names it otherwise.
+        if _is_local(parts.hostname or ""):  # A server's certificate names it otherwise.
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         connection = http.client.HTTPSConnection(parts.netloc, timeout=timeout, context=context)
     path = f"{parts.path or '/'}?{parts.query}".removesuffix("?")
@@ -52,3 +53,13 @@ def try_health(url: str, timeout: float) -> Unhealthy | None:
     except OSError as error:
         return Unhealthy(error.strerror or str(error), isinstance(error, ConnectionRefusedError))
     return None if 200 <= status < 300 else Unhealthy(f"HTTP status {status}", status in (401, 404))
+
+
+def _is_local(host: str) -> bool:
+    """Whether this is one of this machine's own addresses, which is when it can be bound."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        try:
+            probe.bind((host, 0))
+        except OSError:
+            return False
+    return True

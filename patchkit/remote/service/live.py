@@ -55,8 +55,8 @@ class LiveServer:
         """`server` is None for one that is known only by the service's health address."""
         self._command, self._timeout = server.command if server else Command(()), service.timeout
         self._url = "{0.scheme}://{0.netloc}".format(urlsplit(service.health or ""))
-        if server and server.url and service.health_port != server.command.port:
-            self._url = server.url
+        if server and server.command.url and service.health_port != server.command.port:
+            self._url = server.command.url
 
     def flag(self, name: str) -> str | None:
         """The value of one of its flags; empty if the flag has none, and None if it is absent."""
@@ -133,7 +133,7 @@ def _verdict(test: LiveTest, service: Service, server: ServerProcess | None) -> 
         return "undecided", f"its server is not visible from here, and may lack {test.enabled_by}"
     if test.enabled_by and server and not server.command.switches_on(test.enabled_by):
         return "undecided", f"the service does not use it: it lacks {test.enabled_by}"
-    if server and not server.answers_requests:
+    if server and not _answers_requests(server.command):
         return "undecided", f"process {server.pid} takes no HTTP requests of its own"
     try:
         status, detail = _load(test).check(LiveServer(service, server))
@@ -146,6 +146,12 @@ def _verdict(test: LiveTest, service: Service, server: ServerProcess | None) -> 
     if status not in STATUSES:
         return "failed", f"check() returned {status!r}, which is not one of {', '.join(STATUSES)}"
     return status, str(detail)
+
+
+def _answers_requests(command: Command) -> bool:
+    """Whether it generates by itself over HTTP: not a later node, or half of a split server."""
+    rank, half = map(command.value_of, ("--node-rank", "--disaggregation-mode"))
+    return command.url is not None and rank in (None, "0") and half in (None, "null")
 
 
 def _load(test: LiveTest) -> types.ModuleType:

@@ -27,7 +27,7 @@ class Restart:
         self._session, self._install, self._service = session, session.install, service
         self._own = service.servers(self._install)
         self._old = {server.pid: server for server in (*servers.running(), *self._own)}
-        self._old_sockets = servers.sockets_on(service.health_port)
+        self._old_sockets = self._sockets()
         self._seen: dict[int, ServerProcess] = {}
         self._was_down = False
 
@@ -79,7 +79,7 @@ class Restart:
             shown = indent(lines, len(lines)) or "  (empty; see `log` in docs/service.md)"
             message = f"{error.message}. The service's log:\n{shown}"
             raise CheckFailed(message, error.hint) from error
-        return bool(self._addresses(new))
+        return bool(self._service.health_of(new))
 
     def _await_command(self, deadline: float) -> None:
         health = None if self._own else self._service.health
@@ -152,19 +152,16 @@ class Restart:
         for server in new:
             if server.command.is_standard and not server.is_listening():
                 return f"process {server.pid} does not listen on port {server.command.port}"
-        for address in self._addresses(new):
+        for address in self._service.health_of(new):
             if failure := client.try_health(address, timeout):
                 self._was_down = True
                 return f"{address}: {failure.reason}"
-        is_same_socket = servers.sockets_on(service.health_port) == self._old_sockets
-        if not new and not self._was_down and is_same_socket:
+        if not new and not self._was_down and self._sockets() == self._old_sockets:
             return f"{service.health} has answered throughout, so nothing shows a restart"
         return None
 
-    def _addresses(self, new: list[ServerProcess]) -> list[str]:
-        if health := self._service.health_of(new):
-            return [health]
-        return [f"{server.url}/health" for server in new if server.url]
+    def _sockets(self) -> set[str]:
+        return servers.sockets_on(self._service.health_port or "80")
 
 
 def restart(

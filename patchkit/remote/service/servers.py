@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import glob
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from patchkit.remote.sglang.launch_command.command import Command, command_in
 from patchkit.remote.site.install import Install
 
 ANY_ADDRESS = ("0.0.0.0", "::")
+_IMPORTS_SGLANG = re.compile(rb"(?m)^\s*(from|import) sglang\b")
 _LISTEN = "0A"  # The state of a socket in /proc/net/tcp.
 
 
@@ -37,25 +38,6 @@ class ServerProcess(NamedTuple):
     def is_listening(self) -> bool:
         """Whether its port is open. SGLang opens it once the model has loaded."""
         return bool(sockets_on(self.command.port, self.pid))
-
-    @property
-    def url(self) -> str | None:
-        """Where it answers HTTP on this host. None if it speaks only gRPC."""
-        command = self.command
-        if command.value_of("--grpc-mode", "--smg-grpc-mode") is not None:
-            return None
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(command.host, command.host)
-        scheme = "https" if command.value_of("--ssl-certfile") else "http"
-        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{command.port}"
-
-    @property
-    def answers_requests(self) -> bool:
-        """Whether it generates by itself over HTTP: not a later node, or half of a split server."""
-        rank, half = map(self.command.value_of, ("--node-rank", "--disaggregation-mode"))
-        return self.url is not None and rank in (None, "0") and half in (None, "null")
-
-    def may_import(self, install: Install) -> bool:
-        return uses_our_python(self.command) or imports(self.command, install)
 
     def started_with(self, flags: Sequence[str]) -> bool:
         """Whether these are the deployed flags that it was started with."""
@@ -95,20 +77,18 @@ class ServerProcess(NamedTuple):
 
 
 def running() -> list[ServerProcess]:
-    found = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ())):
+    found = []
+    for pid in _pids():
         with suppress(OSError):  # It may end while we look.
             words = _python_arguments(pid)
             if command_in(words) and (command := command_in(words, *_surroundings(pid))):
-                server = ServerProcess(pid, _start_time(pid), command.with_config())
-                found[pid] = (int(_status(pid)[1]), server)
-    # A process that a server has forked shows the same command line.
-    return [server for parent, server in found.values() if parent not in found]
+                found.append(ServerProcess(pid, _start_time(pid), command.with_config()))
+    return _without_forks(found)
 
 
 def running_from(install: Install) -> list[ServerProcess]:
     """Those that import this install's package."""
-    return [server for server in running() if imports(server.command, install)]
+    return [server for server in (*running(), *launchers()) if imports(server.command, install)]
 
 
 def python_program(pid: int) -> list[ServerProcess]:
@@ -121,25 +101,38 @@ def python_program(pid: int) -> list[ServerProcess]:
     return []
 
 
-def program_on(port: str | None) -> list[ServerProcess]:
-    """The Python program of our environment that listens on `port`, as a server."""
-    sockets = {f"socket:[{inode}]" for inode in sockets_on(port)}
-    for link in glob.iglob("/proc/[0-9]*/fd/*") if sockets else ():
+def programs_on(port: str | None) -> list[ServerProcess]:
+    """Our environment's Python programs that listen on `port`, or with None on any, as servers."""
+    sockets, found = {f"socket:[{inode}]" for inode in sockets_on(port)}, []
+    for program in (program for pid in _pids() for program in python_program(pid)):
+        if uses_our_python(program.command):
+            opened = Path(f"/proc/{program.pid}/fd").glob("*")
+            with suppress(OSError):
+                if any(os.path.basename(os.path.realpath(link)) in sockets for link in opened):
+                    found.append(program)
+    return _without_forks(found)
+
+
+def launchers() -> list[ServerProcess]:
+    """The listening programs whose own script imports SGLang."""
+    found = []
+    for program in programs_on(None):
+        script = Path(program.command.folder, program.command.program[-1])
         with suppress(OSError):
-            if os.readlink(link) in sockets:
-                found = python_program(int(link.split("/")[2]))
-                return [server for server in found if uses_our_python(server.command)]
-    return []
+            is_own = not program.command.is_standard and script.is_file()
+            if is_own and _IMPORTS_SGLANG.search(script.read_bytes()):
+                found.append(program)
+    return found
 
 
 def sockets_on(port: str | None, pid: int | str = "self") -> set[str]:
-    """The inodes of the sockets that listen on `port`, in the network of process `pid`."""
+    """The inodes of the sockets that listen on `port`, or on any, in the network of `pid`."""
     lines = []
     for table in ("tcp", "tcp6"):
         with suppress(OSError):
             lines += Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]
     listening = (row for row in map(str.split, lines) if row[3] == _LISTEN)
-    return {row[9] for row in listening if str(int(row[1].partition(":")[2], 16)) == port}
+    return {row[9] for row in listening if port in (None, str(int(row[1].partition(":")[2], 16)))}
 
 
 def imports(command: Command, install: Install) -> bool:
@@ -148,8 +141,22 @@ def imports(command: Command, install: Install) -> bool:
 
 def uses_our_python(command: Command) -> bool:
     """An environment is known by its bin folder: the programs in it are links to elsewhere."""
-    ours, its = sys.executable, command.python
-    return its is not None and _folder_of(its) == _folder_of(ours)
+    its = command.python
+    return its is not None and Path(its).parent.resolve() == Path(sys.executable).parent.resolve()
+
+
+def _without_forks(found: Sequence[ServerProcess]) -> list[ServerProcess]:
+    """A process that a server has forked shows the same command line."""
+    pids, first = {server.pid for server in found}, []
+    for server in found:
+        with suppress(OSError):
+            if int(_status(server.pid)[1]) not in pids:
+                first.append(server)
+    return first
+
+
+def _pids() -> list[int]:
+    return [int(path.name) for path in Path("/proc").glob("[0-9]*")]
 
 
 def _script_in(words: Sequence[str]) -> int:
@@ -158,10 +165,6 @@ def _script_in(words: Sequence[str]) -> int:
         if not word.startswith("-") and words[at - 1] not in ("-W", "-X"):
             return at
     return 0
-
-
-def _folder_of(program: str) -> str:
-    return os.path.realpath(os.path.dirname(program))
 
 
 def _python_arguments(pid: int) -> list[str]:

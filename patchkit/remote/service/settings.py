@@ -89,22 +89,27 @@ class Service(NamedTuple):
         if self.key.endswith(".service"):
             unit = systemd.show(self.key)
             own = [server for server in running if server.is_in(unit.name, unit.main_pid)]
-            return own or on_port or servers.python_program(unit.main_pid)
+            own = own or on_port or servers.python_program(unit.main_pid)
+            return own or [s for s in servers.launchers() if s.is_in(unit.name, unit.main_pid)]
         if on_port:
             return on_port
-        ours = [s for s in running if s.may_import(install)]
+        ours = [
+            s
+            for s in running
+            if servers.uses_our_python(s.command) or servers.imports(s.command, install)
+        ]
         written = {command.port for command in self.startup().commands}
         if written and all(map(str.isdigit, written)):
             ours = [s for s in ours if {s.command.port, s.own(deployed).port} & written]
-        return ours or servers.program_on(self.health_port)
+        ours = ours or (servers.programs_on(self.health_port) if self.health_port else [])
+        return ours or servers.launchers()
 
-    def health_of(self, processes: Sequence[ServerProcess]) -> str | None:
-        """The health address, unless `flags` move the server there and these run without them."""
-        for server in processes:
-            now, then = server.command, server.command.with_deployed(self.flags)
-            if (now.host, now.port) != (then.host, then.port):
-                return None
-        return self.health
+    def health_of(self, processes: Sequence[ServerProcess]) -> list[str]:
+        """The addresses to ask. Not `health`, if they lack the `flags` that move them there."""
+        commands = [server.command for server in processes]
+        if self.health and all(c.url == c.with_deployed(self.flags).url for c in commands):
+            return [self.health]
+        return [command.health for command in commands if command.health]
 
     def command(self, install: Install, deployed: Sequence[str]) -> Command | None:
         """The flags, environment and working directory that it has, `deployed` flags included."""

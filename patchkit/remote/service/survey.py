@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from patchkit.remote.service import discover, servers
-from patchkit.remote.service.servers import ServerProcess
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 
@@ -19,9 +18,5 @@ def services(session: Session) -> list[Found]:
     install, found = session.install, []
     for unit in discover.units_of(install):
         command = Service(unit=unit).command(install, ())
-        found.append(Found(unit, command and _health(ServerProcess(0, 0, command))))
-    return found or [Found(None, _health(server)) for server in servers.running_from(install)[:1]]
-
-
-def _health(server: ServerProcess) -> str | None:
-    return f"{server.url}/health" if server.url else None
+        found.append(Found(unit, command and command.health))
+    return found or [Found(None, s.command.health) for s in servers.running_from(install)[:1]]

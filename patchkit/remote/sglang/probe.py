@@ -85,36 +85,37 @@ def try_arguments(
     return [_try_arguments(flags, env) for flags, env in cases]
 
 
-def try_command(
-    session: Session, flags: list[str], env: dict[str, str], folder: str
-) -> list[Raised | None]:
-    """`try_arguments` for the command of a service that runs in `folder`."""
-    with _working_in(folder):
-        return try_arguments(session, [(flags, env)])
+def enter(session: Session, folder: str) -> None:
+    """Work in a service's folder, where its relative paths start."""
+    with suppress(OSError):
+        os.chdir(folder)
 
 
-def unknown_flags(
-    session: Session, flags: list[tuple[str, list[str] | None]], folder: str
-) -> list[str] | None:
+def settings_of(session: Session, flags: list[str]) -> dict[str, str]:
+    """The setting that each known flag writes. An alias or an abbreviation writes the same one."""
+    actions = parser._option_string_actions if (parser := _parser()) else {}
+    longer = {flag: name for flag in flags for name in actions if name.startswith(flag)}
+    return {flag: actions[flag if flag in actions else name].dest for flag, name in longer.items()}
+
+
+def unknown_flags(session: Session, flags: list[tuple[str, list[str] | None]]) -> list[str] | None:
     """The flags and values that the parser refuses, or None if the parser does not load here.
 
-    Each flag is parsed alone, with its values, or looked up if they are None.
+    Each flag is parsed alone, with its values, or only looked up if they are None.
     """
     if (parser := _parser()) is None:
         return None
     unknown = []
     for flag, values in flags:
-        if not _meant_by(flag, parser):
+        if not settings_of(session, [flag]):
             unknown.append(flag)
-        elif values is not None and not _parses(parser, [flag, *values], folder):
-            unknown.append(" ".join([flag, *(values or ["(with no value)"])]))
+        elif values is not None:
+            try:
+                with suppress(OSError):  # A value's type may read a file that is not ours to read.
+                    parser.parse_args([flag, *values])
+            except (Exception, SystemExit):
+                unknown.append(" ".join([flag, *(values or ["(with no value)"])]))
     return unknown
-
-
-def settings_of(session: Session, flags: list[str]) -> dict[str, str]:
-    """The setting that each flag writes. An alias or an abbreviation writes the same one."""
-    parser = _parser() or argparse.ArgumentParser(add_help=False)
-    return {flag: meant[0].dest for flag in flags if (meant := _meant_by(flag, parser))}
 
 
 def lacks_algorithm(session: Session, name: str) -> bool:
@@ -225,35 +226,6 @@ def _parser() -> argparse.ArgumentParser | None:
     for action in parser._actions:
         action.required = False
     return parser
-
-
-def _meant_by(flag: str, parser: argparse.ArgumentParser) -> list[argparse.Action]:
-    actions = parser._option_string_actions
-    if flag in actions:
-        return [actions[flag]]
-    return [action for name, action in actions.items() if name.startswith(flag)]
-
-
-def _parses(parser: argparse.ArgumentParser, words: list[str], folder: str) -> bool:
-    try:
-        with _working_in(folder):
-            parser.parse_args(words)
-    except OSError:  # A value's type reads a file, which may be the service's user's alone.
-        return True
-    except (Exception, SystemExit):
-        return False
-    return True
-
-
-@contextmanager
-def _working_in(folder: str) -> Iterator[None]:
-    before = os.getcwd()
-    with suppress(OSError):
-        os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(before)
 
 
 def _describe(error: BaseException) -> Raised:

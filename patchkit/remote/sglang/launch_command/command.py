@@ -86,6 +86,19 @@ class Command(NamedTuple):
         return self.value_of("--port") or DEFAULT_PORT
 
     @property
+    def url(self) -> str | None:
+        """Where its server answers HTTP on its own host. None if it speaks only gRPC."""
+        if self.value_of("--grpc-mode", "--smg-grpc-mode") is not None:
+            return None
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        scheme = "https" if self.value_of("--ssl-certfile") else "http"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    @property
+    def health(self) -> str | None:
+        return self.url and f"{self.url}/health"
+
+    @property
     def python(self) -> str | None:
         """The path of the Python that runs it, or None if the command does not settle that."""
         names = [os.path.basename(word) for word in self.program]
