@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 from codecs import BOM_UTF8
 from contextlib import suppress
-from fnmatch import fnmatchcase
 
 from patchkit import migrations
 from patchkit.codemods import Tree
@@ -73,4 +73,4 @@ def _holds(condition: Condition, tree: Files) -> bool:
     if text:
         return bool(search(tree, text, glob))
     glob = glob or ""
-    return tree.get(glob) is not None or any(fnmatchcase(path, glob) for path in tree.paths())
+    return tree.get(glob) is not None or bool(fnmatch.filter(tree.paths(), glob))
