@@ -13,7 +13,7 @@ from typing import NamedTuple
 from patchkit.errors import BadInput
 from patchkit.remote.sglang.launch_command import shell
 from patchkit.remote.sglang.launch_command.command import Command, assignments_in
-from patchkit.remote.text import decode
+from patchkit.remote.text import decode, plain_lines
 
 MAX_BYTES = 1 << 20
 _KEYS = ("ExecStart", "Environment", "EnvironmentFile", "WorkingDirectory")
@@ -154,7 +154,7 @@ def as_text(data: bytes, name: object) -> str:
         raise BadInput(f"{name} is not text", "save it as UTF-8.") from error
     if "\0" in text:
         raise BadInput(f"{name} is not UTF-8 text", "save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    return plain_lines(text)
 
 
 def _logical_lines(text: str, path: Path) -> Iterator[str]:
