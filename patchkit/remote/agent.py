@@ -56,6 +56,14 @@ def serve() -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)
     session = Session(line.send, line=0)
 
+    def end(number: int, _: object) -> None:
+        """A sender on this machine signals the agent as it leaves. Going back comes first."""
+        if not session.unfinished:
+            raise SystemExit(128 + number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, end)
+
     def beat() -> None:
         while line.busy.wait():
             time.sleep(session.heartbeat)
@@ -115,7 +123,7 @@ def _next_request(session: Session, line: _Line) -> Call:
     if session.unfinished:
         deadline.start()
     request = None
-    with suppress(EOFError, OSError, KeyboardInterrupt):
+    with suppress(EOFError, OSError):
         request = Call(*line.receive())
     deadline.cancel()
     if deadline.is_alive():

@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -93,8 +94,9 @@ class SwitchJournal:
 
     @classmethod
     def find(cls, install: Install) -> SwitchJournal | None:
+        work = install.state / "work"
         for name in ("journal.json", "undo.json"):
-            if document := read_document(install.state / "work" / name, migrations.journal):
+            if document := read_document(work / name, partial(migrations.journal, work)):
                 steps = [FileSwitch(**step) for step in document["steps"]]
                 purpose = Purpose(document["restarts"], document["undoes"])
                 return cls(install, document["packages"], steps, purpose)

@@ -6,6 +6,7 @@ import os
 import re
 from itertools import accumulate, takewhile
 
+from patchkit.remote.redact import redact
 from patchkit.remote.site.manifest import sha256
 
 # The words of a list of flags, whether TOML, YAML, an INI file or a shell has quoted them.
@@ -22,8 +23,11 @@ def series_mark(name: str) -> str:
 
 
 def flag_marks(text: str) -> set[str]:
-    """Marks of the flags in a text. Where a flag's values end is not known, so any end counts."""
-    words, found = _WORD.findall(text), set()
+    """Marks of the flags in a text. Where a flag's values end is not known, so any end counts.
+
+    Secrets are masked first, since marks go to hosts and into the Ansible role.
+    """
+    words, found = _WORD.findall(redact(text)), set()
     for at, name in enumerate(words):
         if _is_flag(name):
             values = takewhile(lambda word: not _is_flag(word), words[at + 1 : at + _MOST_VALUES])

@@ -53,9 +53,13 @@ def history(old: Document) -> Document:
     return {**old, "deployments": deployments}
 
 
-def journal(old: Document) -> Document:
+def journal(work: Path, old: Document) -> Document:
     """The history that it has staged stays as it is, and is converted once it is in place."""
-    undoes = "" if old.pop("is_rollback") else None
+    undoes = None
+    if old.pop("is_rollback"):
+        before = work / f"{old['steps'][-1]['number']}.old"  # The history is its last file.
+        deployments = before.exists() and history(json.loads(before.read_bytes()))["deployments"]
+        undoes = deployments[-1]["push"] if deployments else ""
     return {**old, "packages": [SGLANG.name], "undoes": undoes}
 
 

@@ -17,7 +17,14 @@ from patchkit.errors import Refused
 from patchkit.remote.deploy.marks import flag_marks, mark
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.plan import Contents
-from patchkit.remote.deploy.store import DeployedStep, Deployment, OfferedStep, hash_of, stamp
+from patchkit.remote.deploy.store import (
+    DeployedFile,
+    DeployedStep,
+    Deployment,
+    OfferedStep,
+    hash_of,
+    stamp,
+)
 from patchkit.remote.errors import indent
 from patchkit.remote.redact import redact_flags
 from patchkit.remote.session import Session
@@ -122,8 +129,14 @@ def _lost_steps(
     old, steps = deployments[-1], new["steps"] if new else []
     digests, names = {s["digest"] for s in steps}, {s["name"] for s in steps}
     gone = [step for step in old["steps"] if step["digest"] not in digests]
-    paths = {path for step in gone for path in step["paths"] if path in old["files"]}
-    poorer = {path for path in paths if _loses_a_change(path, old, new, contents)}
+    shared = {path for step in old["steps"] if step not in gone for path in step["paths"]}
+    poorer = {
+        path
+        for path in {path for step in gone for path in step["paths"]}
+        if _effect(old["files"].get(path)) != _effect(new["files"].get(path) if new else None)
+        # Beside a step that stays, one may have done nothing but undo a line of that one.
+        and (path in shared or _loses_a_line(path, old, new, contents))
+    }
     for step in (step for step in gone if poorer.intersection(step["paths"])):
         series, name, by, when = step["series"], step["name"], step["by"], step["when"]
         entry = TakenOff(
@@ -146,12 +159,16 @@ def _lost_steps(
         yield Loss(what, by, when, proofs, old["scratch"], entry)
 
 
-def _loses_a_change(path: str, old: Deployment, new: Deployment | None, contents: Contents) -> bool:
+def _effect(file: DeployedFile | None) -> object:
+    return file and [file["new"]]
+
+
+def _loses_a_line(path: str, old: Deployment, new: Deployment | None, contents: Contents) -> bool:
     """Whether `new` lacks one of the changes that `old` made to the file."""
-    was, file = old["files"][path], new["files"].get(path) if new else None
-    if file is None or file["new"] == was["new"]:
-        return file is None
-    if not (was["new"] and file["new"]) or was["new"]["executable"] != file["new"]["executable"]:
+    was, file = old["files"].get(path), new["files"].get(path) if new else None
+    if not (was and was["new"] and file and file["new"]):
+        return True
+    if was["new"]["executable"] != file["new"]["executable"]:
         return True
     original, deployed, incoming = (
         ((digest and contents.find(path, digest)) or b"").decode("latin-1").split("\n")
