@@ -29,6 +29,7 @@ _UNCHANGED = {
     "rollback": "nothing to roll back",
     "undo": "no scratch deployment to remove",
 }
+_SWITCHED = {True: "switched on", False: "NOT switched on", None: "the flags are unknown"}
 _FLAG_PROBLEMS = {
     "left over": "left without their files, so the service may not start; push, or roll back",
     "missing": "deployed, but {path} is gone; push again",
@@ -145,14 +146,8 @@ def _result_lines(result: HostResult, command: str, alone: bool) -> Iterator[str
 def _row(result: HostResult) -> list[str]:
     if result.outcome in ("failed", "skipped"):
         return [result.host, result.outcome, "-", "-", "-"]
-    files = str(len(result.files))
-    return [
-        result.host,
-        result.outcome,
-        _runs(result.series, result.scratch),
-        files,
-        _service(result),
-    ]
+    runs, files = _runs(result.series, result.scratch), str(len(result.files))
+    return [result.host, result.outcome, runs, files, _service(result)]
 
 
 def _service(result: HostResult) -> str:
@@ -182,10 +177,8 @@ def _status_lines(status: HostStatus) -> Iterator[str]:
         if entry["problem"]:
             yield "  " + _FLAG_PROBLEMS[entry["problem"]].format(path=entry["path"])
     for series, is_on in status.switched_on.items():
-        state = {True: "switched on", False: "NOT switched on", None: "the flags are unknown"}[
-            is_on
-        ]
-        yield f"series:   {series}: {state}" + ("" if status.running else "; no server is running")
+        idle = "" if status.running else "; no server is running"
+        yield f"series:   {series}: {_SWITCHED[is_on]}{idle}"
         if series in status.summaries:
             yield f"  {status.summaries[series]}"
     if status.unchecked_restart:

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import PatchkitError
+from patchkit.packages import SGLANG
 from patchkit.remote import nvidia_smi, processes
 from patchkit.remote.environ import environ_with
 from patchkit.remote.jobs.like_service import environment
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
-from patchkit.remote.site.install import PACKAGE
 
 # Compiled against one CUDA release, without always saying so in their version.
 _COMPILED = ("sglang-kernel", "sgl-kernel", "flashinfer-jit-cache")
@@ -88,7 +88,7 @@ def gather(session: Session, service: Service | None, env: dict[str, str]) -> Ma
         sglang=version,
         package=str(package) if package else None,
         shadowed=[str(copy) for copy in _copies() if package and copy != package],
-        requires=(installed[PACKAGE].requires or []) if PACKAGE in installed else [],
+        requires=(installed[SGLANG.name].requires or []) if SGLANG.name in installed else [],
         packages={name: found.version or "" for name, found in installed.items()},
         cuda={name: b for name, found in installed.items() if (b := _cuda_build(name, found))},
         torch_archs=re.findall(r"\b(?:sm|compute)_\w+", archs),
@@ -101,7 +101,7 @@ def gather(session: Session, service: Service | None, env: dict[str, str]) -> Ma
 
 
 def _copies() -> list[Path]:
-    folders = (Path(entry, PACKAGE) for entry in sys.path)
+    folders = (Path(entry, SGLANG.name) for entry in sys.path)
     return sorted({folder.resolve() for folder in folders if (folder / "__init__.py").is_file()})
 
 

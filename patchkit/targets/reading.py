@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import os
 import re
 import tempfile
@@ -97,7 +96,7 @@ class Download:
         advance: Callable[[int], None],
     ) -> None:
         start, end, hasher = 0, 0, hashlib.sha256()
-        for data, is_last in itertools.chain.from_iterable(connection.stream(contents, wanted)):
+        for data, is_last in connection.stream(contents, wanted):
             hasher.update(data)
             end += self._file.write(data)
             if len(self._places) == len(wanted) or end > MAX_BYTES or not (data or is_last):

@@ -47,7 +47,7 @@ def no_exchange(*_):
 
 os.fsync = audited("sync", lambda descriptor: None)
 exchange.exchange = audited("exchange", exchange.exchange if ORDER["exchange"] else no_exchange)
-servers.running = list  # A look at every process of this machine, for each of the runs.
+servers._pids = list  # A look at every process of this machine, for each of the runs.
 ARGUMENTS = "srt/server_args.py"
 preflight._try_tree = lambda *_: None  # It writes nothing on the host, and takes most of the time.
 systemd.show = lambda name: systemd.Unit("sglang.service", "active", "running", 0, 0, [], False)
@@ -154,7 +154,7 @@ def main():
         shutil.copytree(saved, SITE, copy_function=os.link)
 
     old = host()
-    switch = act(ORDER["action"])["switch"]
+    switch = act(ORDER["action"]).switch
     new = host()
     assert old != new
     gc.freeze()  # Or each child copies every page that the collector visits.

@@ -138,7 +138,7 @@ def test_no_secret_of_the_transport_reaches_the_lock(patchkit, local):
         ("reply['files'] = 7", "malformed reply to `listing`"),
         ("reply['size'] = 1 << 40", "over the limit"),
         (
-            "contents = lambda *_, **__: ([(b'x' * 4096, False)] for _ in iter(int, 1))",
+            "contents = lambda *_, **__: ((b'x' * 4096, False) for _ in iter(int, 1))",
             "malformed file",
         ),
     ],

@@ -94,7 +94,7 @@ def check_receipt(session: Session, release: Release, required: bool) -> None:
     if required:
         raise Refused(
             "it requires a GPU receipt, and this tree has none",
-            f"nothing was changed. Run `{command}`.",
+            f"nothing was changed. Save any edits, run `{command}`, and push.",
         )
     if release["scratch"]:
         return

@@ -11,7 +11,7 @@ from typing import Any
 from patchkit.errors import BadInput
 from patchkit.remote.deploy import operations, phases, recovery
 from patchkit.remote.deploy.base_check import Release
-from patchkit.remote.deploy.messages import DeployRequest, for_host
+from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.errors import as_error
 from patchkit.remote.host_settings import (
     TRANSPORT_KEYS,
@@ -24,7 +24,6 @@ from patchkit.remote.redact import mask_known, printable
 from patchkit.remote.session import Session
 from patchkit.remote.values import parse
 
-FORMAT = 1
 DOCUMENT = "bundle.json"
 CONTENTS = "contents/"
 
@@ -64,9 +63,9 @@ def _push(
     request = _request(given)
     release = parse(Release, document["release"])
     result = operations.prepare_push(session, release, contents, document["manifest"], request)
-    if result["outcome"] == "prepared":
+    if result.outcome == "prepared":
         result = phases.carry_out(lambda phase: phase(session))
-    return for_host(result, next(iter(request.services), None))
+    return result.for_host(next(iter(request.services), None))
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
@@ -50,29 +51,29 @@ class FlagStatus(TypedDict):
     problem: str | None
 
 
-class StatusReply(TypedDict):
-    python: str
-    package: str
-    version: str
-    editable: bool
-    deployment: DeploymentSummary | None
-    history: list[DeploymentSummary]
-    wiped: DeploymentSummary | None
-    history_lost: bool
-    drift: dict[str, str]
-    flags: list[FlagStatus]
-    running: bool
-    switched_on: dict[str, bool | None]
-    old_servers: list[OldServer]
-    unchecked_restart: bool
-    restart_due: bool
-    locked_by: str | None
+@dataclass(frozen=True)
+class StatusReply:
+    python: str | None = None
+    package: str | None = None
+    version: str | None = None
+    editable: bool = False
+    deployment: DeploymentSummary | None = None
+    history: list[DeploymentSummary] = field(default_factory=list)
+    wiped: DeploymentSummary | None = None
+    history_lost: bool = False
+    drift: dict[str, str] = field(default_factory=dict)
+    flags: list[FlagStatus] = field(default_factory=list)
+    running: bool = False
+    switched_on: dict[str, bool | None] = field(default_factory=dict)
+    old_servers: list[OldServer] = field(default_factory=list)
+    unchecked_restart: bool = False
+    restart_due: bool = False
+    locked_by: str | None = None
 
 
 def status(session: Session, service: Service) -> StatusReply:
     install = session.install
     state = PackageState(session.site)
-    locked_by = lock.holder(install)
     drift = state.drift()
     wiped = state.wiped or (None if state.current else _shadowed_deployment(install))
     old, unchecked = old_servers(install, edited=drift), _is_unchecked(state)
@@ -111,7 +112,7 @@ def status(session: Session, service: Service) -> StatusReply:
         old_servers=old,
         unchecked_restart=unchecked,
         restart_due=bool(old) or unchecked,
-        locked_by=locked_by,
+        locked_by=lock.holder(install),
     )
 
 

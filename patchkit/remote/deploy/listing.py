@@ -8,6 +8,7 @@ from typing import NamedTuple
 from patchkit.errors import CheckFailed
 from patchkit.remote.deploy import recovery
 from patchkit.remote.deploy.package_state import PackageState
+from patchkit.remote.deploy.store import Store
 from patchkit.remote.limits import MAX_FILE_BYTES
 from patchkit.remote.session import Session
 from patchkit.remote.site import manifest, record
@@ -71,27 +72,12 @@ def _inside(hashes: dict[str, str | None]) -> dict[str, str | None]:
 
 def contents(
     session: Session, wanted: list[tuple[str | None, str]]
-) -> Iterator[list[tuple[bytes, bool]]]:
-    """Send each (path, hash), from the store where the path is None.
-
-    Yields lists of (bytes, ends a file), so that small files share a message and large ones span
-    several.
-    """
-    store = PackageState(session.site).store
-    batch: list[tuple[bytes, bool]] = []
-    size = 0
+) -> Iterator[tuple[bytes, bool]]:
+    """Send each (path, hash), from the store where the path is None, as (piece, ends the file)."""
+    package, store = session.install.package, Store(session.install)
     for path, digest in wanted:
-        data = (
-            store.get(digest)
-            if path is None
-            else manifest.read(f"{session.install.package}/{path}")
-        )
+        data = store.get(digest) if path is None else manifest.read(f"{package}/{path}")
         if data is None:
             raise CheckFailed(f"{path or digest} went away while it was read", "try again.")
         for start in range(0, len(data) or 1, _PIECE):
-            batch.append((data[start : start + _PIECE], start + _PIECE >= len(data)))
-            size += len(batch[-1][0])
-            if size >= _PIECE // 8:
-                yield batch
-                batch, size = [], 0
-    yield batch
+            yield data[start : start + _PIECE], start + _PIECE >= len(data)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
 from patchkit.remote.deploy.ownership import TakenOff
-from patchkit.remote.service.live import LiveResult
 from patchkit.remote.service.settings import Service
 
 
@@ -40,41 +40,41 @@ class OldServer(TypedDict):
     port: str
 
 
-class ServiceResult(TypedDict):
+@dataclass
+class ServiceResult:
     """`health` is what the health address said before the switch."""
 
-    restart: bool
-    healthy: bool | None
-    stopped: bool
-    health: str | None
-    flags: list[str]
-    flags_before: list[str]
-    live: list[LiveResult]
+    restart: bool = False
+    stopped: bool = False
+    health: str | None = None
+    healthy: bool | None = None
+    flags: list[str] = field(default_factory=list)
+    flags_before: list[str] = field(default_factory=list)
+    live: list[dict[str, Any]] = field(default_factory=list)
 
 
-class DeployResult(TypedDict):
+@dataclass
+class PackageResult:
+    outcome: str = "unchanged"
+    package: str | None = None
+    series: list[str] = field(default_factory=list)
+    scratch: bool = False
+    files: dict[str, str] = field(default_factory=dict)
+    taken_off: list[TakenOff] = field(default_factory=list)
+    switch: str | None = None
+    kept: str | None = None
+    old_servers: list[OldServer] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class DeployResult(PackageResult):
     """`outcome` is "done", "unchanged", "planned" or "prepared". `services` is by key."""
 
-    outcome: str
-    package: str
-    series: list[str]
-    scratch: bool
-    files: dict[str, str]
-    taken_off: list[TakenOff]
-    switch: str | None
-    kept: str | None
-    old_servers: list[OldServer]
-    seconds: dict[str, float]
-    services: dict[str, ServiceResult]
+    services: dict[str, ServiceResult] = field(default_factory=dict)
 
-
-def for_host(result: DeployResult, service: Service | None) -> dict[str, Any]:
-    """The result as one host reports it: that of the package, with that of its own service."""
-    no_service = ServiceResult(
-        restart=False, healthy=None, stopped=False, health=None, flags=[], flags_before=[], live=[]
-    )
-    # A host with no service of its own may have inherited one.
-    services = result["services"]
-    own = services[service.key] if service else next(iter(services.values()), no_service)
-    shared = {key: value for key, value in result.items() if key != "services"}
-    return {**shared, **own, "live": [test._asdict() for test in own["live"]]}
+    def for_host(self, service: Service | None) -> dict[str, Any]:
+        """What one host reports: the package's result, and that of its own or inherited service."""
+        fields = asdict(self)
+        services = fields.pop("services") or {"": asdict(ServiceResult())}
+        return fields | (services[service.key] if service else next(iter(services.values())))

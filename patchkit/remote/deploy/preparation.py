@@ -64,10 +64,7 @@ def prepare(
         scratch=bool(incoming and incoming["scratch"]),
         files={short(change.path): change.action for change in code},
         taken_off=[loss.step for loss in lost if loss.step],
-        switch=None,
-        kept=None,
         old_servers=deployment_status.old_servers(state.install, all_of_them=bool(code)),
-        seconds={},
         services={
             each.service.key: _check_service(session, planned, each, request)
             for each in services
@@ -80,10 +77,10 @@ def prepare(
         if release:
             guards.remember(state, session.name, request)
         return result
-    result["seconds"] = preflight.check_tree(session, planned, request)
+    result.seconds = preflight.check_tree(session, planned, request)
     ownership.warn_of(session, lost, request.by, is_rollback=not release)
     _warn_of_other_services(session, services)
-    result["outcome"] = "planned" if request.dry_run else "prepared"
+    result.outcome = "planned" if request.dry_run else "prepared"
     if not request.dry_run:
         transaction = Transaction(session, planned, request, result)
         if release and not planned.switches and _has_never_run(planned):
@@ -160,10 +157,8 @@ def _check_service(
     asks = each.restarts or request.dry_run
     return ServiceResult(
         restart=each.restarts,
-        healthy=None,
         stopped=bool(service.unit and not each.running and systemd.show(service.unit).is_down),
         health=preflight.try_health(session, each, insist=insist) if asks else None,
         flags=redact_flags(each.new_flags),
         flags_before=redact_flags(each.old_flags),
-        live=[],
     )

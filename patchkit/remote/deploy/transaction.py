@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from patchkit.errors import CheckFailed, PatchkitError
@@ -71,7 +71,7 @@ class Transaction:
             purpose = Purpose(bool(plan.to_restart), outgoing if plan.is_rollback else None)
             try:
                 self._store.open_work()
-                self._result["kept"] = _keep_drifted(plan)
+                self._result.kept = _keep_drifted(plan)
                 files = _replacements(plan)
                 self._journal = SwitchJournal.begin(plan.state.site, files, purpose)
             except (OSError, PatchkitError) as error:
@@ -92,23 +92,24 @@ class Transaction:
                 message = f"{as_error(error).message}\n{worse.message}"
                 raise CheckFailed(message, worse.hint) from error
             raise _with_outcome(error, "the host is as it was") from error
-        self._result["switch"] = kind if self._plan.changes_code else None
+        self._result.switch = kind if self._plan.changes_code else None
 
     def restart(self) -> None:
         """One service at a time. If this fails or is cut short, `status` says so."""
         began, incoming = time.monotonic(), self._plan.history.last
         deployed = {p: hash_of(f["new"]) for p, f in incoming["files"].items()} if incoming else {}
         for each in self._plan.to_restart:
-            service, result = each.service, self._result["services"][each.service.key]
+            service, result = each.service, self._result.services[each.service.key]
             self._session.note(f"restarting {service.name}, and waiting until it is up")
             self._touched.append(each)
             self._store.mark_unchecked()
-            result["healthy"] = restart(self._session, service, deployed) or None
-            result["live"] = live.check(self._session, service, self._plan.live_tests)
+            result.healthy = restart(self._session, service, deployed) or None
+            tests = live.check(self._session, service, self._plan.live_tests)
+            result.live = [test._asdict() for test in tests]
         if self._touched:
             self._store.clear_unchecked()
         self._is_up = True
-        self._result["seconds"]["restart"] = time.monotonic() - began
+        self._result.seconds["restart"] = time.monotonic() - began
 
     def confirm(self) -> DeployResult:
         session, plan = self._session, self._plan
@@ -125,8 +126,8 @@ class Transaction:
             and (left := PackageState(session.site).drift())
         ):
             session.warn(f"changes that are no part of a deployment remain\n{listed(left)}")
-        self._result["outcome"] = "done"
-        self._result["old_servers"] = deployment_status.old_servers(plan.state.install)
+        self._result.outcome = "done"
+        self._result.old_servers = deployment_status.old_servers(plan.state.install)
         return self._result
 
     def abort(self) -> str:
@@ -156,10 +157,14 @@ class Transaction:
             outcome = error.message
         self._session.abandoned = f"it gave up, since {reason}\n{outcome}"
 
-    def _ending(self) -> ExitStack:
-        """End the transaction. The lock is free after the block."""
-        self._session.unfinished = None
-        return self.lock
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        """However the block ends, the transaction is over and the lock is free."""
+        with self.lock:
+            try:
+                yield
+            finally:
+                self._session.unfinished = None
 
     def _close_journal(self) -> None:
         if self._journal:

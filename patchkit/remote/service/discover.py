@@ -11,13 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from patchkit.errors import BadInput, PatchkitError
+from patchkit.packages import SGLANG
 from patchkit.remote.errors import indent
 from patchkit.remote.service import servers, systemd
 from patchkit.remote.service.settings import Service
 from patchkit.remote.session import Session
 from patchkit.remote.sglang.launch_command import takeover
 from patchkit.remote.sglang.launch_command.command import Command
-from patchkit.remote.site.install import PACKAGE, Install
+from patchkit.remote.site.install import Install
 
 _ROOTS = ("~", "/opt", "/srv", "/app", "/workspace", "/sgl-workspace")
 _BELOW_A_ROOT = (
@@ -29,7 +30,7 @@ import sys
 if sys.path[0] == "":
     del sys.path[0]
 import importlib.util, os
-origin = os.path.realpath(importlib.util.find_spec("{PACKAGE}").origin)
+origin = os.path.realpath(importlib.util.find_spec("{SGLANG.name}").origin)
 print("", sys.executable, origin, sep="\\n")
 """
 
@@ -94,13 +95,13 @@ def _candidates() -> Iterator[tuple[str, str]]:
         with suppress(PatchkitError):
             if python := _python_of(unit):
                 yield python, f"unit {unit}"
-    for program in ("python3", "python", PACKAGE):
+    for program in ("python3", "python", SGLANG.name):
         if path := shutil.which(program):
-            yield (path if program != PACKAGE else f"{os.path.dirname(path)}/python"), "on PATH"
+            yield (path if program != SGLANG.name else f"{os.path.dirname(path)}/python"), "on PATH"
     roots = [glob.escape(os.path.expanduser(root)) for root in _ROOTS]
     for pattern in ["/*venv*", *(f"{root}/{below}" for root in roots for below in _BELOW_A_ROOT)]:
         for prefix in sorted(glob.glob(pattern)):
-            if glob.glob(f"{glob.escape(prefix)}/lib/python3*/site-packages/{PACKAGE}[-.]*"):
+            if glob.glob(f"{glob.escape(prefix)}/lib/python3*/site-packages/{SGLANG.name}[-.]*"):
                 yield f"{prefix}/bin/python", "a usual place"
     for server in servers.running():
         if server.command.python and not server.command.shadow:

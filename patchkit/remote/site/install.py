@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import BadInput
-from patchkit.packages import SGLANG, Package
+from patchkit.packages import Package
 
-PACKAGE = SGLANG.name
 STATE = ".patchkit"
 
 

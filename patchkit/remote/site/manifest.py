@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import re
@@ -31,22 +30,9 @@ def walk(package: Path) -> dict[str, os.stat_result]:
 
 
 def scan(package: Path) -> Manifest:
-    """Hash every file but the shared libraries. A second scan rereads only the touched ones."""
-    return {
-        path: digest
-        for path, info in walk(package).items()
-        if not is_compiled(path) and (digest := _hash_once(f"{package}/{path}", stamp(info)))
-    }
-
-
-def stamp(info: os.stat_result) -> tuple[int, ...]:
-    """A key that changes whenever the file does, since every write updates ctime."""
-    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
-
-
-@functools.lru_cache(None)
-def _hash_once(path: str, stamp: tuple[int, ...]) -> str | None:
-    return file_hash(path)
+    """Hash every file but the shared libraries."""
+    paths = (path for path, _ in files_in(package) if not is_compiled(path))
+    return {path: digest for path in paths if (digest := file_hash(f"{package}/{path}"))}
 
 
 def sha256(data: bytes) -> str:

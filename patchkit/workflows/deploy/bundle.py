@@ -33,8 +33,8 @@ def write_role(workspace: Workspace, folder: Path, *, skip_launch: bool = False)
 
 
 def _archive(offer: Offer) -> bytes:
-    """A program for the host's Python: the agent, and the tree. Equal trees give equal bytes."""
-    document = {"format": bundled.FORMAT, "release": offer.release, "manifest": offer.manifest}
+    """A program for the host's Python: the agent, and the tree. It holds no time or date."""
+    document = {"release": offer.release, "manifest": offer.manifest}
     members: dict[str, str | bytes] = {
         "__main__.py": "from patchkit.remote.deploy.bundled import main\n\nmain()\n",
         bundled.DOCUMENT: json.dumps(document, sort_keys=True),

@@ -7,13 +7,17 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from patchkit.errors import BadInput, PatchkitError
 from patchkit.remote.deploy import operations, phases
-from patchkit.remote.deploy.messages import DeployRequest, DeployResult, OldServer, for_host
-from patchkit.remote.deploy.ownership import TakenOff
+from patchkit.remote.deploy.messages import (
+    DeployRequest,
+    DeployResult,
+    PackageResult,
+    ServiceResult,
+)
 from patchkit.remote.service.settings import Service
 from patchkit.targets.connection import Connection, connect
 from patchkit.targets.host import Host
@@ -30,32 +34,15 @@ class RolloutOptions:
     parallel: int = 4
 
 
-@dataclass(frozen=True)
-class HostResult:
+@dataclass(kw_only=True)
+class HostResult(ServiceResult, PackageResult):
     """`outcome` is "done", "unchanged", "planned" (a dry run), "failed" or "skipped".
 
     `spared`: a rollback left it alone, since it does not have the push that was undone.
     """
 
     host: str
-    outcome: str
-    package: str | None = None
-    series: list[str] = field(default_factory=list)
-    scratch: bool = False
     spared: bool = False
-    files: dict[str, str] = field(default_factory=dict)
-    taken_off: list[TakenOff] = field(default_factory=list)
-    flags: list[str] = field(default_factory=list)
-    flags_before: list[str] = field(default_factory=list)
-    switch: str | None = None
-    restart: bool = False
-    stopped: bool = False
-    health: str | None = None
-    healthy: bool | None = None
-    live: list[dict[str, Any]] = field(default_factory=list)
-    kept: str | None = None
-    old_servers: list[OldServer] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)
     error: PatchkitError | None = None
 
 
@@ -83,8 +70,9 @@ class Fleet:
     def __init__(self, hosts: Sequence[Host], options: RolloutOptions, stack: ExitStack) -> None:
         self._options, self._push = options, os.urandom(8).hex()
         self._connections: dict[Host, Connection] = {}
+        self._check_seconds: dict[Group, dict[str, float]] = {}
         self._stop = threading.Event()
-        self.results = {host: HostResult(host.name, "skipped") for host in hosts}
+        self.results = {host: HostResult("skipped", host=host.name) for host in hosts}
         stack.callback(self._stop.set)
 
         def place_of(group: Group) -> str:
@@ -105,9 +93,10 @@ class Fleet:
         if self._options.dry_run or len(groups) > 1:
             plans = self._each(groups, lambda group: self._prepare(group, prepare, dry_run=True))
             for group, plan in plans.items():
-                if self._options.dry_run or plan["outcome"] == "unchanged":
+                self._check_seconds[group] = plan.seconds
+                if self._options.dry_run or plan.outcome == "unchanged":
                     self._report(group, plan)
-            canary = [group for group in plans if plans[group]["outcome"] == "planned"][:1]
+            canary = [group for group in plans if plans[group].outcome == "planned"][:1]
             waves = [canary, [group for group in plans if group not in canary]]
         for wave in () if self._options.dry_run else waves:
             self._each(wave, lambda group: self._transact(group, prepare))
@@ -116,7 +105,7 @@ class Fleet:
     def _transact(self, group: Group, prepare: Prepare) -> None:
         if not self._stop.is_set():
             result = self._prepare(group, prepare, dry_run=False)
-            if result["outcome"] == "prepared":
+            if result.outcome == "prepared":
                 result = phases.carry_out(self._connections[group[0]].call)
             self._report(group, result)
 
@@ -136,8 +125,11 @@ class Fleet:
         return prepare(self._connections[group[0]], request)
 
     def _report(self, group: Group, result: DeployResult) -> None:
+        result.seconds |= self._check_seconds.get(group, {})  # A host does not repeat them.
         for host in group:
-            self.results[host] = HostResult(host.name, **for_host(result, host.service_settings()))
+            self.results[host] = HostResult(
+                host=host.name, **result.for_host(host.service_settings())
+            )
 
     def _each(self, groups: Sequence[Group], work: Callable[[Group], Reply]) -> dict[Group, Reply]:
         """Work on the groups side by side. Those that fail are reported, and left out."""
@@ -149,7 +141,7 @@ class Fleet:
             except PatchkitError as error:
                 self._stop.set()
                 for host in group:
-                    self.results[host] = HostResult(host.name, "failed", error=error)
+                    self.results[host] = HostResult("failed", host=host.name, error=error)
 
         each(groups, attempt, self._options.parallel)
         return {group: replies[group] for group in groups if group in replies}

@@ -8,9 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from patchkit.errors import PatchkitError
 from patchkit.remote.deploy import deployment_status
-from patchkit.remote.deploy.deployment_status import DeploymentSummary, FlagStatus, StatusReply
-from patchkit.remote.deploy.messages import OldServer
-from patchkit.remote.redact import redact_flags
+from patchkit.remote.deploy.deployment_status import StatusReply
 from patchkit.remote.service.settings import Service
 from patchkit.snapshot import Snapshot
 from patchkit.targets.config import find_hosts
@@ -23,32 +21,16 @@ from patchkit.workflows.tree_state import require_current
 from patchkit.workspace import Workspace
 
 
-@dataclass(frozen=True)
-class HostStatus:
+@dataclass(frozen=True, kw_only=True)
+class HostStatus(StatusReply):
     """`has_this_tree` is None where this workspace has no up-to-date tree to compare.
 
     `differences` are all that `status HOST --check` fails on.
     """
 
     host: str
-    python: str | None = None
-    package: str | None = None
-    version: str | None = None
-    editable: bool = False
-    deployment: DeploymentSummary | None = None
-    history: list[DeploymentSummary] = field(default_factory=list)
-    wiped: DeploymentSummary | None = None
-    history_lost: bool = False
     has_this_tree: bool | None = None
-    drift: dict[str, str] = field(default_factory=dict)
-    flags: list[FlagStatus] = field(default_factory=list)
-    running: bool = False
-    switched_on: dict[str, bool | None] = field(default_factory=dict)
     summaries: dict[str, str] = field(default_factory=dict)
-    restart_due: bool = False
-    old_servers: list[OldServer] = field(default_factory=list)
-    unchecked_restart: bool = False
-    locked_by: str | None = None
     differences: list[str] = field(default_factory=list)
     error: PatchkitError | None = None
 
@@ -65,7 +47,7 @@ def host_status(workspace: Workspace, specs: Sequence[str]) -> list[HostStatus]:
     hosts, ours = find_hosts(workspace, specs), _our_tree(workspace)
     results = each(hosts, lambda host: _ask(workspace, host, ours))
     return [
-        HostStatus(host.name, error=result) if isinstance(result, PatchkitError) else result
+        HostStatus(host=host.name, error=result) if isinstance(result, PatchkitError) else result
         for host, result in zip(hosts, results, strict=True)
     ]
 
@@ -75,21 +57,18 @@ def _ask(workspace: Workspace, host: Host, ours: _OurTree | None) -> HostStatus:
     with connect(host) as connection:
         reply = connection.call(deployment_status.status, service)
         summaries = {}
-        if reply["running"] and (names := [n for n, on in reply["switched_on"].items() if on]):
+        if reply.running and (names := [n for n, on in reply.switched_on.items() if on]):
             with suppress(PatchkitError):  # A broken series here says nothing about the host.
                 if tests := tests_named(workspace, names):
                     summaries = connection.call(deployment_status.summaries, service, tests)
-    status = HostStatus(
-        host.name, **reply, has_this_tree=_has(reply, ours) if ours else None, summaries=summaries
-    )
+    same = _has(reply, ours) if ours else None
+    status = HostStatus(**vars(reply), host=host.name, has_this_tree=same, summaries=summaries)
     return replace(status, differences=_differences(workspace, host, status))
 
 
 def _differences(workspace: Workspace, host: Host, status: HostStatus) -> list[str]:
     service = host.service_settings()
-    flags = [
-        entry["flags"] for entry in status.flags if service and entry["service"] == service.key
-    ]
+    flags = {entry["service"]: entry["flags"] for entry in status.flags}
     found = {
         "a deployment is under way": status.locked_by,
         "a reinstall wiped its deployment": status.wiped,
@@ -102,7 +81,7 @@ def _differences(workspace: Workspace, host: Host, status: HostStatus) -> list[s
         ),
         "its flags are not the configured ones": (
             any(entry["problem"] for entry in status.flags)
-            or next(iter(flags), []) != redact_flags(host.flags)
+            or (service and flags.get(service.key, []) != list(host.flags))
         ),
         "its service is not running": host.service and not status.running,
         "a restart is due": status.restart_due,
@@ -111,11 +90,9 @@ def _differences(workspace: Workspace, host: Host, status: HostStatus) -> list[s
 
 
 def _has(reply: StatusReply, ours: _OurTree) -> bool:
-    deployed = reply["deployment"]
+    deployed = reply.deployment
     names = {deployed["tree"], deployed["tree_hash"] or ""} if deployed else {None}
-    return (
-        reply["version"] == ours.version and not ours.ids.isdisjoint(names) and not reply["drift"]
-    )
+    return reply.version == ours.version and not ours.ids.isdisjoint(names) and not reply.drift
 
 
 def _our_tree(workspace: Workspace) -> _OurTree | None:

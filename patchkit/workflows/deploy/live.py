@@ -37,7 +37,7 @@ def verify_live(workspace: Workspace, spec: str, timeout: int | None = None) -> 
     service = host.service_settings() or Service()
     with connect(host) as connection:
         state = connection.call(deployment_status.status, service)
-        deployment = state["deployment"]
+        deployment = state.deployment
         if deployment is None:
             raise BadInput(f"{host.name} has no deployment to test", f"run `patchkit push {spec}`.")
         tests = tests_named(workspace, deployment["series"])
@@ -53,7 +53,7 @@ def verify_live(workspace: Workspace, spec: str, timeout: int | None = None) -> 
     status = next((s for s in ("failed", "undecided") if s in statuses), "passed")
     entries = [result._asdict() for result in results]
     return LiveReport(
-        host.name, state["version"], deployment["tree"], status, status == "passed", entries
+        host.name, deployment["version"], deployment["tree"], status, status == "passed", entries
     )
 
 

@@ -13,6 +13,7 @@ from patchkit.remote.site import manifest
 from patchkit.snapshot import Snapshot
 from patchkit.snapshot.step_digests import step_digests
 from patchkit.targets.host import Host
+from patchkit.targets.reading import hash_files
 from patchkit.workflows.deploy.held import held_marks, sources_of
 from patchkit.workflows.deploy.live import tests_of
 from patchkit.workflows.tree_state import TreeState, require_current
@@ -60,11 +61,8 @@ def make_scratch_offer(workspace: Workspace, hosts: Sequence[Host] = ()) -> Offe
 
 def tree_id_with(snapshot: Snapshot, edits: Changes) -> str:
     """An id for the applied tree together with unsaved edits."""
-    return (
-        manifest.sha256(f"{snapshot.tree_id} {_digest(edits)}".encode())
-        if edits
-        else snapshot.tree_id
-    )
+    both = f"{snapshot.tree_id} {_digest(edits)}"
+    return manifest.sha256(both.encode()) if edits else snapshot.tree_id
 
 
 def _offer(
@@ -92,11 +90,7 @@ def _offer(
         for path, file in {**head.changes, **edits}.items()
         if file != (original := head.base.get(path))
     }
-    base = {
-        path: manifest.sha256(file.data)
-        for path in head.base.paths()
-        if (file := head.base.get(path))
-    }
+    base = {path: digest for path, (digest, _) in hash_files(head.base).items()}
     steps = [
         _step(step.series, step.step, digest, map(SGLANG.path, step.paths), sources_of(step, stack))
         for step, digest in step_digests(snapshot)

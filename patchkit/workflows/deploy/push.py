@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from patchkit import trials
-from patchkit.errors import Refused
 from patchkit.remote.deploy import operations
 from patchkit.remote.deploy.messages import DeployRequest, DeployResult
 from patchkit.targets.config import find_host, find_hosts
@@ -29,11 +28,6 @@ def push(
 
 def try_on(workspace: Workspace, spec: str, options: RolloutOptions) -> list[HostResult]:
     host = find_host(workspace, spec)
-    if host.require_gpu_receipt:
-        raise Refused(
-            f"{host.name} requires a GPU receipt, and `try` deploys without one",
-            f"nothing was changed. Save, run `patchkit verify --launch --on {spec}`, and push.",
-        )
     offer = make_scratch_offer(workspace, [host])
     if not options.dry_run:
         trials.note("hosts", spec)

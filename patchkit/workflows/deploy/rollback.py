@@ -27,7 +27,7 @@ def rollback(
                 continue
             for host in group:
                 fleet.results[host] = HostResult(
-                    host.name, "unchanged", has.package, has.series, has.scratch, spared=True
+                    "unchanged", has.package, has.series, has.scratch, host=host.name, spared=True
                 )
         return fleet.change(due, lambda to, ask: to.call(operations.prepare_rollback, push, ask))
 
