@@ -9,7 +9,6 @@ from patches.ddtree.smoke.models import toy_pair, toy_prompt
 from patchkit.environments.installer import site_packages
 from patchkit.launch.smoke import Launch
 from patchkit.remote.sglang.runtime import SITE
-from tests.ddtree.server.test_planted_faults import WRONG_ANSWERS
 from tests.support import launch
 from tests.support.deploying import Box, report
 from tests.support.ssh import make_venv, wait_until
@@ -105,8 +104,8 @@ def test_one_push_switches_ddtree_on_and_one_rollback_or_a_wrong_mask_takes_it_o
     patchkit("rollback", "ct")
     assert serving(box) == ("DFLASH", answer)
 
-    path, right, wrong = WRONG_ANSWERS["causal mask"]
-    layout = patchkit.package / path
+    right, wrong = "Layout(positions, mask.tensor,", "Layout(positions, None,"
+    layout = patchkit.package / "srt/speculative/ddtree/layout.py"
     assert right in layout.read_text()
     layout.write_text(layout.read_text().replace(right, wrong))
     patchkit("new", "planted")
