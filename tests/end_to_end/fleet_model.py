@@ -40,7 +40,7 @@ class Fleet:
         self.venvs = {n: make_venv(folder / n / "venv", wheel) for n in NAMES if n != SERVED}
         self.venvs[SERVED] = self.served.venv
         self.histories = {name: [Deployed(self.files(name))] for name in NAMES}
-        self.pushes = 0
+        self.pushes, self.has_failed = 0, False
 
     def settings(self, flag):
         """patchkit.toml. The secret is in a variable and in the `restart` command."""

@@ -181,6 +181,7 @@ class Team:
             others = {piece for name in names for piece in fleet.others_work(name, who)}
             assert others - self.in_git(person), "it refused to revise what came through git"
         if result.returncode == 1:
+            fleet.has_failed = True
             assert "Rolled back" in result.stderr or "No file" in result.stderr, result.stderr
             self.seen.add("half done" if "done" in [h["outcome"] for h in hosts] else "failed")
         fleet.pushes += 1
@@ -216,7 +217,9 @@ class Team:
             for name in due:
                 fleet.histories[name].pop()
         else:
-            assert "forgotten" in result.stderr, result.stderr
+            has_failed = "gone back already" in result.stderr and fleet.has_failed
+            assert has_failed or "forgotten" in result.stderr, result.stderr
+            fleet.has_failed = False
         fleet.check()
 
     def plant_and_replace_a_private_hotfix(self):

@@ -81,6 +81,19 @@ def served(toy, tmp_path, tiny_wheel):
 
 
 @pytest.mark.slow
+def test_after_a_failed_canary_a_rollback_of_the_group_takes_nothing_off(toy, served, local):
+    hosts = "ct", local.root
+    toy("push", *hosts)
+    use_series(toy, engine("second"))
+    served.busy.touch()
+    toy("push", *hosts, status=1)
+    assert "has gone back already" in toy("rollback", *hosts, status=3).stderr
+    assert (served.answer(), mood(local)) == ("toyed", "toyed")
+    toy("rollback", *hosts)
+    assert (served.answer(), mood(local)) == ("stock", "stock")
+
+
+@pytest.mark.slow
 def test_a_restart_that_fails_for_an_outside_cause_takes_no_good_deployment_off(toy, served):
     toy("push", "ct", "--no-restart")
     served.start()  # Its owner restarts it, and it serves.

@@ -65,11 +65,16 @@ def needs(session: Session, release: Release) -> Needs:
     return Needs(sorted(missing), not base_check.is_same_base(state, release))
 
 
-def standing(session: Session) -> Standing:
+def standing(session: Session, dry_run: bool = True) -> Standing:
+    """A failed push is reported to one rollback, so that the next can go further back."""
     recovery.require_settled(session)
     state = PackageState(session.site)
     _warn_if_wiped(session, state)
-    last = state.current
+    last, failed = state.current, None
+    with suppress(OSError):
+        failed = state.store.failed.read_text(), time.time() - state.store.failed.stat().st_mtime
+        if not dry_run:
+            state.store.failed.unlink()
     return Standing(
         pushes=[deployment["push"] for deployment in state.history.deployments],
         age=time.time() - last["time"] if last else 0,
@@ -77,6 +82,7 @@ def standing(session: Session) -> Standing:
         package=str(state.install.package),
         series=last["series"] if last else [],
         scratch=bool(last and last["scratch"]),
+        failed=failed,
     )
 
 

@@ -20,6 +20,8 @@ class Standing(NamedTuple):
     package: str
     series: list[str]
     scratch: bool
+    # A push that failed there and went back, with its age.
+    failed: tuple[str, float] | None = None
 
 
 def push_by_content(tree: str, by: str, earlier_trees: Sequence[str]) -> str:
@@ -45,3 +47,10 @@ def to_undo(hosts: Sequence[Standing]) -> str | None:
 
     latest = min(deployed, key=lambda h: (is_superseded(h.pushes[-1]), h.age), default=None)
     return latest.pushes[-1] if latest else None
+
+
+def has_failed_since(push: str | None, hosts: Sequence[Standing]) -> bool:
+    """Whether a later push was tried, and no host kept it."""
+    ages = [host.age for host in hosts if host.pushes[-1:] == [push]]
+    failures = [host.failed for host in hosts if host.failed]
+    return bool(ages) and any(name not in (push, "") and age < min(ages) for name, age in failures)

@@ -158,6 +158,8 @@ class Store:
         self.work = self.folder / "work"
         # Exists until the service is seen to come up after a restart.
         self.unchecked = self.folder / "unchecked"
+        # Exists from a push that failed and went back, until the next deployment or rollback.
+        self.failed = self.folder / "failed"
         self._objects = self.folder / "objects"
         self._kept = self.folder / "kept"
 

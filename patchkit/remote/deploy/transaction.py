@@ -115,6 +115,8 @@ class Transaction:
         session, plan = self._session, self._plan
         with self._ending():
             self._close_journal()
+            with suppress(OSError):
+                disk.remove(self._store.failed)
             if not plan.is_rollback:
                 try:
                     guards.remember(plan.state, session.name, self._request)
@@ -147,6 +149,9 @@ class Transaction:
                 ) from error
             outcome = self._restart_as_before() if self._touched else "Nothing was changed."
             self._close_journal()
+            if self._touched and self._plan.state.current and not self._plan.is_rollback:
+                with suppress(OSError):
+                    disk.write(self._store.failed, self._request.push.encode())
             return outcome
 
     def abandon(self, reason: str) -> None:

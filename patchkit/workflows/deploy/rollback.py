@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from patchkit.errors import Refused
 from patchkit.remote.deploy import operations
-from patchkit.remote.deploy.pushes import to_undo
+from patchkit.remote.deploy.pushes import has_failed_since, to_undo
 from patchkit.targets.config import find_host, find_hosts
 from patchkit.workflows.deploy.fleet import HostResult, RolloutOptions, connected, roll_out
 from patchkit.workspace import Workspace
@@ -19,8 +20,13 @@ def rollback(
     if original:
         return roll_out(hosts, lambda to, ask: to.call(operations.prepare_original, ask), options)
     with connected(hosts, options) as fleet:
-        standings = fleet.ask(lambda to: to.call(operations.standing))
+        standings = fleet.ask(lambda to: to.call(operations.standing, options.dry_run))
         push, due = to_undo(list(standings.values())), []
+        if len(hosts) > 1 and has_failed_since(push, list(standings.values())):
+            raise Refused(
+                "the latest push failed, and every host has gone back already",
+                "nothing was changed. Roll back again to undo the push before that one.",
+            )
         for group, has in standings.items():
             if push is None or has.pushes[-1:] == [push] or has.just_undone is not None:
                 due.append(group)
