@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -203,12 +203,16 @@ def check_folders(changes: Changes, tree: Files) -> None:
     paths = {path for path in tree.paths() if changes.get(path, True) is not None}.union(new)
     as_folders = tuple(f"{path}/" for path in new)
     for path in (*new, *(path for path in paths if path.startswith(as_folders))):
-        folder = path
-        while folder := folder.rpartition("/")[0]:
-            if folder in paths:
-                raise DoesNotFit(
-                    f"{shown(path)} needs a folder where the file {shown(folder)} exists"
-                )
+        if clash := paths.intersection(folders_of(path)):
+            raise DoesNotFit(
+                f"{shown(path)} needs a folder where the file {shown(min(clash))} exists"
+            )
+
+
+def folders_of(path: str) -> Iterator[str]:
+    """The folders that hold `path`, innermost first."""
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def package_path(spelled: str) -> str:

@@ -40,9 +40,8 @@ def migrate(workspace: Workspace) -> None:
         with exclusive(workspace):
             _settle_pull(workspace, previous)
             _convert_upgrade(workspace)
-            if (
-                pending.exists()
-            ):  # `apply` made this tag, wrote the files, and then moved `applied`.
+            # `apply` made this tag, wrote the files, and then moved `applied`.
+            if pending.exists():
                 for leftover in (workspace.snapshot / "tree").rglob(PARTIAL):
                     leftover.unlink()
                 Snapshot.open(workspace).return_to("pending")

@@ -25,13 +25,13 @@ _PASTED = (
 T = TypeVar("T")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     """The file's text, with plain newlines."""
     try:
         with path.open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise BadInput(f"{path} is over the limit of {MAX_BYTES >> 20} MiB", "shorten it.")
+            data = stream.read(limit + 1)
+        if len(data) > limit:
+            raise BadInput(f"{path} is over the limit of {limit >> 20} MiB", "shorten it.")
         text = decode(data)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}", "check the path.") from error

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
+
+from patchkit.errors import PatchkitError
+from patchkit.workspace import Workspace
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -32,18 +38,12 @@ def pass_workspace(command: Callable[..., None]) -> Callable[..., None]:
     return with_workspace
 
 
-def _locate(folder: str | None) -> Any:
-    from pathlib import Path
-
-    from patchkit.workspace import Workspace
-
+def _locate(folder: str | None) -> Workspace:
     return Workspace.locate(Path(folder) if folder else None)
 
 
 def emit_json(result: object) -> None:
     """Print `result`; dataclasses become objects and paths strings."""
-    import dataclasses
-    import json
 
     def plain(value: Any) -> object:
         if dataclasses.is_dataclass(value):
@@ -80,9 +80,7 @@ def complete_hosts(ctx: click.Context, param: click.Parameter, typed: str) -> li
     return _complete(ctx, typed, host_names)
 
 
-def _complete(ctx: click.Context, typed: str, names: Callable[[Any], Any]) -> list[str]:
-    from patchkit.errors import PatchkitError
-
+def _complete(ctx: click.Context, typed: str, names: Callable[[Workspace], Any]) -> list[str]:
     try:
         workspace = _locate(ctx.params.get("folder") or ctx.find_root().params.get("folder"))
         return [name for name in names(workspace) if name.startswith(typed)]

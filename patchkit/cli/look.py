@@ -21,7 +21,7 @@ from patchkit.errors import CheckFailed
 from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
-    from patchkit.workflows.doctor import Examination
+    from patchkit.workflows.doctor.workflow import Examination
 
 on_option = click.option(
     "--on", metavar="HOST", shell_complete=complete_hosts, help="Read what HOST has installed."
@@ -95,7 +95,7 @@ def _echo_source(text: str) -> None:
 @pass_workspace
 def doctor(workspace: Workspace, hosts: tuple[str, ...], as_json: bool) -> None:
     """Compare the environments of HOSTS, and flag their faults."""
-    from patchkit.workflows.doctor import examine
+    from patchkit.workflows.doctor.workflow import examine
 
     results = examine(workspace, hosts)
     (emit_json if as_json else _show_examinations)(results)

@@ -11,7 +11,7 @@ from patchkit.errors import DoesNotFit
 from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
-    from patchkit.workflows.upgrade import Upgraded
+    from patchkit.workflows.upgrade.workflow import Upgraded
 
 
 @click.command(
@@ -48,7 +48,7 @@ def upgrade(
     A step that no longer fits is merged three ways, and the result is stored as a variant, so
     the old release still works. A conflict stops the upgrade with markers in snapshot/tree.
     """
-    from patchkit.workflows import upgrade as workflow
+    from patchkit.workflows.upgrade import workflow
 
     if (source is not None) + resume + abort != 1 or (as_is and source is None):
         raise click.UsageError("give one of --to SOURCE [--as-is], --continue and --abort.")

@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from patchkit.diffs.model import Flaw, Part, bytes_of
 from patchkit.errors import BadInput
-from patchkit.files import Files, Inside, check_path
+from patchkit.files import Files, Inside, check_path, folders_of
 from patchkit.packages import SGLANG
 
 _PARENTS = ("python", "site-packages", "dist-packages")
@@ -56,7 +56,7 @@ def locate(
             sizes = [len(word.encode(errors="surrogateescape")) for word in path.split("/")]
             if max(sizes) > 255 or sum(sizes) + len(sizes) > 1024:
                 raise BadInput(f"the path {path[:60]}... is too long for a file system")
-        layout.add(found.new)
+        layout.added.add(found.new)
         old, new = (path and SGLANG.path(path) for path in (found.old, found.new))
         inside.append(replace(found, old=old, new=new))
     return inside, outside
@@ -89,13 +89,9 @@ class _Layout:
         self.tree = tree
         self.parts = parts
         self.names = [w for p in parts for n in (p.old, p.new) if n and (w := _words(n))]
-        self.added: set[str] = set()
+        self.added: set[str | None] = set()
         self.anchored = any(self.below_package(words) for words in self.names)
         self.in_clone, self.series_in_clone = made_in_clone(parts), series_in_clone
-
-    def add(self, path: str | None) -> None:
-        if path:
-            self.added.add(path)
 
     def exists(self, path: str) -> bool:
         return path in self.added or path in self.by_base_name.get(path.rpartition("/")[2], ())
@@ -109,8 +105,7 @@ class _Layout:
 
     @cached_property
     def folders(self) -> set[str]:
-        paths = [path for paths in self.by_base_name.values() for path in paths]
-        return {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
+        return {folder for path in self.tree.paths() for folder in folders_of(path)}
 
     def is_ours(self, top: str) -> bool:
         """Whether only the package has this top-level name."""

@@ -53,19 +53,9 @@ class Caller(ABC):
     def call(
         self, operation: Callable[Concatenate[Session, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        return self.start(operation, *args, **kwargs)()
-
-    def start(
-        self, operation: Callable[Concatenate[Session, P], R], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Callable[[], R]:
-        """Send the request now. The function that is returned waits for the reply."""
         self._request(operation, args, kwargs)
-
-        def wait() -> R:
-            [reply] = self._replies(operation.__name__, annotations_of(operation)["return"])
-            return reply
-
-        return wait
+        [reply] = self._replies(operation.__name__, annotations_of(operation)["return"])
+        return reply
 
     def stream(
         self,

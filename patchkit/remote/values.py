@@ -9,9 +9,10 @@ import functools
 import os
 import typing
 from collections import abc
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
+
+_fields_of = functools.lru_cache(None)(typing.get_type_hints)
 
 
 class Mismatch(ValueError):
@@ -31,38 +32,28 @@ def plain(value: Any) -> Any:
 
 def parse(kind: Any, value: Any) -> Any:
     """`value` as an instance of the annotation `kind`. Raises Mismatch."""
-    return _parser(kind)(value)
-
-
-@functools.lru_cache(None)
-def _parser(kind: Any) -> Callable[[Any], Any]:
     origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
     if kind in (Any, object):
-        return lambda value: value
+        return value
     if kind in (str, int, bool, bytes, type(None)):
-        return lambda value: _checked(value, kind)
+        return _checked(value, kind)
     if kind is float:
-        return lambda value: _checked(value, float, int)
+        return _checked(value, float, int)
     if kind is Path:
-        return lambda value: Path(_checked(value, str))
+        return Path(_checked(value, str))
     if origin is Literal:
-        return lambda value: value if value in inner else _mismatch(value)
+        return value if value in inner else _mismatch(value)
     if origin is typing.Union or getattr(origin, "__name__", "") == "UnionType":
-        return functools.partial(_first_that_fits, inner)
+        return _first_that_fits(inner, value)
     if origin in (dict, abc.Mapping):
-        item = _parser(inner[1])
-        return lambda value: {key: item(each) for key, each in _checked(value, dict).items()}
+        return {key: parse(inner[1], each) for key, each in _checked(value, dict).items()}
     if origin is tuple and inner[-1:] != (...,):
-        items = [_parser(each) for each in inner]
-        return lambda value: tuple(
-            [item(value[at]) for at, item in enumerate(items)]
-            if len(_checked(value, list)) == len(items)
-            else _mismatch(value)
-        )
+        is_whole = len(_checked(value, list)) == len(inner)
+        return tuple(map(parse, inner, value)) if is_whole else _mismatch(value)
     if origin in (list, tuple, set, frozenset, abc.Sequence):
-        item, build = _parser(inner[0]), list if origin is abc.Sequence else origin
-        return lambda value: build(map(item, _checked(value, list)))
-    return functools.partial(_record, kind, typing.get_type_hints(kind))
+        build = list if origin is abc.Sequence else origin
+        return build(parse(inner[0], each) for each in _checked(value, list))
+    return _record(kind, _fields_of(kind), value)
 
 
 def _record(kind: Any, fields: dict[str, Any], value: Any) -> Any:

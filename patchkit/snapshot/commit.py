@@ -5,11 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Collection
-from contextlib import suppress
 from functools import cached_property
 
-from patchkit.errors import BadInput
-from patchkit.files import Changes, File, FolderFiles, shown
+from patchkit.files import Changes, File, shown
 from patchkit.remote.site.manifest import is_compiled
 from patchkit.snapshot.repository import Repository
 
@@ -17,7 +15,6 @@ from patchkit.snapshot.repository import Repository
 class CommitFiles:
     def __init__(self, git: Repository, commit: str) -> None:
         self._git, self.commit = git, commit
-        self._working = FolderFiles(git.root)
 
     @cached_property
     def tree_id(self) -> str:
@@ -36,12 +33,7 @@ class CommitFiles:
         if path not in self.entries:
             return None
         mode, _, blob = self.entries[path].split()
-        executable = mode == "100755"
-        # Most working files are this very blob, and hashing one is quicker than asking git.
-        with suppress(BadInput):  # The working file is too large to read.
-            if (file := self._working.get(path)) and _blob_id(file.data) == blob:
-                return File(file.data, executable)
-        return File(self._git.blob(blob), executable)
+        return File(self._git.blob(blob), mode == "100755")
 
     def differing(self, other: CommitFiles) -> list[str]:
         """The paths at which the two differ."""
@@ -62,6 +54,4 @@ class CommitFiles:
 
 
 def _blob_id(data: bytes) -> str:
-    digest = hashlib.sha1(b"blob %d\0" % len(data))
-    digest.update(data)
-    return digest.hexdigest()
+    return hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()

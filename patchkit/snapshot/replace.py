@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from patchkit import progress
 from patchkit.errors import Refused
-from patchkit.files import Changes, File, Files, SourcePackage
+from patchkit.files import File, Files, SourcePackage
 from patchkit.snapshot.commit import CommitFiles
 from patchkit.snapshot.lock import Lock
 from patchkit.snapshot.record import Record
@@ -24,16 +24,15 @@ def replace_snapshot(
     *,
     as_is: bool = False,
     restoring: Lock | None = None,
-    over: Changes | None = None,
 ) -> None:
-    """Make `source` the base, with nothing applied. `over` is as in `Snapshot.rewrite`.
+    """Make `source` the base, with nothing applied.
 
     With `restoring`, the source must hold the package that this lock names, and lock.toml stays
     as it is. An existing tree keeps its repository, so its stashes and branches stay too.
     """
     with transaction(workspace) as current:
         if old := Snapshot.find(workspace):
-            with old.moving_tags(over):
+            with old.moving_tags():
                 lock = _store_base(old.git, source, as_is, restoring)
                 describe_base(current, old.root, lock, source.metadata)
         else:

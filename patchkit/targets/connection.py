@@ -48,7 +48,7 @@ class Connection(Caller):
         self._start_agent(OLDEST_PYTHON if host.python else ())
         if not host.python:
             python = self.call(discover.choose, host.name, host.service or "")
-            self.start(agent.become, python, bootstrap.LOADER, _NONCE)
+            self._request(agent.become, (python, bootstrap.LOADER, _NONCE), {})  # It has no reply.
             self._start_agent(OLDEST_PYTHON)
         self.python, has_leftovers = self.call(agent.begin, host.name, host.timeout)
         if has_leftovers:

@@ -23,7 +23,6 @@ from patchkit.remote.jobs.stage import TREE, Stage
 from patchkit.remote.protocol import annotations_of
 from patchkit.remote.session import Session
 from patchkit.remote.sglang.runtime import Runtime
-from patchkit.remote.site.manifest import sha256
 from patchkit.remote.values import parse
 from patchkit.remote.worker import worker
 from patchkit.series import Series
@@ -31,6 +30,7 @@ from patchkit.snapshot import Snapshot
 from patchkit.targets.config import find_host
 from patchkit.targets.connection import Connection, connect
 from patchkit.targets.host import Host
+from patchkit.targets.reading import hash_files
 
 STEP_TIMEOUT = 900  # Seconds for an import, a start or a request.
 _BATCH = 16 << 20
@@ -152,11 +152,7 @@ def _run_here(place: Here, order: Order, on_event: Callable[[Any], object], time
 def _run_on_host(connection: Connection, place: OnHost, order: Order, timeout: float) -> Any:
     env, service = dict(place.host.env), place.host.service_settings() if place.tree else None
     if tree := place.tree:
-        hashes = {
-            path: (sha256(file.data), file.executable)
-            for path in tree.paths()
-            if (file := tree.get(path))
-        }
+        hashes = hash_files(tree)
         missing = connection.call(staging.copy_tree, hashes, set(tree.changes), place.version)
         _send(connection, _read(TREE, tree, hashes.keys() & missing))
     _send(connection, ((path, (data, False)) for path, data in shipping.all_files().items()))

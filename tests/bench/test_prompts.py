@@ -25,7 +25,7 @@ def test_json_lines_may_hold_strings_or_objects(tmp_path):
         ("p.txt", "café".encode("latin-1"), "not UTF-8"),
         ("p.jsonl", b'"a"\nplain words\n', r"p.jsonl:2 is not JSON"),
         ("p.jsonl", b'{"question": "a"}', r"p.jsonl:1 holds no prompt"),
-        pytest.param("p.txt", b"a" * (MAX_BYTES + 1), "over 8 MiB", id="too large"),
+        pytest.param("p.txt", b"a" * (MAX_BYTES + 1), "limit of 8 MiB", id="too large"),
         ("missing.txt", None, "No such file"),
     ],
 )

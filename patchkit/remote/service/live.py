@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from patchkit.errors import CheckFailed
+from patchkit.launch.server import Rejected
 from patchkit.remote.redact import redact
 from patchkit.remote.service import client
 from patchkit.remote.service.servers import ServerProcess
@@ -38,18 +39,10 @@ class LiveResult(NamedTuple):
     seconds: float = 0.0
 
 
-class ErrorReply(CheckFailed):
-    """The service answered with an HTTP error."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 class LiveServer:
     """The running service, as a live test sees it. Requests carry its API key."""
 
-    Rejected = ErrorReply
+    Rejected = Rejected
 
     def __init__(self, service: Service, server: ServerProcess | None) -> None:
         """`server` is None for one that is known only by the service's health address."""
@@ -79,7 +72,7 @@ class LiveServer:
         status, data = client.request(self._url + path, self._timeout, body, self.flag("--api-key"))
         text = data.decode(errors="replace")
         if status >= 400:
-            raise ErrorReply(status, f"{path} gave HTTP status {status}: {text[:500]}")
+            raise Rejected(status, f"{path} gave HTTP status {status}: {text[:500]}")
         try:
             return json.loads(text)
         except ValueError:
@@ -137,7 +130,7 @@ def _verdict(test: LiveTest, service: Service, server: ServerProcess | None) -> 
         return "undecided", f"process {server.pid} takes no HTTP requests of its own"
     try:
         status, detail = _load(test).check(LiveServer(service, server))
-    except ErrorReply as error:
+    except Rejected as error:
         if error.status in (401, 403):
             return "undecided", "the service wants an API key, and none of its flags gives it"
         return "failed", error.message

@@ -6,26 +6,15 @@ import json
 from pathlib import Path
 
 from patchkit.errors import BadInput
-from patchkit.remote.text import decode
+from patchkit.tomlfile import read_text
 
 MAX_BYTES = 8 << 20
 _SHAPE = 'each line of a .jsonl file is a string, or an object with a "prompt" or a "text".'
 
 
 def read_prompts(file: Path) -> list[str]:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {file}: {error.strerror}", "correct --prompts.") from error
-    if len(data) > MAX_BYTES:
-        raise BadInput(f"{file} is over {MAX_BYTES >> 20} MiB", "keep a sample of its prompts.")
-    try:
-        text = decode(data)
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{file} is not UTF-8 or UTF-16 text", "save it as UTF-8.") from error
     # Not splitlines(), which also breaks at characters that a JSON string may hold.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = read_text(file, MAX_BYTES).split("\n")
     structured = file.suffix.lower() in (".jsonl", ".ndjson", ".json")
     prompts = [
         _from_json(line, f"{file}:{number}") if structured else line

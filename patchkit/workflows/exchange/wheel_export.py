@@ -81,10 +81,8 @@ def _local_version(lock: Lock, series: list[str], changes: Changes) -> Version:
 
 def _record(files: dict[str, File], own_name: str) -> bytes:
     text = io.StringIO()
-    rows = csv.writer(text, lineterminator="\n")
-    for name, file in files.items():
-        rows.writerow(row_for(name, file.data))
-    rows.writerow([own_name, "", ""])
+    rows = [row_for(name, file.data) for name, file in files.items()]
+    csv.writer(text, lineterminator="\n").writerows([*rows, [own_name, "", ""]])
     return text.getvalue().encode()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from patchkit.files import Changes, Files, Overlay, shown
+from patchkit.files import Changes, Files, Overlay, folders_of, shown
 
 ASIDE = ".patchkit-conflict"
 
@@ -23,12 +23,12 @@ def clashes(changes: Changes, new: Files, was: Files) -> Iterator[Clash]:
     if not (added := [path for path, file in changes.items() if file and not new.get(path)]):
         return
     kept = set(Overlay(new, changes).paths()).difference(added)
-    folders = {folder for path in kept for folder in _folders_of(path)}
+    folders = {folder for path in kept for folder in folders_of(path)}
     for path in sorted(added):
         rival = _namesake(path)
         if path in folders:
             name, cause = path, f"{shown(path)} is a folder upstream"
-        elif blocked := kept.intersection(_folders_of(path)):
+        elif blocked := kept.intersection(folders_of(path)):
             name = blocked.pop()
             cause = f"{shown(name)} is a file upstream, not a folder"
         elif rival in kept and not (was.get(rival) and was.get(path)):
@@ -38,11 +38,6 @@ def clashes(changes: Changes, new: Files, was: Files) -> Iterator[Clash]:
             continue
         advice = f"the step's is set aside: rename or delete {shown(name)}{ASIDE}"
         yield Clash(path, name + ASIDE + path.removeprefix(name), f"{cause}; {advice}")
-
-
-def _folders_of(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def _namesake(path: str) -> str:

@@ -9,9 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from patchkit.files import Files
+from patchkit.codemods.source import DefinitionNode, parse
+from patchkit.errors import DoesNotFit
+from patchkit.files import Files, folders_of
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPOUND = tuple(kind for kind in ast.stmt.__subclasses__() if {"body", "cases"} & {*kind._fields})
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 
@@ -52,7 +53,7 @@ def _statements(
     """Each statement, whether it is under TYPE_CHECKING, and whether ImportError is caught."""
     for node in body:
         yield node, typing_only, guarded
-        if not isinstance(node, _COMPOUND) or (isinstance(node, _DEFINITIONS) and not nested):
+        if not isinstance(node, _COMPOUND) or (isinstance(node, DefinitionNode) and not nested):
             continue
         checking = isinstance(node, ast.If) and _is_named(node.test, {"TYPE_CHECKING"})
         handlers = getattr(node, "handlers", [])
@@ -85,19 +86,13 @@ class Modules:
     def __init__(self, files: Files) -> None:
         self.files = files
         self._paths = files.paths()
-        self._last: tuple[str, ast.Module | None] = ("", None)
         self._summaries: dict[str, tuple[list[Import], Bindings]] = {}
 
     def parse(self, path: str) -> ast.Module | None:
-        """Parse a file.
-
-        Only the last is cached: a long file's syntax tree takes tens of megabytes.
-        """
-        if self._last[0] != path:
-            self._last, file = (path, None), self.files.get(path)
-            with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-                self._last = (path, ast.parse(file.data) if file else None)
-        return self._last[1]
+        with suppress(DoesNotFit):  # The compile rung reports that.
+            if file := self.files.get(path):
+                return parse(path, file.data).module
+        return None
 
     def imports(self, path: str) -> list[Import]:
         """The file's imports from the tree's own packages, wherever in the file they stand."""
@@ -157,7 +152,7 @@ class Modules:
         bound = Bindings({"__file__", "__name__", "__doc__", "__path__"})
         for node, typing_only, _ in _statements(module.body, nested=False):
             names = bound.typing_only if typing_only else bound.names
-            if isinstance(node, _DEFINITIONS):
+            if isinstance(node, DefinitionNode):
                 names.add(node.name)
             elif isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
                 bound.stars.append(_source_of(node, path))
@@ -175,11 +170,6 @@ class Modules:
     @cached_property
     def _sourceless(self) -> dict[str, bool]:
         """Namespace packages, which define nothing, and compiled modules, which may."""
-        paths = self._paths
-        found = {}
-        for folder in {posixpath.dirname(path) for path in paths}:
-            while folder:
-                found[module_of(folder)] = False
-                folder = posixpath.dirname(folder)
-        compiled = (path.partition(".")[0] for path in paths if path.endswith(".so"))
+        found = {module_of(folder): False for path in self._paths for folder in folders_of(path)}
+        compiled = (path.partition(".")[0] for path in self._paths if path.endswith(".so"))
         return found | {module_of(stem): True for stem in compiled}
