@@ -4,8 +4,6 @@ A series that adds a case to a dispatch can apply and compile and still be wrong
 tests for the old case somewhere that the series never saw. docs/codemods.md describes the record.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from collections import defaultdict
@@ -13,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Self
 
 from packaging.version import InvalidVersion, Version
 
@@ -63,7 +62,7 @@ class Audit:
     entries: tuple[Entry, ...]
 
     @classmethod
-    def load(cls, record: Path) -> Audit:
+    def load(cls, record: Path) -> Self:
         table = tomlfile.load(record)
         table.check_format(1)
         table.allow("format", "names", "covered_by", "skip", "releases", "reason")

@@ -4,8 +4,6 @@ Paths are POSIX strings that start at site-packages, such as `sglang/srt/server_
 leave SGLang's own folder out, in a series and on the command line, and `shown` does the same.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import re

@@ -1,7 +1,5 @@
 """Run git so that the user's configuration, and any repository around it, cannot affect it."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

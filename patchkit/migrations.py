@@ -4,8 +4,6 @@ What belongs to this machine is converted on disk, by `migrate`. What people kee
 converted as it is read, so that no command changes their files unasked.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

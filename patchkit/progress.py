@@ -1,7 +1,5 @@
 """What a command says on stderr while it works."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterator

@@ -1,13 +1,11 @@
 """What the patchkit commands that `bisect` runs tell it, beyond the exit status of a script."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 LOG = "PATCHKIT_TRIAL_LOG"
 
@@ -23,7 +21,7 @@ class TrialNotes:
     """Where `try` was run."""
 
     @classmethod
-    def read(cls, log: Path) -> TrialNotes:
+    def read(cls, log: Path) -> Self:
         notes = cls()
         for kind, text in map(json.loads, log.read_text().splitlines()):
             getattr(notes, kind).add(text)

@@ -1,7 +1,5 @@
 """A package's wheels: fetch them with pip, keep them, and read them."""
 
-from __future__ import annotations
-
 import platform
 import re
 import subprocess

@@ -1,11 +1,10 @@
 """Where a project's files are."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from patchkit.errors import BadInput
 
@@ -17,7 +16,7 @@ class Workspace:
     root: Path
 
     @classmethod
-    def locate(cls, folder: Path | None = None) -> Workspace:
+    def locate(cls, folder: Path | None = None) -> Self:
         """The workspace that holds the current folder, or else a new one there.
 
         `folder` is itself the workspace, unless it lies in the series or the snapshot of one.

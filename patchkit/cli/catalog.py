@@ -1,7 +1,5 @@
 """list and drop."""
 
-from __future__ import annotations
-
 import os
 
 import click

@@ -1,7 +1,5 @@
 """`patchkit check-args`."""
 
-from __future__ import annotations
-
 import re
 import shlex
 import textwrap

@@ -1,7 +1,5 @@
 """init."""
 
-from __future__ import annotations
-
 import click
 
 from patchkit.cli.common import emit_json, example, json_option, pass_workspace

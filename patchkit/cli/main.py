@@ -1,7 +1,5 @@
 """The `patchkit` command. A subcommand's module is imported only when it is wanted."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import io

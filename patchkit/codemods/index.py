@@ -1,7 +1,5 @@
 """Find which file holds a symbol: search bytes first, and parse only the files that may."""
 
-from __future__ import annotations
-
 import ast
 import difflib
 import fnmatch

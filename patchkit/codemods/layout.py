@@ -1,7 +1,5 @@
 """Imports and items in brackets, as isort orders them and black lays them out."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import re

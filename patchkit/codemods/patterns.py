@@ -4,8 +4,6 @@ A pattern is one expression or statement. `...` in it stands for any one express
 of arguments, items or statements, and, in a call, for any keywords that it does not name.
 """
 
-from __future__ import annotations
-
 import ast
 import textwrap
 from collections.abc import Sequence

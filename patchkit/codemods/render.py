@@ -1,7 +1,5 @@
 """Lay out code for its place in a file. libcst re-indents it without touching its strings."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass

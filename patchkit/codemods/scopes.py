@@ -3,8 +3,6 @@
 An edit rewrites only the lines that it names: every other byte of the file stays.
 """
 
-from __future__ import annotations
-
 import ast
 import difflib
 import itertools

@@ -1,7 +1,5 @@
 """One Python file as bytes and as a syntax tree, and the definitions in it."""
 
-from __future__ import annotations
-
 import ast
 import codecs
 import functools

@@ -1,7 +1,5 @@
 """Try a codemod or a check on a few lines, with no SGLang at hand."""
 
-from __future__ import annotations
-
 import difflib
 import textwrap
 from collections.abc import Callable, Mapping

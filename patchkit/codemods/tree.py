@@ -1,7 +1,5 @@
 """The package as a codemod or a check sees it, and the selectors that find things in it."""
 
-from __future__ import annotations
-
 import ast
 import difflib
 from typing import TypeVar

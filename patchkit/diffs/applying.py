@@ -1,7 +1,5 @@
 """Apply a patch to a tree in memory: all of it, or none."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from dataclasses import replace

@@ -3,8 +3,6 @@
 `git apply` reads these too, but cannot be told to stop at a size limit as it unpacks them.
 """
 
-from __future__ import annotations
-
 import base64
 import re
 import string

@@ -1,7 +1,5 @@
 """The lines above a file's hunks: its names, and what git says of its mode, moves and ids."""
 
-from __future__ import annotations
-
 import re
 from datetime import datetime
 

@@ -4,8 +4,6 @@ unidiff gets one hunk at a time. Given a whole patch, it gives up on all files f
 that is outside the package, and it skips changed lines that lie beyond a hunk's counts.
 """
 
-from __future__ import annotations
-
 import re
 
 from unidiff.patch import Hunk as ParsedHunk

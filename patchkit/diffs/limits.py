@@ -1,7 +1,5 @@
 """How large a patch may be. The diff between two SGLang releases is tens of megabytes."""
 
-from __future__ import annotations
-
 from patchkit.errors import BadInput
 
 MIB = 1 << 20

@@ -1,7 +1,5 @@
 """Have git compare files."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Find the one place for each hunk in a file, or say why there is none."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections import Counter
 from itertools import accumulate

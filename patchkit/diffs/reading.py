@@ -1,7 +1,5 @@
 """Read a stored diff: what `git diff` or `diff -u` writes, with any notes above it."""
 
-from __future__ import annotations
-
 import re
 
 from unidiff.errors import UnidiffParseError

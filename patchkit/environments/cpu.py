@@ -4,8 +4,6 @@ One folder holds torch and the packages that every release uses. A virtual envir
 each generation of SGLang adds its own packages in front of those. SGLang itself is in neither.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Finds Pythons, and makes virtual environments with them."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """Chooses where on this machine a tree is launched."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

@@ -1,7 +1,5 @@
 """A running SGLang server, as a smoke test or a sweep sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Protocol
 

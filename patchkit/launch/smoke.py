@@ -3,8 +3,6 @@
 It defines `prepare(launch) -> Setup` and `smoke(launch, server, setup) -> str`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field

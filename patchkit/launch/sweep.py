@@ -3,8 +3,6 @@
 It defines `prepare(launch, request) -> Sweep`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The `*** Begin Patch` format that coding assistants write."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 

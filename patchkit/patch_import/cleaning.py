@@ -1,7 +1,5 @@
 """Undo what shells, editors and web pages do to a patch as a whole."""
 
-from __future__ import annotations
-
 import re
 
 from patchkit.diffs import limits

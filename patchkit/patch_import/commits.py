@@ -4,8 +4,6 @@
 the message at a diff that it merely quotes, and keeps the HTML copy of a multipart mail.
 """
 
-from __future__ import annotations
-
 import email
 import email.policy
 import re

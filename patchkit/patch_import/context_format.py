@@ -1,7 +1,5 @@
 """The older format of `diff -c`, whose hunks list the old lines and then the new."""
 
-from __future__ import annotations
-
 import re
 from collections import deque
 

@@ -1,7 +1,5 @@
 """Read a patch file, however it was saved, and give its commits in the order to apply them."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from datetime import datetime

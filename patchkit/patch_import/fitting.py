@@ -1,7 +1,5 @@
 """Try incoming patches on a tree in memory, one after another, and collect all that fail."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Read a unified hunk that was trimmed, pasted or written by hand."""
 
-from __future__ import annotations
-
 import re
 
 from unidiff.errors import UnidiffParseError

@@ -1,7 +1,5 @@
 """What `import` reads: files, standard input, folders and quilt series."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Work out which file of the package each name in a patch means, if any."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable

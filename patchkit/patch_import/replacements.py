@@ -1,7 +1,5 @@
 """A folder of whole files that replace the package's, as a Dockerfile's `COPY` overlays them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 

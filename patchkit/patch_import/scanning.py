@@ -4,8 +4,6 @@ A line that looks like a change but cannot be read as one is never skipped: it i
 flaw of the file that it belongs to.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

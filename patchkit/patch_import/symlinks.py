@@ -1,7 +1,5 @@
 """The symlinks that patches add. A wheel has no links, so each becomes a copy of its target."""
 
-from __future__ import annotations
-
 import posixpath
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Build a cached folder once, atomically."""
 
-from __future__ import annotations
-
 import fcntl
 import shutil
 from collections.abc import Callable

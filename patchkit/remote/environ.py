@@ -1,7 +1,5 @@
 """The environment variables of what patchkit starts in SGLang's Python."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

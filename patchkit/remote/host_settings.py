@@ -1,7 +1,5 @@
 """A host's keys, declared once for patchkit.toml, Ansible's variables and the manual."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Callable, Mapping

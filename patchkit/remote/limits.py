@@ -1,7 +1,5 @@
 """The size limit on a single file of a series, the snapshot or a host's package."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from patchkit.errors import BadInput

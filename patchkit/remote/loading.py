@@ -1,7 +1,5 @@
 """Load a series' own Python, which is not on `sys.path`: codemods, checks and smoke tests."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from collections.abc import Sequence

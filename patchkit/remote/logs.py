@@ -1,7 +1,5 @@
 """Picks the lines of a log that say why a process failed."""
 
-from __future__ import annotations
-
 import re
 
 from patchkit.errors import CheckFailed

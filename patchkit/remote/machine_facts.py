@@ -1,7 +1,5 @@
 """What `doctor` compares: a host's packages, their CUDA builds, its GPUs and its disk."""
 
-from __future__ import annotations
-
 import importlib.util
 import mmap
 import os

@@ -1,7 +1,5 @@
 """Ask nvidia-smi about the GPUs. Asking torch would itself take memory on every card."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """Child processes that cannot outlive the code that started them."""
 
-from __future__ import annotations
-
 import signal
 import socket
 import subprocess

@@ -1,7 +1,5 @@
 """A folder on a host that is removed when the agent ends, however it ends."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import tempfile

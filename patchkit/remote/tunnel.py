@@ -4,8 +4,6 @@
 forwarding.
 """
 
-from __future__ import annotations
-
 import functools
 import select
 import socket

@@ -1,7 +1,5 @@
 """A child Python that answers typed requests: a job's process, or a probe's."""
 
-from __future__ import annotations
-
 import os
 import select
 import socket

@@ -1,7 +1,5 @@
 """Run a step's codemod, diff or file copy on a tree, and evaluate its conditions."""
 
-from __future__ import annotations
-
 import fnmatch
 from codecs import BOM_UTF8
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Find series by name, in the workspace or among those that patchkit ships."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 

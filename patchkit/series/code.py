@@ -1,7 +1,5 @@
 """Load a series' own Python: its codemods and checks."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import traceback

@@ -1,7 +1,5 @@
 """Change a series on disk, keeping its comments and layout."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path

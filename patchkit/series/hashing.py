@@ -1,7 +1,5 @@
 """Hashes of series, by which patchkit tells whether they have changed."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

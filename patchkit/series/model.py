@@ -1,7 +1,5 @@
 """series.toml, read and checked."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path

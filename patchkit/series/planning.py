@@ -1,7 +1,5 @@
 """Compute a stack of series on a base, in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum

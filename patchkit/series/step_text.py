@@ -3,14 +3,12 @@
 tomlkit counts a comment above `[[step]]` as the end of the step before it.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 import tomllib
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import tomlkit
 
@@ -41,7 +39,7 @@ class StepTexts:
     steps: list[str]
 
     @classmethod
-    def split(cls, text: str, count: int) -> StepTexts:
+    def split(cls, text: str, count: int) -> Self:
         pieces, start = [], 0
         for found in _STEP.finditer(text):
             try:

@@ -1,7 +1,5 @@
 """The one rule for backup files, which `save` and `adopt` leave out."""
 
-from __future__ import annotations
-
 import re
 
 _BACKUP = re.compile(

@@ -1,7 +1,5 @@
 """Move the tree's branch and index without losing what the user committed or staged there."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 from patchkit import progress

@@ -1,9 +1,8 @@
 """snapshot/lock.toml: the package, the series applied to it, and the tree that they give."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Self
 
 import tomlkit
 
@@ -37,7 +36,7 @@ class Lock:
     """The same hash once the series are applied."""
 
     @classmethod
-    def read(cls, folder: Path) -> Lock | None:
+    def read(cls, folder: Path) -> Self | None:
         if not (path := folder / NAME).exists():
             return None
         if "\n<<<<<<< " in "\n" + tomlfile.read_text(path):

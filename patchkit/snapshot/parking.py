@@ -1,7 +1,5 @@
 """Keep a copy of the snapshot while an upgrade replaces it, and go back to that copy."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil
@@ -13,10 +11,7 @@ from patchkit.errors import PatchkitError
 from patchkit.files import Changes, File, FolderFiles, link_or_copy
 from patchkit.remote.text import decode
 from patchkit.snapshot.lock import NAME
-from patchkit.snapshot.snapshot import (
-    Snapshot,
-    describe_base,
-)
+from patchkit.snapshot.snapshot import Snapshot, describe_base
 from patchkit.snapshot.transaction import transaction
 from patchkit.workspace import Workspace
 

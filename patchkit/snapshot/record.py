@@ -1,9 +1,8 @@
 """What is applied. It is the message of a git tag, so it changes together with the commits."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass, replace
+from typing import Self
 
 from patchkit.errors import BadInput
 
@@ -46,7 +45,7 @@ class Record:
         return json.dumps({"format": FORMAT, **asdict(self)})
 
     @classmethod
-    def loads(cls, text: str) -> Record:
+    def loads(cls, text: str) -> Self:
         fields = json.loads(text)
         if fields.pop("format") > FORMAT:
             raise BadInput("a newer patchkit wrote this snapshot", "upgrade patchkit.")

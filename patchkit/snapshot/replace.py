@@ -1,7 +1,5 @@
 """Give the snapshot another pristine package."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace

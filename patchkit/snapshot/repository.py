@@ -1,7 +1,5 @@
 """The git repository of snapshot/tree."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Find how the working files of snapshot/tree differ from a commit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Start the agent from a shell on a host, without installing or writing anything there."""
 
-from __future__ import annotations
-
 import json
 import shlex
 import zlib

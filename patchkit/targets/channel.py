@@ -1,7 +1,5 @@
 """The pipes to a target's shell. After login, no wait exceeds the timeout."""
 
-from __future__ import annotations
-
 import os
 import select
 import subprocess

@@ -1,13 +1,12 @@
 """patchkit.toml: the hosts and groups of a workspace, and what a HOST argument means."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from patchkit import tomlfile
 from patchkit.errors import BadInput
@@ -30,7 +29,7 @@ class Config:
     root: Path = Path()
 
     @classmethod
-    def load(cls, workspace: Workspace) -> Config:
+    def load(cls, workspace: Workspace) -> Self:
         if not workspace.config_file.exists():
             return cls()
         top = tomlfile.load(workspace.config_file)

@@ -1,7 +1,5 @@
 """Make a port on a host's loopback reachable at a local one."""
 
-from __future__ import annotations
-
 import itertools
 import select
 import socket

@@ -1,11 +1,9 @@
 """A host: its settings, and the target that they describe."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from patchkit.remote.host_settings import BadSetting, HostSettings, read_settings
 from patchkit.targets.target import Exec, Local, Ssh, Target, check_destination, ssh_program
@@ -22,9 +20,9 @@ class Host(HostSettings):
     start_in: Path | None = None
 
     @classmethod
-    def read(cls, name: str, table: Table, timeout: int) -> Host:
+    def read(cls, name: str, table: Table, timeout: int) -> Self:
         try:
-            settings = {"timeout": timeout} | read_settings(table.values)
+            settings = {"timeout": timeout, **read_settings(table.values)}
         except BadSetting as bad:
             raise table.error(bad.key, bad.problem, bad.hint) from None
         if "exec" not in settings:

@@ -1,7 +1,5 @@
 """Hosts and groups from an Ansible inventory, reached as Ansible would reach them."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -12,7 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from patchkit.errors import BadInput
 from patchkit.remote.host_settings import ROLE_KEYS, BadSetting, ansible_boolean, from_ansible
@@ -43,7 +41,7 @@ class Inventory:
     """Where Ansible would run, if not here. Relative paths in ssh's options start there."""
 
     @classmethod
-    def load(cls, path: Path, root: Path) -> Inventory:
+    def load(cls, path: Path, root: Path) -> Self:
         """An ansible.cfg in `root` counts from any folder that has none of its own."""
         if not path.exists():
             raise BadInput(f"the inventory {path} does not exist", "correct `inventory`.")

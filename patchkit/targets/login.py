@@ -1,7 +1,5 @@
 """Log in to hosts one at a time wherever ssh may ask the user something."""
 
-from __future__ import annotations
-
 import os
 import select
 import signal

@@ -1,7 +1,5 @@
 """Read a host's package. A host's replies are not trusted: their form and size are checked."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

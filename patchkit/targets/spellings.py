@@ -1,7 +1,5 @@
 """Recognise a configured host under another spelling, so that it keeps its guards and service."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

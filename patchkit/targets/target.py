@@ -1,7 +1,5 @@
 """The ways to reach a Python. A target opens a shell there, and finishes when the command does."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

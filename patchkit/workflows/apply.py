@@ -1,9 +1,8 @@
 """apply and unapply: make the tree the pristine base plus a stack of series."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from patchkit import progress
 from patchkit.errors import BadInput, DoesNotFit, Refused
@@ -37,7 +36,7 @@ class Applied:
     """The same series gave another tree than the lock had recorded."""
 
     @classmethod
-    def of(cls, snapshot: Snapshot, before: Record, *, changed: bool) -> Applied:
+    def of(cls, snapshot: Snapshot, before: Record, *, changed: bool) -> Self:
         after = snapshot.record
         removed = tuple(name for name in before.series if name not in after.series)
         return cls(

@@ -1,7 +1,5 @@
 """bisect: find the first step with which a command fails."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import tempfile

@@ -1,7 +1,5 @@
 """blame: which step wrote a line of the tree, and why."""
 
-from __future__ import annotations
-
 import difflib
 import io
 import os

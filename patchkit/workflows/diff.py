@@ -1,7 +1,5 @@
 """diff: how the tree differs from the base, or what one step changed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from patchkit import progress

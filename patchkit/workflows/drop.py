@@ -1,7 +1,5 @@
 """drop: take a step out of its series, and rebuild the tree without it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """init: look at a host, and describe it in patchkit.toml."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from pathlib import Path

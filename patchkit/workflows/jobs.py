@@ -1,7 +1,5 @@
 """Run a job in SGLang's Python, on this machine or on a host, and relay what it reports."""
 
-from __future__ import annotations
-
 import tempfile
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

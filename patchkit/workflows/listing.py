@@ -1,7 +1,5 @@
 """list: the series at hand."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from patchkit.errors import BadInput

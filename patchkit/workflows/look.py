@@ -1,7 +1,5 @@
 """grep and show: read the snapshot, or the source that a host has installed."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Sequence

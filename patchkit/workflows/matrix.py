@@ -1,7 +1,5 @@
 """matrix: which releases a series fits. The workspace's snapshot is left alone."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """new: start a series, or give one a codemod or a structure check to fill in."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 

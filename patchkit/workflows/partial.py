@@ -1,7 +1,5 @@
 """apply --upto and --without: a partial stack, for trying a series without some of its steps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from patchkit.errors import DoesNotFit

@@ -1,7 +1,5 @@
 """pull: snapshot the whole package from a SOURCE."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from patchkit.errors import BadInput, Refused, Unreachable

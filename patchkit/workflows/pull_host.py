@@ -1,7 +1,5 @@
 """Read the pristine package from a host, even from one that is patched."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from patchkit import progress, wheels

@@ -1,7 +1,5 @@
 """save: turn edits into a step of a series."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """serve: run the tree as a server in the foreground, here or on a host."""
 
-from __future__ import annotations
-
 import errno
 import math
 import shlex
@@ -13,11 +11,7 @@ from dataclasses import replace
 from patchkit.errors import BadInput
 from patchkit.remote.jobs.serve import ServeRequest, Serving, is_generated, run_server
 from patchkit.remote.redact import printable
-from patchkit.remote.sglang.launch_command.command import (
-    DEFAULT_PORT,
-    MODEL_FLAGS,
-    Command,
-)
+from patchkit.remote.sglang.launch_command.command import DEFAULT_PORT, MODEL_FLAGS, Command
 from patchkit.remote.sglang.server import LOOPBACK, free_port
 from patchkit.series import Series
 from patchkit.snapshot import Snapshot

@@ -1,7 +1,5 @@
 """A SOURCE: a host, `pypi:VERSION`, a wheel file, or a folder that holds the package."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

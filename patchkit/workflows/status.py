@@ -1,7 +1,5 @@
 """status: what is pulled, applied, edited and verified."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from patchkit.errors import BadInput

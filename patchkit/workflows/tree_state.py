@@ -4,8 +4,6 @@
 deploys the tree checks here first.
 """
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import dataclass
 

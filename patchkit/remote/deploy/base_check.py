@@ -1,7 +1,5 @@
 """Check that the host has the SGLang that the tree was built on, and the receipt that it wants."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from typing import TypedDict

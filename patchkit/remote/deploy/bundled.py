@@ -1,7 +1,5 @@
 """The entry point of a bundle: Ansible's variables on standard input, one line of JSON out."""
 
-from __future__ import annotations
-
 import json
 import signal
 import sys

@@ -1,7 +1,5 @@
 """The operations behind `status HOST` and `verify --live`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Swap a folder in one atomic step for its twin: a copy made of hard links, then changed."""
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil

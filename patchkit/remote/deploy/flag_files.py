@@ -1,7 +1,5 @@
 """Make the files that hold a deployment's flags two of its files, like any others."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from patchkit.errors import Refused

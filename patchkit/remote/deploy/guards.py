@@ -4,8 +4,6 @@ So it keeps its guards and its service when it is named another way, or from a f
 patchkit.toml.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Compile and import the incoming files with the host's Python, before anything is switched."""
 
-from __future__ import annotations
-
 import ast
 import importlib.util
 import sys

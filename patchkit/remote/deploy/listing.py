@@ -1,7 +1,5 @@
 """The operations that read a host's package, for `pull` and `adopt`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

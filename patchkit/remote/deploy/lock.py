@@ -1,7 +1,5 @@
 """One deployment at a time. The kernel frees the lock of a process that dies."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

@@ -1,7 +1,5 @@
 """Marks: short hashes by which a workspace shows a host which steps and flags it has held."""
 
-from __future__ import annotations
-
 import os
 import re
 from itertools import accumulate, takewhile

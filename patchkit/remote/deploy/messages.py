@@ -1,7 +1,5 @@
 """What `push`, `try` and `rollback` ask of a host, and what it answers."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, TypedDict
 

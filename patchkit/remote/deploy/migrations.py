@@ -9,8 +9,6 @@ command that only looks leaves a host usable for a colleague who has not upgrade
 | 2 | Paths start inside SGLang. No push has an id. Flags are in a drop-in, or in `flags/`. |
 """
 
-from __future__ import annotations
-
 import calendar
 import json
 import time

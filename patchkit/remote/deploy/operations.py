@@ -4,8 +4,6 @@ Each `prepare_` operation takes the lock, checks and stages. If its outcome is "
 sender goes on with `phases`. A dry run takes the same path, and stops before it writes.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterator, Sequence

@@ -4,8 +4,6 @@ People may take off their own work, and work that has been in their workspace: t
 and are revising it. The sender shows that by `marks` of all that it has held.
 """
 
-from __future__ import annotations
-
 import difflib
 import shlex
 from collections import Counter

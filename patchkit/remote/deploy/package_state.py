@@ -1,7 +1,5 @@
 """The state of a host's package: what was installed, what is deployed, and what was edited."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Literal
 

@@ -7,8 +7,6 @@ The host waits between them, so a sender can bring several hosts through one pha
 starts the next. If the next request does not come, the host aborts by itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

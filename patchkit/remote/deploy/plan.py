@@ -1,7 +1,5 @@
 """Work out which files a deployment replaces, and refuse one that would lose something."""
 
-from __future__ import annotations
-
 import difflib
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """What a deployment checks before it writes anything."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Plan the way from a host's history to another, check it, and open the transaction."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping, Sequence
 

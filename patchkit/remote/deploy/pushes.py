@@ -1,7 +1,5 @@
 """Tell which push is the latest among several hosts, so that a rollback undoes only that one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Complete or undo a deployment that was cut short."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 from patchkit.errors import CheckFailed, Refused

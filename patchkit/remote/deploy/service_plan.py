@@ -1,7 +1,5 @@
 """What a deployment means for each service: the flags that it gets, and whether it restarts."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

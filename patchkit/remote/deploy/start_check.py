@@ -1,7 +1,5 @@
 """Check that every service of the install can start on the incoming tree, with its flags."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import NamedTuple

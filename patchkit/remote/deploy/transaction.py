@@ -1,7 +1,5 @@
 """One deployment on one host, from staging to its confirmation or its undoing."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress

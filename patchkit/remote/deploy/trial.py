@@ -1,7 +1,5 @@
 """Questions to the incoming and the installed tree, each in a child of the host's Python."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence

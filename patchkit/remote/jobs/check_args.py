@@ -1,7 +1,5 @@
 """Runs where SGLang is: reads the unit, runs the probe, and tries the known fix."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

@@ -1,7 +1,5 @@
 """Choose the cards that a launch runs on, or the CPU."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path

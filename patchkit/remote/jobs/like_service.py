@@ -1,7 +1,5 @@
 """What a launch takes over from the host's service: its variables, its models and its flags."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

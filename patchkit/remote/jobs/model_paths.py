@@ -1,7 +1,5 @@
 """Reads --model and --draft, on the machine where the launch runs."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The outcome of one of `verify`'s checks, which are called rungs."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

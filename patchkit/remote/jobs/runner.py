@@ -4,8 +4,6 @@ A job is a function `(job: Job[Event], request: Request) -> Result` in this pack
 operation of the agent, its annotations say what crosses between the processes.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """The job behind `patchkit serve`: run one server, and pass on its log until it is stopped."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A private copy of a tree, which holds only what a push would send. A launch runs on it."""
 
-from __future__ import annotations
-
 import fcntl
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Stage a copy of a tree on a host and run a job on it, leaving the installed package alone."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from contextlib import closing, nullcontext

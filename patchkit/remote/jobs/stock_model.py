@@ -1,7 +1,5 @@
 """What is launched when no series has a smoke test: a small model with random weights."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

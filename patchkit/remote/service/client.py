@@ -1,7 +1,5 @@
 """Requests to the host's own server. They never go through a proxy."""
 
-from __future__ import annotations
-
 import http.client
 import json
 import socket

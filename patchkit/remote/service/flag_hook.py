@@ -3,8 +3,6 @@
 They are part of the deployed package, so they switch with it, and pip removes them with it.
 """
 
-from __future__ import annotations
-
 import ast
 import codecs
 import pprint

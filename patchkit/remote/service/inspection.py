@@ -1,7 +1,5 @@
 """Check that a server runs the deployed package, its files and its flags."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Run a series' `smoke/live.py` against the running service. docs/service.md has the interface."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time

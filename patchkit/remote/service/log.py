@@ -1,7 +1,5 @@
 """A service's log: its `log` file, its journal, or what its `restart` command printed."""
 
-from __future__ import annotations
-
 import os
 import select
 import subprocess

@@ -1,7 +1,5 @@
 """Restart a service, and wait until a new process is seen to run what was deployed."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import time

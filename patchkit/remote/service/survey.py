@@ -1,7 +1,5 @@
 """What `init` asks of a host: the services that run SGLang from this environment."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from patchkit.remote.service import discover, servers

@@ -1,7 +1,5 @@
 """What a server's flags say about the processes, cards and key that it takes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from patchkit.errors import BadInput

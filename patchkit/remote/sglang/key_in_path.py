@@ -3,8 +3,6 @@
 SGLang reads the key from a header alone. This proxy takes it from the start of the path.
 """
 
-from __future__ import annotations
-
 import hmac
 import http.client
 import threading

@@ -4,8 +4,6 @@
 and `check-args` all use it.
 """
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib

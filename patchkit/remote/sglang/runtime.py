@@ -1,7 +1,5 @@
 """A Python, a tree of SGLang and a device: all that it takes to run the tree."""
 
-from __future__ import annotations
-
 import json
 import os
 import secrets

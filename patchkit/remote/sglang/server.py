@@ -1,7 +1,5 @@
 """A running SGLang server on loopback."""
 
-from __future__ import annotations
-
 import http.client
 import json
 import random

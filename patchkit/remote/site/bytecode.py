@@ -1,7 +1,5 @@
 """Bytecode for the files that a deployment replaces."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import marshal

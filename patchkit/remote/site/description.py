@@ -1,7 +1,5 @@
 """What can be told of a host's package without reading its files."""
 
-from __future__ import annotations
-
 import sys
 from typing import NamedTuple
 

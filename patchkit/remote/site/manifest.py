@@ -1,7 +1,5 @@
 """Which files a package holds, and their hashes."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

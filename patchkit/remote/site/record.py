@@ -1,7 +1,5 @@
 """RECORD, the installer's list of a distribution's files. `pip uninstall` removes what it lists."""
 
-from __future__ import annotations
-
 import base64
 import csv
 import io

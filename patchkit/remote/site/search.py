@@ -1,7 +1,5 @@
 """Read the installed package's source, for `grep` and `show`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """List a package's files."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 

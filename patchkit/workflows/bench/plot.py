@@ -1,7 +1,5 @@
 """Plot a sweep: tokens per step by budget, and throughput and latency by concurrency."""
 
-from __future__ import annotations
-
 import statistics
 import textwrap
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A prompts file: a prompt on each line, or JSON Lines for prompts that span lines."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Check what was asked, have the sweep run here or on a host, and write its results."""
 
-from __future__ import annotations
-
 import importlib.util
 import json
 import sys

@@ -1,7 +1,5 @@
 """Send a set of flags to the snapshot's SGLang or a host's, and bring back the verdict."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """adopt: turn a host's hand edits into a step."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """bundle: write an Ansible role that deploys the verified tree through push's own transaction."""
 
-from __future__ import annotations
-
 import base64
 import io
 import json

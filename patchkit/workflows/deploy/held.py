@@ -4,8 +4,6 @@ A push may take those off, whoever deployed them. There are two witnesses: the w
 record of what was applied and pushed here, and the history of its git branch.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

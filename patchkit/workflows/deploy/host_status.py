@@ -1,7 +1,5 @@
 """status HOST: what a host runs, as the host itself tells it, and how that compares with here."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace

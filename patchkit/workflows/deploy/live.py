@@ -1,7 +1,5 @@
 """verify --live: run the live tests of a host's series against its running service."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """logs: read a service's log. Secrets are masked before they leave the host."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from patchkit.errors import BadInput

@@ -1,7 +1,5 @@
 """The snapshot's tree, in the form in which a host is offered it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 

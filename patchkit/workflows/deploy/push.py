@@ -1,7 +1,5 @@
 """push deploys the verified tree. try deploys the tree as it stands, as a scratch deployment."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from patchkit import trials

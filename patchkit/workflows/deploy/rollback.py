@@ -1,7 +1,5 @@
 """rollback and `try --undo`: take hosts back. Neither needs a snapshot."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from patchkit.errors import Refused

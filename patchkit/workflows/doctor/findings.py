@@ -1,7 +1,5 @@
 """The faults that doctor knows, each with its fix."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Ask each host for its facts, and judge them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

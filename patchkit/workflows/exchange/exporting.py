@@ -1,7 +1,5 @@
 """export: write series as one diff, or as numbered mails for `git am`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from email.header import Header

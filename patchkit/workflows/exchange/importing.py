@@ -1,18 +1,13 @@
 """import: turn other people's patches into steps of a series."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from patchkit import progress
 from patchkit.errors import DoesNotFit, Refused
 from patchkit.files import Overlay, shown
-from patchkit.patch_import.fitting import (
-    Incoming,
-    read_incoming,
-    require_changes,
-)
+from patchkit.patch_import.fitting import Incoming, read_incoming, require_changes
 from patchkit.series import Series, fingerprint, resolve
 from patchkit.series.edit import editing
 from patchkit.series.hashing import is_unchanged
@@ -36,7 +31,7 @@ class ImportedPatch:
     """`added` or `left out`; with --update also `changed` or `unchanged`."""
 
     @classmethod
-    def of(cls, item: Incoming, slot: Slot) -> ImportedPatch:
+    def of(cls, item: Incoming, slot: Slot) -> Self:
         files = tuple(map(shown, sorted(slot.fit.changes)))
         return cls(str(item), slot.name, files, slot.fit.left_out, slot.fit.notes, slot.outcome)
 

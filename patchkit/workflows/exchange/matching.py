@@ -1,7 +1,5 @@
 """Find the step that each of a vendor's patches became, without taking another source's."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

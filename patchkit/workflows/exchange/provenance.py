@@ -1,9 +1,8 @@
 """imported.toml: which patch each imported diff came from, for `import --update`."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Self
 
 import tomlkit
 
@@ -27,7 +26,7 @@ class Provenance:
     diff: str
 
     @classmethod
-    def of(cls, item: Incoming, diff: bytes) -> Provenance:
+    def of(cls, item: Incoming, diff: bytes) -> Self:
         file = item.input.name.encode(errors="replace").decode()
         return cls(file, item.input.origin, item.digest, text_hash(item.why), diff_hash(diff))
 

@@ -1,18 +1,12 @@
 """Give incoming patches their places among a series' steps, fit them, and write the result."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from patchkit import progress, tomlfile
 from patchkit.errors import Refused
 from patchkit.files import Overlay, read_file, write_atomically
-from patchkit.patch_import.fitting import (
-    Fitted,
-    Fitter,
-    Incoming,
-)
+from patchkit.patch_import.fitting import Fitted, Fitter, Incoming
 from patchkit.series import Series, run_step
 from patchkit.series.edit import Editor
 from patchkit.series.model import MANIFEST

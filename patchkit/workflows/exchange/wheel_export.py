@@ -1,7 +1,5 @@
 """export --wheel: the patched package as a wheel, with the same bytes every time."""
 
-from __future__ import annotations
-
 import csv
 import hashlib
 import io

@@ -1,7 +1,5 @@
 """Carry what one step changed in the old release over to the new one."""
 
-from __future__ import annotations
-
 import ast
 from collections import defaultdict
 from dataclasses import dataclass, field, replace

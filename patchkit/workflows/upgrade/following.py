@@ -1,7 +1,5 @@
 """Find where a file or a definition of one release is in another."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from pathlib import PurePosixPath

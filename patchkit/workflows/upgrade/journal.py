@@ -1,13 +1,12 @@
 """What an upgrade keeps on disk while it waits for the user, and while a command of it runs."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Self
 
 from patchkit.errors import BadInput
 from patchkit.files import File, write_atomically
@@ -29,7 +28,7 @@ class Journal:
     """For each step that had a conflict, the user's diff, one character for each byte."""
 
     @classmethod
-    def read(cls, workspace: Workspace) -> Journal:
+    def read(cls, workspace: Workspace) -> Self:
         if not is_upgrading(workspace):
             raise BadInput("no upgrade is in progress", "start one with `patchkit upgrade --to`.")
         path = upgrade_journal(workspace)
@@ -67,7 +66,7 @@ class Attempt:
     old_base: str
 
     @classmethod
-    def killed(cls, workspace: Workspace) -> Attempt | None:
+    def killed(cls, workspace: Workspace) -> Self | None:
         """The command that was killed last, unless an upgrade is waiting at a conflict."""
         if is_upgrading(workspace) or not _attempt_file(workspace).exists():
             return None

@@ -5,8 +5,6 @@ body, it puts an edit into the wrong branch and reports a clean merge. Here an e
 if the unchanged lines around it occur once.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Find the files that a step adds and whose names clash with the new release's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The definitions in a file, and which of them an edit belongs to."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

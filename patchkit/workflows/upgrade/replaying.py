@@ -1,7 +1,5 @@
 """Run the series on the new release, in memory, up to the first conflict."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Read the user's resolution of a conflict, and back it up before it is overwritten."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import Counter

@@ -3,8 +3,6 @@
 A step can still fit a function whose meaning has changed, and an override hides any change.
 """
 
-from __future__ import annotations
-
 import ast
 import difflib
 import textwrap

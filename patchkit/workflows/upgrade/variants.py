@@ -1,7 +1,5 @@
 """Store what a step became on the new release as a variant, beside what it was on the old."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace

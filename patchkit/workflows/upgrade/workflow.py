@@ -4,8 +4,6 @@ Each command is one transaction. It replays the series from the start with the r
 far, and then either stops at the next conflict or stores the variants and ends the upgrade.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Failed launches. One blocks `push` of its tree until a launch at least as demanding passes."""
 
-from __future__ import annotations
-
 import json
 import shlex
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The checks that a tree must have passed before it is deployed."""
 
-from __future__ import annotations
-
 from patchkit import progress
 from patchkit.errors import CheckFailed, Refused
 from patchkit.remote.jobs.rungs import timed_rung

@@ -1,7 +1,5 @@
 """Run the launch checks in SGLang's own Python, here or on a host."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

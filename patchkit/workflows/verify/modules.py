@@ -1,7 +1,5 @@
 """What the package's modules import and what they define, read from their source."""
 
-from __future__ import annotations
-
 import ast
 import posixpath
 from collections.abc import Iterator

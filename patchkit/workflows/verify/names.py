@@ -3,8 +3,6 @@
 A fault that unpatched SGLang has too is not reported.
 """
 
-from __future__ import annotations
-
 import ast
 import difflib
 from collections import Counter

@@ -1,11 +1,10 @@
 """Where and with what `verify --launch`, `bench` and `serve` launch."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from patchkit import progress
 from patchkit.errors import BadInput
@@ -33,7 +32,7 @@ class LaunchOptions:
     flags: tuple[str, ...] = ()  # For every server.
     like_service: bool = False
 
-    def checked(self) -> LaunchOptions:
+    def checked(self) -> Self:
         """Validate the options before anything slow begins, and make local folders absolute."""
         if self.like_service and not self.on:
             raise BadInput("--like-service needs --on", "name the host whose service to copy.")
@@ -58,7 +57,7 @@ class LaunchOptions:
             draft=locate_model("--draft", self.draft),
         )
 
-    def with_service(self, workspace: Workspace, without: Sequence[str] = ()) -> LaunchOptions:
+    def with_service(self, workspace: Workspace, without: Sequence[str] = ()) -> Self:
         """With --like-service, the service's models and flags, under those that were given.
 
         The service's flags that `without` names are left out.

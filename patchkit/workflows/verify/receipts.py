@@ -1,7 +1,5 @@
 """Receipts: the record, kept in the workspace, of the checks that one exact tree has passed."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """The rungs that need no environment: compile, names and structure."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial

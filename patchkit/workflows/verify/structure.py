@@ -1,7 +1,5 @@
 """The structure rung: each series' own `checks.py`."""
 
-from __future__ import annotations
-
 import sys
 import sysconfig
 import traceback

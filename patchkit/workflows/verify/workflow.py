@@ -1,7 +1,5 @@
 """`verify`: run the rungs on the snapshot's tree, and record what passed and what failed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timezone

@@ -1,7 +1,5 @@
 """Keep a number of requests in flight on a server, and time them."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

@@ -1,7 +1,5 @@
 """Start each arm of a series' sweep in turn, load it, and compare what it says."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """The figures of a sweep, as results.json stores them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 

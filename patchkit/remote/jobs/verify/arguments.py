@@ -1,7 +1,5 @@
 """The arguments rung: SGLang's real argument handling takes good flags and refuses bad ones."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The import rung: separate the failures that the series caused from the environment's own."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

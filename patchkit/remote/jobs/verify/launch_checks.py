@@ -1,7 +1,5 @@
 """The job behind `verify --launch`. It emits each rung, and stops at the first that fails."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress

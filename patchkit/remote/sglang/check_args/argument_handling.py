@@ -1,7 +1,5 @@
 """What check-args runs in the probe's process: the argument handling, and why it failed."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 import importlib

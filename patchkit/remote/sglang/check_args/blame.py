@@ -1,7 +1,5 @@
 """Turn an exception in SGLang into its statement, the conditions around it and their values."""
 
-from __future__ import annotations
-
 import ast
 import re
 import textwrap

@@ -1,7 +1,5 @@
 """Record the lines at which SGLang's argument handling queries the hardware."""
 
-from __future__ import annotations
-
 import linecache
 import re
 import sys
