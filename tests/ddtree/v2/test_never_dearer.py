@@ -3,6 +3,7 @@
 DFLASH needs room for a request's tokens and two blocks of 8. A tree of 63 nodes needs 56 more.
 """
 
+import base64
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -141,11 +142,14 @@ class TestOneWideTier:
 @pytest.mark.releases
 @pytest.mark.parametrize("flags", [[], ["--disable-overlap-schedule"]], ids=["overlap", "in turn"])
 def test_routed_experts_are_those_of_the_accepted_path(flags, tmp_path):
-    flags = [*flags, "--speculative-ddtree-schedule", "1:15"]
-    shared = ["--enable-return-routed-experts"]
-    with running("1.0.1", "hybrid-moe", flags, tmp_path, shared=shared) as rig:
-        one = greedy(1) | {"return_routed_experts": True}
+    flags = [*flags, "--speculative-ddtree-schedule", "1:15", "--enable-return-routed-experts"]
+    plugins, asked = [Path(__file__).with_name("unpinned.py")], {"return_routed_experts": True}
+    with running("1.0.1", "hybrid-moe", flags, tmp_path, plugins=plugins) as rig:
+        one = greedy(1)
         with rig.leaving_the_chain():
-            (reply,) = rig.agree(one)
-        wanted = rig.plain(one)["meta_info"]["routed_experts"]
-        assert wanted and reply["meta_info"]["routed_experts"] == wanted
+            (decoded,) = rig.send(one | asked)
+        rig.settle()
+        text = one["input_ids"] + decoded["output_ids"][:-1]
+        (prefilled,) = rig.send(request(text, 1) | asked)
+        experts = [reply["meta_info"]["routed_experts"] for reply in (decoded, prefilled)]
+        assert experts[0] == experts[1] and any(base64.b64decode(experts[0]))
