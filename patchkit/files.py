@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -141,17 +141,18 @@ class Inside:
 
 
 class Installed:
-    """The reverse: a package's `files`, at their paths from site-packages."""
+    """The reverse: a package at its paths from site-packages. `get` takes a path inside it."""
 
-    def __init__(self, files: Files, package: Package) -> None:
-        self._files, self._package = files, package
-        self._paths = dict.fromkeys(map(package.path, files.paths()))
+    def __init__(
+        self, package: Package, paths: Iterable[str], get: Callable[[str], File | None]
+    ) -> None:
+        self._inside, self._get = {package.path(path): path for path in paths}, get
 
     def paths(self) -> Collection[str]:
-        return self._paths.keys()
+        return self._inside.keys()
 
     def get(self, path: str) -> File | None:
-        return self._files.get(self._package.inside(path) or "") if path in self._paths else None
+        return self._get(self._inside[path]) if path in self._inside else None
 
 
 def inside(site: Files, package: Package = SGLANG) -> Overlay:

@@ -13,7 +13,7 @@ from types import GeneratorType
 from typing import IO, Any
 
 from patchkit.errors import PatchkitError
-from patchkit.remote import framing, shipping
+from patchkit.remote import framing
 from patchkit.remote.errors import as_error, kind_of
 from patchkit.remote.protocol import Call, annotations_of
 from patchkit.remote.redact import redact
@@ -137,7 +137,6 @@ def _next_request(session: Session, line: _Line) -> Call:
 
 def _answer(session: Session, request: Call) -> None:
     try:
-        shipping.receive(request.files)
         operation = getattr(importlib.import_module(request.module), request.function)
         kinds = annotations_of(operation)
         arguments = {name: parse(kinds[name], value) for name, value in request.arguments.items()}

@@ -17,13 +17,12 @@ class Supervised(subprocess.Popen[str]):
     """A command under `supervisor`. It ends only when all of the command's descendants have."""
 
     def __init__(self, command: Sequence[str], grace: float, **options: Any) -> None:
-        program = shipping.read(supervisor.__name__.replace(".", "/") + ".py")
-        assert program
+        program = shipping.source_of(supervisor).decode()
         self._control, theirs = socket.socketpair()
         with theirs:
             arguments = [str(theirs.fileno()), str(grace), *command]
             super().__init__(
-                [sys.executable, "-I", "-S", "-c", program.decode(), *arguments],
+                [sys.executable, "-I", "-S", "-c", program, *arguments],
                 stdin=options.pop("stdin", subprocess.DEVNULL),
                 pass_fds=[theirs.fileno(), *options.pop("pass_fds", ())],
                 start_new_session=True,

@@ -34,12 +34,9 @@ if TYPE_CHECKING:
 
 
 class Call(NamedTuple):
-    """`files` are the sources that the operation needs and that were not sent before."""
-
     module: str
     function: str
     arguments: dict[str, Any]
-    files: dict[str, bytes]
 
 
 @functools.lru_cache(None)
@@ -95,7 +92,7 @@ class Caller(ABC):
     def _request(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         names = operation.__code__.co_varnames[1:]
         arguments = {**{names[at]: value for at, value in enumerate(args)}, **kwargs}
-        self._send(Call(operation.__module__, operation.__name__, arguments, {}))
+        self._send(Call(operation.__module__, operation.__name__, arguments))
 
     def _replies(self, name: str, reply_type: Any) -> Iterator[Any]:
         while True:

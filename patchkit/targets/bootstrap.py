@@ -5,8 +5,8 @@ import shlex
 import zlib
 from collections.abc import Mapping
 
-# Runs under `python -c`. It prints its argument as the handshake, reads the agent's first files
-# from standard input, and makes them importable. Each request then brings the files that it needs.
+# Runs under `python -c`. It prints its argument as the handshake, reads the agent's files from
+# standard input, and makes them importable.
 LOADER = """\
 import sys
 if sys.path[0] == "":
@@ -27,11 +27,7 @@ class Shipped:
         return None
     def exec_module(self, module):
         path = module.__file__ = module.__spec__.origin
-        exec(compile(self.get_data(path), path, "exec"), vars(module))
-    def get_data(self, path):
-        if path.partition("/")[2] not in self.files:
-            raise FileNotFoundError(path)
-        return self.files[path.partition("/")[2]]
+        exec(compile(self.files[path.partition("/")[2]], path, "exec"), vars(module))
 sys.meta_path.insert(0, Shipped())
 from patchkit.remote.agent import serve
 serve()

@@ -43,8 +43,6 @@ class Connection(Caller):
         self.host = host
         self.on_event: Callable[[Any], object] = lambda event: None
         self._channel = channel
-        self._unsent = b""
-        self._shipped: set[str] = set()
         self._start_agent(OLDEST_PYTHON if host.python else ())
         if not host.python:
             python = self.call(discover.choose, host.name, host.service or "")
@@ -71,15 +69,11 @@ class Connection(Caller):
         return kind(f"{self.host.name}: {printable(message)}", printable(hint) or None)
 
     def _send(self, request: Call) -> None:
-        needed = shipping.files_for(request.module)
-        files = {path: source for path, source in needed.items() if path not in self._shipped}
         try:
-            message = framing.encode(request._replace(files=files), compress=True)
+            message = framing.encode(request, compress=True)
         except ValueError as error:
             raise errors.BadInput(f"cannot send {error}", "make the change smaller.") from error
-        self._channel.write(self._unsent + message)
-        self._unsent = b""
-        self._shipped.update(files)
+        self._channel.write(message)
 
     def _receive(self) -> Any:
         try:
@@ -94,9 +88,7 @@ class Connection(Caller):
         )
 
     def _start_agent(self, oldest: tuple[int, ...]) -> None:
-        host, files = self.host, shipping.files_for(agent.__name__)
-        # It goes with the first request.
-        self._unsent, self._shipped = bootstrap.packed(files), set(files)
+        host = self.host
         version = self._channel.line_after(f"patchkit-{_NONCE} ".encode())
         hint = "name SGLang's environment, as HOST:/path/to/venv or `python` in patchkit.toml."
         if version == "none":
@@ -108,3 +100,4 @@ class Connection(Caller):
             raise errors.BadInput(
                 f"{host.name} runs Python {version}; 3.10 is the oldest supported", hint
             )
+        self._channel.write(bootstrap.packed(shipping.all_files()))

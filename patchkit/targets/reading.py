@@ -5,12 +5,12 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
-from patchkit.files import File, Files, check_path
+from patchkit.files import Files, check_path
 from patchkit.remote.deploy.listing import Listing, contents
 from patchkit.remote.deploy.listing import listing as list_package
 from patchkit.remote.site.description import Description, describe
@@ -110,20 +110,3 @@ class Download:
         if len(self._places) < len(wanted):
             raise connection.bad_reply("too few files")
         self._file.flush()
-
-
-class HashedFiles:
-    """A package given as (hash, executable) by path, and a way to read a content."""
-
-    def __init__(
-        self, entries: Mapping[str, tuple[str, bool]], read: Callable[[str], bytes]
-    ) -> None:
-        self._entries = entries
-        self._read = read
-
-    def paths(self) -> Collection[str]:
-        return self._entries.keys()
-
-    def get(self, path: str) -> File | None:
-        entry = self._entries.get(path)
-        return File(self._read(entry[0]), entry[1]) if entry else None

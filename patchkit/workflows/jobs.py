@@ -13,7 +13,6 @@ from patchkit import progress
 from patchkit.environments.selection import runtime_for
 from patchkit.errors import BadInput
 from patchkit.files import Files, FolderFiles, Overlay
-from patchkit.remote import shipping
 from patchkit.remote.jobs import runner, staging
 from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.jobs.runner import Job, Order
@@ -153,7 +152,6 @@ def _run_on_host(connection: Connection, place: OnHost, order: Order, timeout: f
         hashes = hash_files(tree)
         missing = connection.call(staging.copy_tree, hashes, set(tree.changes), place.version)
         _send(connection, _read(TREE, tree, hashes.keys() & missing))
-    _send(connection, ((path, (data, False)) for path, data in shipping.all_files().items()))
     copies = {name: Path("folders", str(number)) for number, name in enumerate(order.folders)}
     for name, folder in order.folders.items():
         files = FolderFiles(folder)

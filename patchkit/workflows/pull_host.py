@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from patchkit import progress, wheels
 from patchkit.errors import PatchkitError, Refused
-from patchkit.files import Files, Inside, Installed, SourcePackage
+from patchkit.files import File, Files, Inside, Installed, SourcePackage
 from patchkit.packages import SGLANG
 from patchkit.remote.deploy.listing import Listing
 from patchkit.remote.errors import indent
@@ -12,14 +12,7 @@ from patchkit.remote.redact import printable
 from patchkit.remote.site import manifest
 from patchkit.targets.connection import connect
 from patchkit.targets.host import Host
-from patchkit.targets.reading import (
-    Download,
-    Entries,
-    HashedFiles,
-    hash_files,
-    read_description,
-    read_listing,
-)
+from patchkit.targets.reading import Download, Entries, hash_files, read_description, read_listing
 from patchkit.workspace import Workspace
 
 
@@ -39,14 +32,16 @@ def read_host(
     from_wheel = _from_wheel(host.name, version, python, lost, entries) if lost else {}
     _warn_of_differences(host.name, listing, as_is)
 
-    def read(digest: str) -> bytes:
+    def read(path: str) -> File:
+        digest, executable = entries[path]
         if ours and digest in local and (file := ours.get(local[digest])):
-            return file.data
-        return from_wheel[digest] if digest in from_wheel else download.read(digest)
+            return File(file.data, executable)
+        data = from_wheel[digest] if digest in from_wheel else download.read(digest)
+        return File(data, executable)
 
     origin = host.python if host.is_local and host.python else host.name
     metadata |= {"RECORD": listing.record} if listing.record else {}
-    return SourcePackage(Installed(HashedFiles(entries, read), SGLANG), version, origin, metadata)
+    return SourcePackage(Installed(SGLANG, entries, read), version, origin, metadata)
 
 
 def _entries(listing: Listing, as_is: bool) -> Entries:

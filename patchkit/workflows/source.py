@@ -1,13 +1,13 @@
 """A SOURCE: a host, `pypi:VERSION`, a wheel file, or a folder that holds the package."""
 
 import os
-import re
 from pathlib import Path
 
 from patchkit import progress, wheels
 from patchkit.errors import BadInput
 from patchkit.files import Files, FolderFiles, Installed, SourcePackage
 from patchkit.packages import SGLANG
+from patchkit.remote.site.install import written_version
 from patchkit.targets.config import find_host, host_names
 from patchkit.workflows.pull_host import read_host
 from patchkit.workspace import Workspace
@@ -66,14 +66,8 @@ def _folder_source(package: Path, origin: str) -> SourcePackage:
     if len(infos) == 1:
         metadata = {name: file.data for name in infos[0].paths() if (file := infos[0].get(name))}
     files = FolderFiles(package)
-    version = wheels.version_in(metadata) or _version_in_code(files)
+    version = wheels.version_in(metadata) or written_version(package)
     if version is None:
         progress.warn(f"{origin} states no version; it is recorded as {UNKNOWN_VERSION}")
-    return SourcePackage(Installed(files, SGLANG), version or UNKNOWN_VERSION, origin, metadata)
-
-
-def _version_in_code(files: Files) -> str | None:
-    for file in filter(None, map(files.get, ("_version.py", "version.py"))):
-        if found := re.search(rb"""(?m)^__version__ *= *(?:\w+ *= *)?["']([\w.+!-]+)""", file.data):
-            return found[1].decode()
-    return None
+    installed = Installed(SGLANG, files.paths(), files.get)
+    return SourcePackage(installed, version or UNKNOWN_VERSION, origin, metadata)

@@ -186,10 +186,8 @@ def after_listing(monkeypatch, line):
         f"    reply, kinds = honest(session)._asdict(), contents.__annotations__\n    {line}\n"
         "    contents.__annotations__ = kinds\n    return reply\n"
     ).encode()
-    read = shipping.read
-    monkeypatch.setattr(
-        shipping, "read", lambda p: read(p) + lie if p.endswith("deploy/listing.py") else read(p)
-    )
+    files, path = shipping.all_files(), "patchkit/remote/deploy/listing.py"
+    monkeypatch.setitem(files, path, files[path] + lie)
 
 
 VALUES = st.recursive(

@@ -1,5 +1,8 @@
 """Typed requests: what crosses, what is refused, and which sources travel."""
 
+import subprocess
+import sys
+import zipfile
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -59,17 +62,20 @@ def test_a_value_of_another_type_is_refused(kind, value):
         crossed(kind, value)
 
 
-def test_a_request_ships_what_it_imports_and_no_more():
-    files = shipping.files_for(description.__name__)
+def test_a_bundle_passes_on_the_files_that_it_was_made_of(tmp_path):
+    files = shipping.all_files()
     assert {"patchkit/errors.py", "patchkit/remote/site/manifest.py"} <= files.keys()
-    assert not [path for path in files if "/deploy/" in path or "/jobs/" in path]
-
-
-def test_remote_code_imports_only_in_the_form_that_shipping_follows():
-    for path, source in shipping.all_files().items():
-        lines = [line.strip() for line in source.decode().splitlines()]
-        odd = [line for line in lines if line.startswith(("from .", "import patchkit"))]
-        assert not odd or path.endswith("shipping.py"), path
+    assert not [path for path in files if "/workflows/" in path]
+    with zipfile.ZipFile(tmp_path / "bundle.pyz", "w") as archive:
+        for path, source in files.items():
+            archive.writestr(path, source)
+        archive.writestr(
+            "__main__.py",
+            "import patchkit.remote.deploy.bundled, patchkit.remote.shipping as s\n"
+            "print(*s.all_files())",
+        )
+    printed = subprocess.check_output([sys.executable, "-IS", tmp_path / "bundle.pyz"], text=True)
+    assert sorted(printed.split()) == sorted(files)
 
 
 @pytest.mark.slow

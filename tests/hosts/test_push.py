@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import zlib
 from dataclasses import replace
 
 import pytest
@@ -9,8 +8,9 @@ import pytest
 from patchkit.errors import CheckFailed, Refused
 from patchkit.files import File
 from patchkit.remote import shipping
-from patchkit.remote.deploy import operations, store
+from patchkit.remote.deploy import store
 from patchkit.snapshot import Snapshot
+from patchkit.targets import bootstrap
 from patchkit.workflows.deploy.fleet import RolloutOptions
 from patchkit.workflows.deploy.host_status import host_status
 from patchkit.workflows.deploy.push import push
@@ -79,8 +79,7 @@ def test_a_push_sends_bytes_in_proportion_to_the_change(patchkit, network, host,
         patchkit("push", f"ct200:{venv.root}", env={"PATCHKIT_SSH": counted})
         sent.append((tmp_path / "sent").stat().st_size)
     assert sent[0] > 300_000
-    agent = shipping.files_for(operations.__name__, "patchkit.remote.agent")
-    assert sent[1] - len(zlib.compress(b"".join(agent.values()), 1)) < 10_000
+    assert sent[1] - len(bootstrap.packed(shipping.all_files())) < 10_000
 
 
 def test_the_same_tree_again_and_a_dry_run_touch_nothing(toy, local):

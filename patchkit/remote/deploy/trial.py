@@ -80,7 +80,7 @@ class Trial:
     def _start(self) -> Worker:
         scratch = self._stack.enter_context(closing(Scratch()))
         tree = scratch.folder
-        scratch.write(shipping.files_for(probe.__name__))
+        scratch.write(shipping.all_files())
         _shadow(self._session.install.package, tree / SGLANG.name, self._files)
         environ = environ_with(self._variables(self._service_env), tree)
         environ["HF_MODULES_CACHE"] = str(tree / "modules")

@@ -7,6 +7,7 @@ from typing import Any
 
 from patchkit.errors import BadInput
 from patchkit.packages import SGLANG
+from patchkit.remote import shipping
 from patchkit.remote.deploy.base_check import require_version
 from patchkit.remote.environ import environ_with
 from patchkit.remote.jobs import like_service, runner
@@ -63,6 +64,7 @@ def run_job(
     """Run on the staged tree, or on the installed package if none was staged. Then clean up."""
     stage = _stage(session)
     _stage.cache_clear()
+    stage.write(shipping.all_files())
     is_staged = (stage.folder / TREE).is_dir()
     with (
         closing(stage),

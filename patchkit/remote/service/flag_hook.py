@@ -38,9 +38,8 @@ def files_for(
     for key in sorted(flags, key=lambda key: (not key.endswith(".service"), key)):
         entry = _recognised_by(install, named.get(key), key, before.get(key))
         entries[key] = {**entry, "flags": list(flags[key])}
-    source = shipping.read(takeover.__name__.replace(".", "/") + ".py") or b""
     call = _CALL + pprint.pformat(entries, sort_dicts=False).encode() + b")\n"
-    return {INIT: _with_import(without_hook(init)), FLAGS: source + call}
+    return {INIT: _with_import(without_hook(init)), FLAGS: shipping.source_of(takeover) + call}
 
 
 def deployed(install: Install) -> dict[str, list[str]]:

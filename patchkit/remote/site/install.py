@@ -57,7 +57,7 @@ def locate(package: Package) -> Install:
         )
     imported = Path(spec.origin).parent
     folder = imported.resolve()
-    written = _written_version(folder)
+    written = written_version(folder)
     beside = [path for path in _dist_infos(package, imported.parent) if _lists(path, package)]
     if beside:
         # An interrupted pip can leave two.
@@ -93,10 +93,11 @@ def _version(dist_info: Path) -> str:
     return dist_info.stem.partition("-")[2]
 
 
-def _written_version(package: Path) -> str | None:
+def written_version(package: Path) -> str | None:
+    """The version that the package's own code states."""
     for name in ("_version.py", "version.py"):
         with suppress(OSError):
             text = (package / name).read_text(encoding="utf-8", errors="replace")
-            if found := re.search(r"""^__version__ = (?:version = )?["'](.+)["']""", text, re.M):
+            if found := re.search(r"""(?m)^__version__ *= *(?:\w+ *= *)?["']([\w.+!-]+)""", text):
                 return found[1]
     return None

@@ -36,7 +36,7 @@ def _archive(offer: Offer) -> bytes:
     members: dict[str, str | bytes] = {
         "__main__.py": "from patchkit.remote.deploy.bundled import main\n\nmain()\n",
         bundled.DOCUMENT: json.dumps(document, sort_keys=True),
-        **shipping.files_for(bundled.__name__),
+        **shipping.all_files(),
         **{f"{bundled.CONTENTS}{digest}": data for digest, data in offer.contents.items()},
     }
     stream = io.BytesIO()
