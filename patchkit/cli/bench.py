@@ -1,11 +1,9 @@
 """`patchkit bench`."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -19,10 +17,8 @@ from patchkit.cli.common import (
 )
 from patchkit.cli.launch_options import launch_options, take_launch_options
 from patchkit.errors import CheckFailed
-
-if TYPE_CHECKING:
-    from patchkit.remote.jobs.bench.results import Point, Results
-    from patchkit.workspace import Workspace
+from patchkit.remote.jobs.bench.results import Point, Results
+from patchkit.workspace import Workspace
 
 _MOST_VALUES, _LARGEST = 16, 4096
 

@@ -182,7 +182,6 @@ def adopt(workspace: Workspace, host: str, as_json: bool, **options: Any) -> Non
 @pass_workspace
 def bundle(workspace: Workspace, role: str, skip_launch: bool) -> None:
     """Write an Ansible role that deploys the verified tree."""
-
     from patchkit.workflows.deploy.bundle import write_role
 
     release = write_role(workspace, Path(role), skip_launch=skip_launch)

@@ -1,22 +1,18 @@
 """`patchkit serve`."""
 
-from __future__ import annotations
-
 import json
 import shlex
 import signal
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from patchkit.cli.common import complete_series, example, pass_workspace
 from patchkit.cli.launch_options import launch_options, take_launch_options
+from patchkit.remote.jobs.serve import Serving
 from patchkit.remote.redact import printable
 from patchkit.workspace import Workspace
-
-if TYPE_CHECKING:
-    from patchkit.remote.jobs.serve import Serving
 
 
 @click.command(
@@ -62,7 +58,6 @@ def serve(
 
 
 def _announce(serving: Serving, host: str | None) -> None:
-
     url = f"http://127.0.0.1:{serving.port}"
     body: dict[str, Any]
     if serving.has_tokenizer:

@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from patchkit.cli.common import (
-    count,
-    emit_json,
-    example,
-    json_option,
-    pass_workspace,
-)
+from patchkit.cli.common import count, emit_json, example, json_option, pass_workspace
 from patchkit.cli.launch_options import launch_options, take_launch_options
 from patchkit.errors import BadInput, CheckFailed
 from patchkit.progress import warn

@@ -53,10 +53,8 @@ def _shared(versions: Sequence[str], requires_python: str) -> Path:
     """The folder with torch, for one of these versions of Python."""
     pins = REQUIREMENTS / "shared.txt"
     name = f"{TORCH.replace('==', '-')}-{_digest(pins)}"
-    if not _has_python_version(
-        _root() / name, versions
-    ):  # Only then does a release get a torch of its own.
-        name += "-" + "-".join(versions)
+    if not _has_python_version(_root() / name, versions):
+        name += "-" + "-".join(versions)  # Only then does a release get a torch of its own.
 
     def build(venv: Path) -> None:
         pythons = list(installer.find_pythons(versions))

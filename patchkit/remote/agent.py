@@ -15,10 +15,10 @@ from typing import IO, Any
 from patchkit.errors import PatchkitError
 from patchkit.remote import framing
 from patchkit.remote.errors import as_error, kind_of
-from patchkit.remote.protocol import Call, annotations_of
+from patchkit.remote.protocol import Call
 from patchkit.remote.redact import redact
 from patchkit.remote.session import Session
-from patchkit.remote.values import parse
+from patchkit.remote.values import annotations_of, parse
 
 LEAST_PATIENCE = 10
 

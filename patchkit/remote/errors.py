@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterable
 
 from patchkit.errors import BadInput, CheckFailed, DoesNotFit, PatchkitError, Refused, Unreachable
@@ -21,8 +22,6 @@ def as_error(error: Exception) -> PatchkitError:
         place = f": {error.filename}" if error.filename else ""
         hint = "check the free space on the host, and that this user may write there."
         return CheckFailed(f"{error.strerror or error}{place}", hint)
-    import traceback
-
     details = "".join(traceback.format_exception(type(error), error, error.__traceback__, -3))
     return CheckFailed(f"the agent failed\n{indent(details.splitlines())}", "please report this.")
 

@@ -14,7 +14,6 @@ and `alive` messages, and then by `result`, by `item`s and `done`, or by `error`
 
 from __future__ import annotations
 
-import functools
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from patchkit.errors import PatchkitError
 from patchkit.remote.errors import KINDS
-from patchkit.remote.values import Mismatch, parse
+from patchkit.remote.values import Mismatch, annotations_of, parse
 
 if TYPE_CHECKING:
     from typing import Concatenate, ParamSpec, TypeVar
@@ -37,11 +36,6 @@ class Call(NamedTuple):
     module: str
     function: str
     arguments: dict[str, Any]
-
-
-@functools.lru_cache(None)
-def annotations_of(operation: Callable[..., Any]) -> dict[str, Any]:
-    return typing.get_type_hints(operation)
 
 
 class Caller(ABC):

@@ -12,7 +12,7 @@ from collections import abc
 from pathlib import Path
 from typing import Any, Literal
 
-_fields_of = functools.lru_cache(None)(typing.get_type_hints)
+annotations_of = functools.lru_cache(None)(typing.get_type_hints)
 
 
 class Mismatch(ValueError):
@@ -53,7 +53,7 @@ def parse(kind: Any, value: Any) -> Any:
     if origin in (list, tuple, set, frozenset, abc.Sequence):
         build = list if origin is abc.Sequence else origin
         return build(parse(inner[0], each) for each in _checked(value, list))
-    return _record(kind, _fields_of(kind), value)
+    return _record(kind, annotations_of(kind), value)
 
 
 def _record(kind: Any, fields: dict[str, Any], value: Any) -> Any:

@@ -154,8 +154,7 @@ class Snapshot:
 
     def holds(self, files: Files) -> bool:
         """Whether `files` is exactly the base."""
-        if files is (base := self.base()):
-            return True
+        base = self.base()
         paths = base.paths()
         return set(files.paths()) == set(paths) and all(files.get(p) == base.get(p) for p in paths)
 

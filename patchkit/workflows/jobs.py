@@ -17,10 +17,9 @@ from patchkit.remote.jobs import runner, staging
 from patchkit.remote.jobs.devices import DeviceNeeds
 from patchkit.remote.jobs.runner import Job, Order
 from patchkit.remote.jobs.stage import TREE, Stage
-from patchkit.remote.protocol import annotations_of
 from patchkit.remote.session import Session
 from patchkit.remote.sglang.runtime import Runtime
-from patchkit.remote.values import parse
+from patchkit.remote.values import annotations_of, parse
 from patchkit.remote.worker import worker
 from patchkit.series import Series
 from patchkit.snapshot import Snapshot

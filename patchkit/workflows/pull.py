@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from patchkit.errors import BadInput, Refused, Unreachable
-from patchkit.files import SourcePackage
 from patchkit.snapshot import (
     Lock,
     Snapshot,
@@ -68,7 +67,9 @@ def _pull_source(workspace: Workspace, old: Snapshot | None, spec: str, *, as_is
     if old and old.lock.version == source.version and old.holds(source.files):
         relock(old, source, as_is=as_is)
         return False
-    _replace(workspace, old, source, as_is, None)
+    if old:
+        old.require_saved()
+    replace_snapshot(workspace, source, as_is=as_is)
     return True
 
 
@@ -76,7 +77,9 @@ def _restore(workspace: Workspace, old: Snapshot | None, lock: Lock, *, as_is: b
     known, as_is = old.base() if old else None, as_is or lock.as_is
     try:
         source = open_source(workspace, lock.origin, as_is=as_is, known=known, python=lock.python)
-        _replace(workspace, old, source, as_is, lock)
+        if old:
+            old.require_saved()
+        replace_snapshot(workspace, source, as_is=as_is, restoring=lock)
     except (BadInput, Unreachable) as error:
         if not lock.origin.startswith("pypi:"):  # A colleague's path or host.
             error.hint = (
@@ -84,15 +87,3 @@ def _restore(workspace: Workspace, old: Snapshot | None, lock: Lock, *, as_is: b
                 f"same files will do, such as `patchkit pull --from pypi:{lock.version}`."
             ).lstrip()
         raise
-
-
-def _replace(
-    workspace: Workspace,
-    old: Snapshot | None,
-    source: SourcePackage,
-    as_is: bool,
-    lock: Lock | None,
-) -> None:
-    if old:
-        old.require_saved()
-    replace_snapshot(workspace, source, as_is=as_is, restoring=lock)

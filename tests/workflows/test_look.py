@@ -42,6 +42,8 @@ def test_show_names_what_may_have_been_meant(pulled, what, says):
 
 def test_grep_takes_patterns_and_places(pulled):
     assert numbers(grep(pulled.workspace, r"^def \w+d", [], None)) == [18, 22]
+    for start in (r"\A", r"(?<!\s)"):  # Each line is searched by itself.
+        assert numbers(grep(pulled.workspace, start + r"def \w+d", [], None)) == [18, 22]
     assert numbers(grep(pulled.workspace, "1", ["srt"], None)) == [15]
     assert pulled("grep", "-F", "(.*", status=1).stdout == ""
     assert "not a regular expression" in pulled("grep", "(.*", status=2).stderr

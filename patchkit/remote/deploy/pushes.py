@@ -34,9 +34,8 @@ def push_by_content(tree: str, by: str, earlier_trees: Sequence[str]) -> str:
 def to_undo(hosts: Sequence[Standing]) -> str | None:
     """The latest push that one of the hosts still has."""
     for host in hosts:
-        if (
-            host.just_undone is not None
-        ):  # Whoever repeats a command does not mean to go back twice.
+        # Whoever repeats a command does not mean to go back twice.
+        if host.just_undone is not None:
             return host.just_undone
     deployed = [host for host in hosts if host.pushes]
 

@@ -19,11 +19,10 @@ from patchkit.remote.jobs.devices import DeviceNeeds, runtime_of
 from patchkit.remote.jobs.model_paths import locate_model
 from patchkit.remote.logs import ProcessFailed
 from patchkit.remote.processes import unwinding_on_signals
-from patchkit.remote.protocol import annotations_of
 from patchkit.remote.session import Session
 from patchkit.remote.sglang.flags import TOKENIZER_WORKERS, takes_api_key
 from patchkit.remote.sglang.runtime import Runtime
-from patchkit.remote.values import parse
+from patchkit.remote.values import annotations_of, parse
 
 GRACE = 10  # Seconds for a job to stop its servers.
 Event = TypeVar("Event")

@@ -33,12 +33,10 @@ def sources(session: Session, names: list[str]) -> Iterator[tuple[str, bytes]]:
 
 def matching_lines(package: Path, pattern: str, globs: list[str]) -> list[tuple[str, int, str]]:
     """Path, line number and text of each match. One past MAX_MATCHES shows that there are more."""
-    found = []
-    anywhere, in_line = re.compile(pattern, re.MULTILINE).search, re.compile(pattern).search
+    found, in_line = [], re.compile(pattern).search
     for path, data in _text_files(package, globs):
         text = decode(data, "replace").replace("\r\n", "\n")
-        lines = text.removesuffix("\n").split("\n") if anywhere(text) else []
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(text.removesuffix("\n").split("\n") if text else [], 1):
             if in_line(line):
                 found.append((path, number, line[:MAX_LINE]))
                 if len(found) > MAX_MATCHES:

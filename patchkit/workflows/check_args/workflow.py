@@ -18,7 +18,6 @@ from patchkit.workflows.jobs import OnHost, place_of, run_job
 from patchkit.workflows.tree_state import require_current
 from patchkit.workspace import Workspace
 
-_HERE = Path(__file__).parent
 _TIMEOUT = 900
 
 
@@ -42,15 +41,9 @@ def check_args(
     if bad := [entry for entry in env if not assignments_in([entry])]:
         raise BadInput(f"--env {bad[0]} is not an assignment", "write it as NAME=VALUE.")
     command = command_in(flags) or Command(tuple(flags))
-    request = job.Question(
-        command.flags,
-        dict(command.env) | assignments_in(env),
-        *(_unit(unit, on) if unit else (None, None)),
-        None if on else os.getcwd(),
-        on,
-        card,
-        known_fixes(),
-    )
+    variables, folder = dict(command.env) | assignments_in(env), None if on else os.getcwd()
+    name, text = _unit(unit, on) if unit else (None, None)
+    request = job.Question(command.flags, variables, name, text, folder, on, card, known_fixes())
     needs = DeviceNeeds(room=False)
     if on:
         return run_job(OnHost(find_host(workspace, on), needs), job.main, request, timeout=_TIMEOUT)
@@ -61,7 +54,7 @@ def check_args(
 
 
 def known_fixes() -> list[dict[str, Any]]:
-    table = tomlfile.load(_HERE / "fixes.toml")
+    table = tomlfile.load(Path(__file__).with_name("fixes.toml"))
     table.check_format(1)
     keys = ("name", "releases", "why", "when", "add", "remove", "env", "example")
     return [fix.allow(*keys).values for fix in table.tables("fix")]

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from contextlib import nullcontext, redirect_stderr
+from contextlib import ExitStack, redirect_stderr
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NoReturn
@@ -38,8 +38,8 @@ def examine(flags: list[str], *, has_card: bool = False) -> dict[str, Any]:
     warnings.addFilter(lambda record: bool(_ABOUT_FLAGS.search(record.name)))
     logging.getLogger("sglang").addHandler(warnings)
     failure, arguments = None, None
-    watching = nullcontext({}) if has_card else hardware.questions_asked(package)
-    with watching as asked, redirect_stderr(io.StringIO()):
+    with redirect_stderr(io.StringIO()), ExitStack() as stack:
+        asked = {} if has_card else stack.enter_context(hardware.questions_asked(package))
         try:
             arguments = server_args(flags)
         except (Exception, SystemExit) as error:
