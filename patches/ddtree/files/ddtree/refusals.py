@@ -91,7 +91,9 @@ def needs_one_width(startup: Startup) -> str | None:
     if startup.uses_lora():
         return "LoRA"
     # The width changes the rounding, so it must not follow the batch size.
-    if startup.args.enable_deterministic_inference:
+    # 0.5.11 turns it on for an RL target only after it has handled speculation.
+    for_rl = startup.value_of("rl_on_policy_target") is not None
+    if startup.args.enable_deterministic_inference or for_rl:
         return "deterministic inference"
     return None
 
