@@ -14,6 +14,12 @@ DETERMINISTIC = "--enable-deterministic-inference --attention-backend triton"
 WIDE_HYBRID = (
     f"hybrid {NO_CACHE} --speculative-ddtree-schedule fixed --speculative-ddtree-budget 64"
 )
+# 32 requests. The largest step of `auto` has 512 nodes, and that of `fixed` 2,048.
+EXPERTS = (
+    "--moe-a2a-backend deepep_v2 --speculative-moe-a2a-backend none --tp-size 2 "
+    "--max-running-requests 32 --chunked-prefill-size 512 --max-prefill-tokens 512 "
+    "SGLANG_DEEPEP_V2_NUM_MAX_DISPATCH_TOKENS_PER_RANK=512"
+)
 
 # Model and flags -> the slots reserved a step, the drafter's block and the schedule.
 ACCEPTED = {
@@ -39,6 +45,7 @@ ACCEPTED = {
     f"hybrid {NO_CACHE} --speculative-ddtree-schedule 4:64": (64, 8, "4:63"),
     WIDE_HYBRID: (65, 8, "*:64"),
     f"dense {DETERMINISTIC}": (8, 8, "*:7"),
+    "dense --rl-on-policy-target fsdp --attention-backend triton": (8, 8, "*:7"),
     f"mamba2 {NO_CACHE} --speculative-ddtree-allow-hybrid-unsafe": (17, 8, "4:16"),
 }
 
@@ -107,6 +114,9 @@ def outcomes(request, tmp_path_factory):
         cases[name] = case(model, f"{tree} {flags}")
     if request.param == RELEASES[-1]:
         cases["block-sparse"] = case("block-sparse", tree)
+        for schedule in ("auto", "fixed"):
+            flags = f"{tree} {EXPERTS} --speculative-ddtree-schedule {schedule}"
+            cases[f"experts {schedule}"] = case("latent", flags)
     return examine_all(rt, cases, [f"speculative_{field}" for field in FIELDS])
 
 
@@ -133,6 +143,13 @@ def test_a_model_whose_backend_sglang_wraps_is_refused(outcomes):
     if "block-sparse" in outcomes:
         assert "a backend of its own" in outcomes["block-sparse"]["failure"]["message"]
     assert not [name for name in ACCEPTED if outcomes[name]["failure"]]
+
+
+def test_the_experts_need_room_only_for_the_schedules_largest_step(outcomes):
+    if "experts auto" in outcomes:
+        assert outcomes["experts auto"]["failure"] is None
+        assert "required=2048" in outcomes["experts fixed"]["failure"]["message"]
+    assert outcomes["latent"]["failure"] is None
 
 
 def test_a_draft_model_is_required(outcomes):

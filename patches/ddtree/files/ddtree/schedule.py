@@ -142,6 +142,12 @@ def schedule_of(config: SpecArgs) -> BudgetSchedule:
     )
 
 
+def rows_per_request(config: SpecArgs, requests: int | None) -> int:
+    """The width at which that many requests hold any step, the drafter's too."""
+    mean_width = schedule_of(config).mean_width(requests or 1)
+    return max(mean_width, config.speculative_dflash_block_size)
+
+
 def commit_width(config: SpecArgs) -> int:
     """The most tokens that a step commits for a request, in whole draft blocks.
 

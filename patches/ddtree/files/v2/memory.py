@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from .compat.runtime import decode_graph_config, scheduler_args, spec_args, speculating
-from .schedule import commit_width, schedule_of
+from .schedule import commit_width, rows_per_request, schedule_of
 from .state_budget import StateBudget
 from .step_memory import less_buffers, running_requests
 from .tiers import TREE_TOPK, request_pool
@@ -30,8 +30,7 @@ def logits_rows(runner: ModelRunner) -> int:
     """The rows of the logits buffer that all tiers' graphs and the drafter's share."""
     requests: int = request_pool(runner).size
     requests = min(requests, max(decode_graph_config().bs or [1]))
-    block_size = spec_args().speculative_dflash_block_size
-    return requests * max(_mean_width(requests), block_size)
+    return requests * rows_per_request(spec_args(), requests)
 
 
 def gathered_rows(rows: int) -> int:
@@ -39,8 +38,7 @@ def gathered_rows(rows: int) -> int:
     if not _is_ddtree():
         return rows
     requests = scheduler_args().max_running_requests
-    block_size = spec_args().speculative_dflash_block_size
-    return requests * max(_mean_width(requests), block_size)
+    return requests * rows_per_request(spec_args(), requests)
 
 
 def node_state_shape(
@@ -56,8 +54,9 @@ def node_state_shape(
         budget = StateBudget(spec_args(), compact_chain)
         return budget.pool_width, 1 if compact_chain else TREE_TOPK
     # A warm-up fills a row for each request at the mean width.
-    warm_up = -(-requests * _mean_width(requests) // (requests + 1))
-    return max(schedule_of(spec_args()).pool_width(requests), warm_up), TREE_TOPK
+    schedule = schedule_of(spec_args())
+    warm_up = -(-requests * schedule.mean_width(requests) // (requests + 1))
+    return max(schedule.pool_width(requests), warm_up), TREE_TOPK
 
 
 def can_use_compact_chain() -> bool:
@@ -106,7 +105,3 @@ def row_headroom() -> int:
 
 def _is_ddtree() -> bool:
     return spec_args().speculative_algorithm == "DDTREE"
-
-
-def _mean_width(requests: int) -> int:
-    return schedule_of(spec_args()).mean_width(requests)
