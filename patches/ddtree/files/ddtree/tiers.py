@@ -24,9 +24,6 @@ if TYPE_CHECKING:
     from .schedule import Tier
     from .stages import GraphRunner
 
-# SGLang lays out and prices a recurrent state for each node only for a top-k above 1.
-TREE_TOPK = 2
-
 
 @dataclass(frozen=True)
 class Stage:

@@ -13,12 +13,15 @@ from .compat.runtime import decode_graph_config, scheduler_args, spec_args, spec
 from .schedule import commit_width, rows_per_request, schedule_of
 from .state_budget import StateBudget
 from .step_memory import less_buffers, running_requests
-from .tiers import TREE_TOPK, request_pool
+from .tiers import request_pool
 
 if TYPE_CHECKING:
     from sglang.srt.configs.mamba_utils import Mamba2CacheParams
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.server_args import ServerArgs
+
+# SGLang's pool lays out a convolution window for each node only for a top-k above 1.
+_TREE_TOPK = 2
 
 
 class HybridConfig(Protocol):
@@ -52,11 +55,11 @@ def node_state_shape(
         return width, topk
     if not spec_args().speculative_ddtree_state_per_node:
         budget = StateBudget(spec_args(), compact_chain)
-        return budget.pool_width, 1 if compact_chain else TREE_TOPK
+        return budget.pool_width, 1 if compact_chain else _TREE_TOPK
     # A warm-up fills a row for each request at the mean width.
     schedule = schedule_of(spec_args())
     warm_up = -(-requests * schedule.mean_width(requests) // (requests + 1))
-    return max(schedule.pool_width(requests), warm_up), TREE_TOPK
+    return max(schedule.pool_width(requests), warm_up), _TREE_TOPK
 
 
 def can_use_compact_chain() -> bool:
@@ -78,7 +81,7 @@ def size_state_pool(
     budget, params = StateBudget(spec_args(), compact_chain), config.mamba2_cache_params
 
     def at_pool_width(gib: float) -> float:
-        with speculating(budget.pool_width, tree=not compact_chain):
+        with speculating(budget.pool_width):
             return size_pool(gib)
 
     return budget.divide(

@@ -17,7 +17,6 @@ from sglang.srt.runtime_context import (
 )
 
 from ..settings import LoggingArgs, SchedulerArgs, SpecArgs
-from ..tiers import TREE_TOPK
 
 
 def spec_args() -> SpecArgs:
@@ -50,25 +49,20 @@ def decode_graph_config() -> PhaseConfig:
 
 
 @contextmanager
-def speculating(width: int, *, tree: bool = False) -> Iterator[None]:
+def speculating(width: int) -> Iterator[None]:
     """Have backends and graphs built for `width` tokens a request.
 
     Adaptive speculation builds its runtime states in the same way.
     """
-    fields = {
-        "speculative_num_draft_tokens": width,
-        "speculative_eagle_topk": TREE_TOPK if tree else 1,
-    }
     # Some backends still read ServerArgs, which refuses assignments by now.
     args = get_server_args()
     before = {
         "speculative_num_draft_tokens": args.speculative_num_draft_tokens,
-        "speculative_eagle_topk": args.speculative_eagle_topk,
         "max_speculative_num_draft_tokens": args.max_speculative_num_draft_tokens,
     }
-    vars(args).update(fields, max_speculative_num_draft_tokens=width)
+    vars(args).update(dict.fromkeys(before, width))
     try:
-        with get_spec().override(**fields):
+        with get_spec().override(speculative_num_draft_tokens=width):
             yield
     finally:
         vars(args).update(before)

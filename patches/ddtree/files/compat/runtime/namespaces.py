@@ -17,7 +17,6 @@ from sglang.srt.runtime_context import (
 )
 
 from ..settings import LoggingArgs, SchedulerArgs, SpecArgs
-from ..tiers import TREE_TOPK
 
 
 def spec_args() -> SpecArgs:
@@ -50,14 +49,12 @@ def decode_graph_config() -> PhaseConfig:
 
 
 @contextmanager
-def speculating(width: int, *, tree: bool = False) -> Iterator[None]:
+def speculating(width: int) -> Iterator[None]:
     """Have backends and graphs built for `width` tokens a request.
 
     Adaptive speculation builds its runtime states in the same way.
     """
     with get_spec().override(
-        speculative_num_draft_tokens=width,
-        max_speculative_num_draft_tokens=width,
-        speculative_eagle_topk=TREE_TOPK if tree else 1,
+        speculative_num_draft_tokens=width, max_speculative_num_draft_tokens=width
     ):
         yield

@@ -10,7 +10,7 @@ from sglang.srt.model_executor.cuda_graph_config import PhaseConfig
 from sglang.srt.server_args import get_global_server_args
 
 from ..settings import LoggingArgs, SchedulerArgs, SpecArgs
-from ..tiers import TREE_TOPK, overridden
+from ..tiers import overridden
 
 
 def spec_args() -> SpecArgs:
@@ -43,7 +43,7 @@ def decode_graph_config() -> PhaseConfig:
 
 
 @contextmanager
-def speculating(width: int, *, tree: bool = False) -> Iterator[None]:
+def speculating(width: int) -> Iterator[None]:
     """Have backends and graphs built for `width` tokens a request.
 
     Adaptive speculation builds its runtime states in the same way.
@@ -52,6 +52,5 @@ def speculating(width: int, *, tree: bool = False) -> Iterator[None]:
         get_global_server_args(),
         speculative_num_draft_tokens=width,
         max_speculative_num_draft_tokens=width,
-        speculative_eagle_topk=TREE_TOPK if tree else 1,
     ):
         yield
