@@ -14,7 +14,7 @@ from patchkit.remote.jobs.rungs import Rung
 from patchkit.workspace import Workspace
 
 if TYPE_CHECKING:
-    from patchkit.workflows.verify import Report
+    from patchkit.workflows.verify.workflow import Report
 
 _MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
 _MOST_PROBLEMS = 30

@@ -22,7 +22,7 @@ from patchkit.workflows.new import new
 from patchkit.workflows.partial import apply_partly
 from patchkit.workflows.pull import pull
 from patchkit.workflows.save import save
-from patchkit.workflows.verify import verify
+from patchkit.workflows.verify.workflow import verify
 from tests.end_to_end.fleet_model import NAMES, SECRET, SERVED, Fleet, leaks
 from tests.support import fake_sglang, small
 from tests.support.cli import Patchkit

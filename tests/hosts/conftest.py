@@ -6,7 +6,7 @@ import pytest
 
 import patchkit as package
 from patchkit.workflows.pull import pull
-from patchkit.workflows.verify import verify
+from patchkit.workflows.verify.workflow import verify
 from tests.support import deploying, fake_sglang
 from tests.support.cli import Patchkit
 from tests.support.ssh import Network, make_venv

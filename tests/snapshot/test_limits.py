@@ -11,7 +11,7 @@ from patchkit.snapshot import Snapshot
 from patchkit.workflows.apply import apply, unapply
 from patchkit.workflows.pull import pull
 from patchkit.workflows.status import status
-from patchkit.workflows.verify import verify
+from patchkit.workflows.verify.workflow import verify
 from tests.support import small
 from tests.support.team import ARGS, git, save_edit
 

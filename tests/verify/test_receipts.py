@@ -11,10 +11,11 @@ from patchkit.snapshot import Snapshot
 from patchkit.workflows.apply import apply
 from patchkit.workflows.save import save
 from patchkit.workflows.tree_state import applied_stack
-from patchkit.workflows.verify import receipts, verify
+from patchkit.workflows.verify import receipts
 from patchkit.workflows.verify.failures import FailedLaunch, FailureLog
 from patchkit.workflows.verify.gate import require_verified
 from patchkit.workflows.verify.receipts import Receipt
+from patchkit.workflows.verify.workflow import verify
 from patchkit.workspace import Workspace
 from tests.support import small
 from tests.support.toy_server import SMOKE, edited, toy_series

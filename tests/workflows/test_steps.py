@@ -17,8 +17,8 @@ from patchkit.workflows.blame import blame
 from patchkit.workflows.diff import difference
 from patchkit.workflows.partial import apply_partly
 from patchkit.workflows.status import status
-from patchkit.workflows.verify import verify
 from patchkit.workflows.verify.gate import require_verified
+from patchkit.workflows.verify.workflow import verify
 from tests.support import fake_sglang, small, toy_server
 from tests.support.deploying import start_patchkit
 from tests.support.ssh import wait_until

@@ -14,8 +14,8 @@ from patchkit.workflows.new import new
 from patchkit.workflows.pull import pull
 from patchkit.workflows.status import status
 from patchkit.workflows.tree_state import require_current
-from patchkit.workflows.verify import verify
 from patchkit.workflows.verify.gate import require_verified
+from patchkit.workflows.verify.workflow import verify
 from patchkit.workspace import Workspace
 from tests.support import fake_sglang, small
 from tests.support.ssh import make_venv

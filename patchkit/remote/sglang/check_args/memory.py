@@ -1,7 +1,5 @@
 """Estimate what fits on a simulated card, and find flags that help where nothing does."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -4,8 +4,6 @@ Rank 0 starts as it really does, with three differences: it opens no socket, the
 torch's fake process group, and loading a model only takes its size off the card's free memory.
 """
 
-from __future__ import annotations
-
 import bisect
 import gc
 import importlib

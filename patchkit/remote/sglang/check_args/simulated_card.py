@@ -4,8 +4,6 @@ SGLang's own helpers for the hardware differ by release, but all of them ask `to
 is where the answers are given. No kernel can run on this card.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Each rule acts only in the releases that hold its text. One that has gone stale 
 obstacle is then either gone or raises its own error. No attention kernel is replaced.
 """
 
-from __future__ import annotations
-
 import sys
 from contextlib import nullcontext
 from pathlib import Path

@@ -3,8 +3,6 @@
 Module names may hold `*`, since SGLang moves its files between releases.
 """
 
-from __future__ import annotations
-
 import _imp
 import hashlib
 import linecache

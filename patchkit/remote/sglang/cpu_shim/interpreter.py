@@ -1,7 +1,5 @@
 """Corrections to Triton's interpreter."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

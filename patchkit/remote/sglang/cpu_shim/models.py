@@ -1,7 +1,5 @@
 """A model registry that imports a model when it is first asked for."""
 
-from __future__ import annotations
-
 import importlib
 import re
 from collections.abc import Callable, Iterator, MutableMapping

@@ -4,8 +4,6 @@ NumPy has neither type, so the interpreter holds their bits as integers, and wou
 those. Here each operation works in float32 and rounds its result once, as a GPU does.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The CPU as an out-of-tree platform, for releases that ask their platform about Triton."""
 
-from __future__ import annotations
-
 from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities

@@ -1,7 +1,5 @@
 """Tells SGLang's generations apart by what a tree holds, since nightlies have odd numbers."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 

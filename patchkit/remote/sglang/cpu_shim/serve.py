@@ -1,7 +1,5 @@
 """Run the tree's `sglang.launch_server` with the flags in a JSON file."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import json

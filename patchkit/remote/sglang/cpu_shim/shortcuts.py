@@ -4,8 +4,6 @@ Each shortcut remembers an answer of Triton's own, or skips work whose result Tr
 All arithmetic stays Triton's.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Hashable
 from typing import Any

@@ -5,8 +5,6 @@ are forked before any argument is read, and then follow the ordinary spawn proto
 from their parent only what a spawned process would: its environment and pickled arguments.
 """
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

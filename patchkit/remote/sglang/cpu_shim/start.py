@@ -1,7 +1,5 @@
 """Sets a process up as `Runtime.environ` asks."""
 
-from __future__ import annotations
-
 import gc
 import os
 import sys
