@@ -78,6 +78,6 @@ def find_step(spelled: str, steps: Sequence[StepName]) -> StepName:
         raise BadInput(
             f"the applied series have no step {spelled!r}"
             + (f"; did you mean {close}?" if close else ""),
-            "`patchkit status --json` lists the steps.",
+            "`patchkit list -v` lists the steps.",
         )
     return matches[0]

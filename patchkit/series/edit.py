@@ -12,7 +12,7 @@ from patchkit.errors import BadInput
 from patchkit.files import File, FolderFiles, read_file
 from patchkit.series.catalog import available
 from patchkit.series.model import FORMAT, MANIFEST, Series, check_name, read_series
-from patchkit.series.step_text import StepTexts, free_name, toml_text
+from patchkit.series.step_text import StepTexts, free_name, remarks_below, toml_text
 from patchkit.snapshot.transaction import Transaction, transaction
 from patchkit.workspace import Workspace
 
@@ -65,7 +65,8 @@ class Editor:
         """Take a step out of series.toml with its comments, and return its text."""
         (old, text), names = self._manifest(), self._taken()
         texts = StepTexts.split(text, len(names))
-        removed = texts.steps.pop(names.index(name))
+        removed = texts.steps[place := names.index(name)]
+        texts.steps[place] = remarks_below(removed)
         self._rewrite(old, texts.joined())
         return removed
 

@@ -15,7 +15,8 @@ import tomlkit
 from patchkit.errors import BadInput
 from patchkit.series.model import MANIFEST
 
-_STEP = re.compile(r"(?m)(^[ \t]*#.*\n)*^[ \t]*\[\[[ \t]*step[ \t]*\]\]")
+_STEP = re.compile(r"(?m)^[ \t]*\[\[")
+_TABLE = re.compile(r"(?m)(^[ \t]*#.*\n)*^[ \t]*\[")
 
 
 def slug(text: str) -> str:
@@ -33,6 +34,12 @@ def toml_text(value: str) -> Any:
     return tomlkit.string(value, multiline="\n" in value and "\r" not in value)
 
 
+def remarks_below(step: str) -> str:
+    """The comments after a step and a blank line, such as a step that is commented out."""
+    below = re.split(r"(?m)^[ \t]*[^#\s].*", step)[-1]
+    return "".join(re.split(r"\n[ \t]*\n", below, maxsplit=1)[1:])
+
+
 @dataclass
 class StepTexts:
     head: str
@@ -40,16 +47,21 @@ class StepTexts:
 
     @classmethod
     def split(cls, text: str, count: int) -> Self:
-        pieces, start = [], 0
-        for found in _STEP.finditer(text):
+        """A table that is no part of a step, such as [condition], joins the head."""
+        head, steps, start = "", list[str](), 0
+        for end in [*(found.start() for found in _TABLE.finditer(text)), len(text)]:
             try:
-                tomllib.loads(text[start : found.start()])
+                step = tomllib.loads(table := text[start:end]).get("step")
             except tomllib.TOMLDecodeError:
-                continue  # The match is inside a string.
-            pieces.append(text[start : found.start()])
-            start = found.start()
-        head, *steps = [*pieces, text[start:]]
-        if len(steps) != count:
+                continue  # The match is inside a string or a list.
+            if step is None:
+                head += table
+            elif isinstance(step, list):
+                steps.append(table)
+            else:
+                steps[-1] += table
+            start = end
+        if len(steps) != count or not all(map(_STEP.search, steps)):
             raise BadInput(f"cannot rewrite {MANIFEST}", "start each step with a line `[[step]]`.")
         return cls(head, steps)
 
@@ -67,4 +79,5 @@ class StepTexts:
         self.steps.append(tomlkit.dumps(document))
 
     def joined(self) -> str:
-        return "\n\n".join(piece.strip("\n") for piece in (self.head, *self.steps)) + "\n"
+        pieces = (piece.strip("\n") for piece in (self.head, *self.steps))
+        return "\n\n".join(filter(None, pieces)) + "\n"

@@ -169,3 +169,12 @@ def test_an_mbox_from_the_vendors_folder_does_not_stand_for_the_folder(run, vend
     mbox.write_text(mail("B", "b", "X = 0") + mail("C", "c", "X = 1"))
     update(run, mbox)
     assert values(run) == {"a": "X = 0", "b": "X = 0", "c": "X = 1"}
+
+
+def test_conditions_and_remarks_that_follow_a_removed_step_stay(run, vendor):
+    update(run, vendor("a", "b"))
+    own = ["# To do: ask about b.", '[condition]\nmine = { file = "*" }']
+    manifest(run).write_text("\n\n".join([manifest(run).read_text(), *own]))
+    update(run, vendor("a"))
+    assert names(run) == ["0001-add-a"]
+    assert all(text in manifest(run).read_text() for text in own)

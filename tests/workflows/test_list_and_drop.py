@@ -35,6 +35,19 @@ def test_a_dropped_step_leaves_the_series_the_tree_and_the_lock_but_is_kept(toy)
     assert not again.changed and not again.differs_from_lock
 
 
+@pytest.mark.parametrize(
+    "table", ['[condition]\nmine = { file = "*" }', '[condition.mine]\nfile = "*"']
+)
+@pytest.mark.parametrize("remark", ["", '# [[step]]\n# name = "switched-off"\n'])
+def test_conditions_and_remarks_that_follow_a_dropped_step_stay(toy, table, remark):
+    manifest = toy.root / "patches/toy/series.toml"
+    small.edit(manifest, 'name = "ten"', 'name = "ten"\nwhen = "mine"')
+    manifest.write_text(f"{manifest.read_text()}\n{remark}\n# Mine.\n{table}\n")
+    drop(toy.workspace, "helper")
+    assert steps(toy) == ["flag", "ten"]
+    assert f"# Mine.\n{table}" in manifest.read_text() and remark in manifest.read_text()
+
+
 def test_a_codemod_stays_on_disk_and_is_named(toy):
     assert "no step uses patches/toy/codemods/flag.py" in toy("drop", "flag").stdout
     assert (toy.root / "patches/toy/codemods/flag.py").exists()

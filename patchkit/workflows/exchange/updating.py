@@ -10,7 +10,7 @@ from patchkit.patch_import.fitting import Fitted, Fitter, Incoming
 from patchkit.series import Series, run_step
 from patchkit.series.edit import Editor
 from patchkit.series.model import MANIFEST
-from patchkit.series.step_text import StepTexts, free_name
+from patchkit.series.step_text import StepTexts, free_name, remarks_below
 from patchkit.workflows.exchange.matching import Existing, Matches
 from patchkit.workflows.exchange.provenance import (
     Provenance,
@@ -137,6 +137,7 @@ def write(
             if old and old.record and slot.outcome == "unchanged":
                 path, entry = old.imported, replace(entry, diff=old.record.diff)
             provenance[path] = replace(entry, origin=slot.origin)
+    after.steps += [remarks_below(texts[gone]) for gone in removed]
     editor.write(MANIFEST, after.joined().encode())
     write_provenance(editor, provenance)
     return tuple(old.step.name for old in removed)
