@@ -227,6 +227,13 @@ def readers_of(path: Path) -> int:
         return 0o044
 
 
+def is_private(path: Path, top: Path) -> bool:
+    """Whether others may read the folder `top` but not `path`, or a folder on the way to it."""
+    path, top = Path(os.path.abspath(path)), Path(os.path.abspath(top))
+    way = (place for place in (path, *path.parents) if not top.is_relative_to(place))
+    return any(readers_of(top) & ~readers_of(place) & 0o004 for place in way)
+
+
 def write_atomically(
     path: Path,
     data: bytes,

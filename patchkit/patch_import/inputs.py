@@ -12,7 +12,7 @@ from typing import BinaryIO
 from patchkit import progress
 from patchkit.diffs import limits
 from patchkit.errors import BadInput
-from patchkit.files import File, FolderFiles, read_file
+from patchkit.files import File, FolderFiles, is_private, read_file
 from patchkit.packages import SGLANG
 from patchkit.remote.text import decode
 from patchkit.snapshot import is_backup
@@ -135,6 +135,9 @@ def _replacements(folder: Path, budget: _Budget) -> dict[str, File]:
             raise BadInput(f"{folder} holds no patch itself, but {name} is one", "name its folder.")
         if is_backup(name) or name.endswith(".pyc") or "/." in f"/{name}":
             progress.warn(f"{folder / name} is left out: it is hidden, or a backup")
+            continue
+        if is_private(folder / name, folder):
+            progress.warn(f"{folder / name} is left out: it is private. `chmod o+r` lets it in")
             continue
         budget.check(name, size := (folder / name).stat().st_size)
         budget.used += size

@@ -10,7 +10,16 @@ from patchkit.codemods.index import find_symbols, search
 from patchkit.codemods.source import parse
 from patchkit.diffs import AlreadyApplied
 from patchkit.errors import BadInput, DoesNotFit
-from patchkit.files import Changes, Files, Overlay, check_folders, inside, installed, read_file
+from patchkit.files import (
+    Changes,
+    Files,
+    Overlay,
+    check_folders,
+    inside,
+    installed,
+    is_private,
+    read_file,
+)
 from patchkit.series.code import load_module, locating_errors
 from patchkit.series.model import Action, Condition, Series
 
@@ -32,7 +41,7 @@ def changes_of(series: Series, action: Action, tree: Files) -> Changes:
         if not scratch.changes:
             raise DoesNotFit(f"{action.codemod.name} changed nothing")
     else:
-        _add_files(action, scratch)
+        _add_files(series, action, scratch)
     check_folders(changes := installed(scratch.changes), tree)
     return changes
 
@@ -45,10 +54,15 @@ def _changes_of_diff(series: Series, diff: bytes, tree: Files) -> Changes:
     return scratch.changes
 
 
-def _add_files(action: Action, tree: Overlay) -> None:
+def _add_files(series: Series, action: Action, tree: Overlay) -> None:
     if not (shipped := action.shipped()):
         raise BadInput("its `files` hold no file", "add one, or remove the step.")
     for path, source in shipped.items():
+        if is_private(source, series.folder):
+            raise BadInput(
+                f"{source} is private, and every user of a host could read its copy",
+                "move it out of the series, or let others read it and its folders (`chmod o+rX`).",
+            )
         file = read_file(source)
         if tree.get(path) not in (None, file):
             raise DoesNotFit(f"it adds {path}, which is already there with other content")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from patchkit.files import MAX_FILE_BYTES, Changes, FolderFiles, readers_of, shown
+from patchkit.files import MAX_FILE_BYTES, Changes, FolderFiles, is_private, shown
 from patchkit.snapshot.backups import is_backup
 from patchkit.snapshot.commit import CommitFiles
 from patchkit.snapshot.repository import Repository
@@ -27,16 +27,11 @@ def compare(git: Repository, commit: CommitFiles, folders: Sequence[str]) -> Wor
             found.left_out[shown(path)] = "a backup"
         elif is_new and _size(working.folder / path) > MAX_FILE_BYTES:
             found.left_out[shown(path)] = f"over {MAX_FILE_BYTES >> 20} MiB"
-        elif is_new and _is_private(git.root, path):
+        elif is_new and is_private(git.root / path, git.root / path.partition("/")[0]):
             found.left_out[shown(path)] = "private: others cannot read it"
         elif (file := working.get(path)) != commit.get(path):
             found.edits[path] = file
     return found
-
-
-def _is_private(root: Path, path: str) -> bool:
-    """Whether it is closed to someone who may read its package. A series goes to git and hosts."""
-    return bool(readers_of(root / path.partition("/")[0]) & ~readers_of(root / path) & 0o004)
 
 
 def _size(path: Path) -> int:

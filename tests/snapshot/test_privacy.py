@@ -5,10 +5,13 @@ import zipfile
 
 import pytest
 
+from patchkit.errors import BadInput
+from patchkit.workflows.apply import apply
 from patchkit.workflows.exchange.wheel_export import export_wheel
 from patchkit.workflows.pull import pull
 from patchkit.workflows.upgrade import workflow as upgrade
 from tests.support import fake_sglang, small
+from tests.support.patches import InProcess
 from tests.support.team import ARGS, save_edit
 
 SECRET = "hf_Zq81LmXw04TtRk77PbNc"
@@ -44,11 +47,35 @@ def test_a_private_file_of_the_source_is_in_no_file_that_others_can_read(patchki
     assert public == {"snapshot/lock.toml", "snapshot/.gitignore", *series}
 
 
-def test_a_new_private_file_in_the_tree_is_not_saved_into_the_series(pulled):
-    small.write(pulled.package, {"token.json": SECRET})
-    (pulled.package / "token.json").chmod(0o600)
+@pytest.fixture(params=["keys/token.json", "keys"])
+def plant(request):
+    """Puts a secret into a folder, and closes either the file or the folder that holds it."""
+
+    def into(folder):
+        small.write(folder, {"keys/token.json": SECRET})
+        (folder / request.param).chmod(0o700)
+
+    return into
+
+
+def test_a_new_private_file_in_the_tree_is_not_saved_into_the_series(pulled, plant):
+    plant(pulled.package)
     saved = save_edit(pulled, "ten", "return 1", "return 10")
-    assert (saved.paths, list(saved.left_out)) == ((ARGS,), ["token.json"])
+    assert (saved.paths, list(saved.left_out)) == ((ARGS,), ["keys/token.json"])
+
+
+def test_a_private_file_in_a_shipped_folder_is_refused(pulled, plant):
+    plant(small.three_kinds(pulled.root) / "files")
+    with pytest.raises(BadInput, match=r"token\.json is private"):
+        apply(pulled.workspace, ["toy"])
+
+
+def test_a_private_file_in_an_overlay_is_named_and_left_out(pulled, plant, tmp_path):
+    folder = small.write(tmp_path / "overlay", {ARGS: small.ARGS.replace("return 1", "return 5")})
+    plant(folder / "srt")
+    said = InProcess(pulled.root)("import", folder, "--series", "vendor").stderr
+    assert "token.json is left out" in said
+    assert SECRET not in (pulled.root / "patches/vendor/diffs/overlay.diff").read_text()
 
 
 def test_a_private_file_stays_private_when_patchkit_rewrites_it(pulled):
