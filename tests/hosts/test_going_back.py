@@ -114,6 +114,21 @@ def test_a_deployment_that_has_never_run_is_taken_off_if_its_first_restart_fails
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_adopted_edit_is_restarted_into_once_and_then_counts_as_good(toy, served, is_loaded):
+    toy("push", "ct")
+    with (served.venv.package / "srt/long.py").open("a") as file:
+        file.write("HOTFIX = 1\n")
+    if is_loaded:
+        toy("push", "ct", "--restart")
+    toy("adopt", "ct")
+    pushed = report(toy, "push", "ct")
+    assert (pushed["files"], pushed["restart"]) == ({}, not is_loaded)
+    served.busy.touch()
+    assert "No file was changed" in toy("push", "ct", "--restart", status=1).stderr
+
+
+@pytest.mark.slow
 def test_going_back_after_a_reinstall_never_hides_what_was_wiped(toy, local, tiny_wheel):
     def wiped():
         return (report(toy, "status", local.root)["wiped"] or {}).get("series")

@@ -142,9 +142,14 @@ def run_live_tests(session: Session, service: Service, tests: list[LiveTest]) ->
 
 
 def last_change(install: Install, edited: Iterable[str] = ()) -> float:
-    """When a deployment, pip or one of the `edited` files last changed the package."""
-    changed = read_history(install.state).switched
-    paths = [install.root / path for path in edited if path.endswith(".py")]
+    """When a deployment, pip or one of the `edited` files last changed the package.
+
+    A deployed file has a time of its own: an adopted edit was in place before any switch.
+    """
+    history = read_history(install.state)
+    changed, deployed = history.switched, history.last["files"] if history.last else {}
+    code = {*edited, *deployed} - {flag_hook.INIT, flag_hook.FLAGS}
+    paths = [install.root / path for path in code if path.endswith(".py")]
     if install.dist_info:  # Its time is that of the last `pip install`.
         paths.append(install.dist_info / "INSTALLER")
     for path in paths:

@@ -48,9 +48,8 @@ def prepare(
     lost = ownership.losses(state, incoming, contents, request.by)
     if not request.force:
         ownership.refuse_others(lost, request.by, release and release["held"], request.protect)
-    flags = incoming["flags"] if incoming else {}
     code = flag_files.of_code(state, changes)
-    services = service_plan.plan_services(state, flags, request, files_change=bool(code))
+    services = service_plan.plan_services(state, incoming, request, files_change=bool(code))
     tests = source["live_tests"] if (source := release or incoming) else []
     planned = DeploymentPlan(
         state, contents, changes, history, services, tests, not release, bool(code)
@@ -121,7 +120,7 @@ def _has_never_run(planned: DeploymentPlan) -> bool:
     failure lies elsewhere.
     """
     current, running = planned.state.current, servers.running_from(planned.state.install)
-    own = [server for each in planned.to_restart for server in each.running]
+    own = [server for each in planned.to_restart if each.is_behind for server in each.running]
     return bool(current and own and all(s.started < current["time"] for s in (*running, *own)))
 
 

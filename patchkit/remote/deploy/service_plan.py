@@ -1,12 +1,13 @@
 """What a deployment means for each service: the flags that it gets, and whether it restarts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from patchkit.errors import BadInput
 from patchkit.remote.deploy import deployment_status
 from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.deploy.package_state import PackageState
+from patchkit.remote.deploy.store import Deployment
 from patchkit.remote.redact import redact_flags
 from patchkit.remote.service import discover, servers, systemd
 from patchkit.remote.service.servers import ServerProcess
@@ -26,6 +27,8 @@ class ServicePlan(NamedTuple):
     own: ServiceStart
     # A unit that is not running, and that a failed deployment must leave so.
     was_stopped: bool = False
+    # Its servers are older than the files, or lack the deployed flags.
+    is_behind: bool = False
     restarts: bool = False
 
     @property
@@ -65,11 +68,12 @@ def flags_after_push(state: PackageState, services: Sequence[Service]) -> dict[s
 
 
 def plan_services(
-    state: PackageState, flags: Mapping[str, list[str]], request: DeployRequest, files_change: bool
+    state: PackageState, incoming: Deployment | None, request: DeployRequest, files_change: bool
 ) -> list[ServicePlan]:
     """The named services first, then every other that uses this install, and servers of none."""
     install, last = state.install, state.current or state.wiped
-    before = state.current["flags"] if state.current else {}
+    before, flags = (each["flags"] if each else {} for each in (state.current, incoming))
+    changed = deployment_status.last_change(install, incoming["files"] if incoming else ())
     named = {service.key: service for service in request.services}
     others = [key for key in (*flags, *before) if _exists(key)]
     # By their real names: `service` may give an alias.
@@ -84,8 +88,13 @@ def plan_services(
         is_only_found = key not in (*named, *flags, *before)
         if is_only_found and running and claimed >= {server.pid for server in running}:
             continue  # The unit behind a `restart` command.
-        is_behind = key in named and _is_behind(state, running, old_flags)
-        is_due = files_change or old_flags != flags.get(key, []) or is_behind
+        # All of them: with a `restart` command, one that was started by hand may be among them.
+        is_behind = bool(running) and all(
+            server.started < changed or not server.started_with(old_flags) for server in running
+        )
+        # After a restart that failed or was cut short, a server may be one turn of a crash loop.
+        is_unchecked = state.store.unchecked_since() is not None
+        is_due = files_change or old_flags != flags.get(key, []) or is_behind or is_unchecked
         wanted = is_due if request.restart is None else request.restart
         plans.append(
             ServicePlan(
@@ -96,6 +105,7 @@ def plan_services(
                 running=running,
                 own=service.own_commands(install, given),
                 was_stopped=bool(service.unit and systemd.show(service.unit).is_stopped),
+                is_behind=is_behind,
                 restarts=key in named and service.can_restart and wanted,
             )
         )
@@ -106,16 +116,6 @@ def plan_services(
                 ServicePlan(Service(), False, [], [], [stray], ServiceStart([stray.own([])]))
             )
     return plans
-
-
-def _is_behind(state: PackageState, running: list[ServerProcess], flags: list[str]) -> bool:
-    changed = deployment_status.last_change(state.install)
-    # All of them: with a `restart` command, a server that was started by hand may be among them.
-    if running and all(s.started < changed or not s.started_with(flags) for s in running):
-        return True
-    # The last restart failed or was cut short. A server that has started since may be one more
-    # turn of a crash loop, and no live test has seen it.
-    return state.store.unchecked_since() is not None
 
 
 def _exists(key: str) -> bool:
