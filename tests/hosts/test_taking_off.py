@@ -166,6 +166,11 @@ def test_flags_are_recognised_in_each_kind_of_settings_file(text):
         assert not flag_marks(other) <= flag_marks(text)
 
 
+def test_a_flag_in_a_comment_has_not_been_held():
+    text = '# flags = ["--speculative-algorithm", "DDTREE"]\nflags = ["--fast"]  # Not --faster.'
+    assert flag_marks(text) == flag_marks("--fast")
+
+
 def test_a_patched_package_is_known_as_such_after_its_history_is_lost(toy, local, tiny_wheel):
     before = contents(local.site)
     toy("push", local.root)

@@ -9,6 +9,7 @@ from patchkit.remote.site.manifest import sha256
 
 # The words of a list of flags, whether TOML, YAML, an INI file or a shell has quoted them.
 _WORD = re.compile(r"""(?!-\s)[^\s"'\\,=\[\]]+""")
+_COMMENT = re.compile(r"(?m)(^|\s)#.*")
 _MOST_VALUES = 40
 
 
@@ -25,7 +26,7 @@ def flag_marks(text: str) -> set[str]:
 
     Secrets are masked first, since marks go to hosts and into the Ansible role.
     """
-    words, found = _WORD.findall(redact(text)), set()
+    words, found = _WORD.findall(redact(_COMMENT.sub("", text))), set()
     for at, name in enumerate(words):
         if _is_flag(name):
             values = takewhile(lambda word: not _is_flag(word), words[at + 1 : at + _MOST_VALUES])
