@@ -129,6 +129,27 @@ def test_an_adopted_edit_is_restarted_into_once_and_then_counts_as_good(toy, ser
 
 
 @pytest.mark.slow
+def test_flags_follow_a_service_that_is_described_in_another_way(toy, served):
+    def describe(**settings):
+        (toy.root / "patchkit.toml").unlink()
+        configure(toy, "ct", **settings)
+
+    flags, bare = ["--served-model-name", "m"], {"exec": ["env"], "python": served.venv.root}
+    describe(**bare, flags=flags)
+    toy("push", "ct", "--no-restart")
+    describe(**bare)
+    toy("push", "ct", "--no-restart")
+    assert report(toy, "status", "ct")["flags"] == []
+    toy("rollback", "ct", "--no-restart")
+
+    describe(**served.settings())
+    toy("push", "ct")
+    assert "m" not in served.flags()
+    toy("rollback", "ct")
+    assert served.flags()[-2:] == flags
+
+
+@pytest.mark.slow
 def test_going_back_after_a_reinstall_never_hides_what_was_wiped(toy, local, tiny_wheel):
     def wiped():
         return (report(toy, "status", local.root)["wiped"] or {}).get("series")

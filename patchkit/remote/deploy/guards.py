@@ -21,13 +21,16 @@ class _Settings(NamedTuple):
     services: tuple[Service, ...]
 
 
-def inherited(state: PackageState, request: DeployRequest) -> DeployRequest:
+def inherited(state: PackageState, name: str, request: DeployRequest) -> DeployRequest:
     """The request of a host that is not configured, with what configured ones have left here."""
-    if request.configured:
-        return request
-    known = _read(state).values()
     last = state.current or state.wiped
     flags = last["flags"] if last else {}
+    if request.configured:
+        # A host whose `flags` were all that it said of its service has now taken them out.
+        was = None if request.services or Service().key not in flags else _read(state).get(name)
+        had_only_flags = was and [(s.key, s.restart) for s in was.services] == [(Service().key, ())]
+        return request._replace(services=(Service(),)) if had_only_flags else request
+    known = _read(state).values()
     services = (service for settings in known for service in settings.services)
     return request._replace(
         require_gpu_receipt=any(settings.require_gpu_receipt for settings in known),

@@ -32,7 +32,7 @@ from patchkit.remote.deploy.pushes import Standing, push_by_content
 from patchkit.remote.deploy.store import DeployedFile, Deployment, History
 from patchkit.remote.deploy.transaction import Transaction
 from patchkit.remote.errors import indent
-from patchkit.remote.service.flag_hook import FLAGS
+from patchkit.remote.service.flag_hook import FLAGS, former_keys
 from patchkit.remote.session import Session
 from patchkit.remote.site.disk import Rights
 from patchkit.remote.site.manifest import Manifest
@@ -158,7 +158,8 @@ def _locked(
             move_flags_in(session, request)
         state = PackageState(session.site)
         _warn_if_wiped(session, state)
-        request = guards.inherited(state, request)
+        request = guards.inherited(state, session.name, request)
+        state.rename_services(former_keys(session.install, request.services))
         if request.restart and not any(service.can_restart for service in request.services):
             raise BadInput("it has nothing to restart", "give it a `service` or a `restart`.")
         yield state, request

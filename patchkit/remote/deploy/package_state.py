@@ -44,6 +44,12 @@ class PackageState:
             return self.history._replace(deployments=earlier)
         raise Refused(problem, "`rollback --original` goes back to what was installed.")
 
+    def rename_services(self, keys: dict[str, str]) -> None:
+        """Give their flags other keys throughout the history. The next switch stores that."""
+        for deployment in self.history.deployments:
+            flags = deployment["flags"]
+            deployment["flags"] = {keys.get(key, key): flags[key] for key in flags}
+
     def side(self, which: Literal["new", "original"]) -> dict[str, str | None]:
         return {path: hash_of(file[which]) for path, file in self.files.items()}
 

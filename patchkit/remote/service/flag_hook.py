@@ -47,6 +47,19 @@ def deployed(install: Install) -> dict[str, list[str]]:
     return {key: entry["flags"] for key, entry in _entries(install).items()}
 
 
+def former_keys(install: Install, services: Sequence[Service]) -> dict[str, str]:
+    """The keys of deployed flags whose service has got a unit or another port, and its new key."""
+    named, found = {service.key for service in services}, {}
+    for key, entry in _entries(install).items():
+        for service in () if key in named or entry["unit"] else services:
+            ports = {service.health_port}
+            if service.unit or not service.health_port:
+                ports = {own.port for own in service.own_commands(install, entry["flags"]).commands}
+            if ports == set(entry["ports"]):
+                found[key] = service.key
+    return found
+
+
 def without_hook(init: bytes) -> bytes:
     return init.replace(_IMPORT, b"")
 
