@@ -120,3 +120,11 @@ def test_ansible_deploys_to_three_hosts_and_then_reports_no_change(toy, network,
     (toy.root / "patchkit.toml").write_text('inventory = "hosts.ini"\n')
     assert report(toy, "rollback", "b")["outcome"] == "done"
     assert mood(venvs[1]) == "stock"
+
+    # One run is one push, whatever its batches, and another run of the same tree is another.
+    (venvs[0].package / "srt/engine.py").write_bytes((toy.package / "srt/engine.py").read_bytes())
+    play("--limit", "b")
+    toy("rollback", "gpu")
+    assert [mood(venv) for venv in venvs] == ["toyed", "stock", "toyed"]
+    toy("rollback", "gpu")
+    assert [mood(venv) for venv in venvs] == ["stock"] * 3

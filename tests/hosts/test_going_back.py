@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from patchkit.remote.deploy.pushes import Standing, push_by_content, to_undo
+from patchkit.remote.deploy.pushes import Standing, to_undo
 from tests.support.deploying import configure, contents, mood, report, use_series
 from tests.support.fake_sglang import engine
 from tests.support.served import Served
@@ -28,11 +28,6 @@ def standing(*pushes, age=0, just_undone=None):
 )
 def test_the_push_to_undo_is_the_latest_that_a_host_still_has(hosts, push):
     assert to_undo(hosts) == push
-
-
-def test_plays_of_one_tree_are_one_push_until_the_flags_change():
-    assert push_by_content("v2", "me", ["v1"]) == push_by_content("v2", "me", [])
-    assert push_by_content("v2", "me", ["v1", "v2"]) != push_by_content("v2", "me", ["v1"])
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ def _request(given: dict[str, Any]) -> DeployRequest:
         raise BadInput(f"{name} {bad.problem}", bad.hint) from None
     return DeployRequest(
         by=given["by"],
+        push=given["push"],
         services=(service,) if service else (),
         restart=False if no_restart else bool(always_restart) or None,
         force=bool(force),

@@ -11,7 +11,7 @@ class DeployRequest(NamedTuple):
     """`services` are those of every named host that has this environment."""
 
     by: str
-    # Names this command on all of its hosts. Empty where each host has a command of its own.
+    # Names this command on all of its hosts.
     push: str = ""
     # False for a host that is not in patchkit.toml, which keeps the settings of one that was.
     configured: bool = True

@@ -19,7 +19,6 @@ from typing import Any
 from patchkit.errors import Refused
 from patchkit.packages import SGLANG
 from patchkit.remote.deploy.marks import series_mark
-from patchkit.remote.deploy.pushes import push_by_content
 from patchkit.remote.service import systemd
 from patchkit.remote.site import disk
 
@@ -113,7 +112,8 @@ def _deployment(old: Document, earlier_trees: list[str]) -> Document:
         **old,
         "steps": [_step(step) for step in steps],
         "live_tests": [],
-        "push": push_by_content(old["tree"], old["by"], earlier_trees),
+        # Hosts that took one push agree on this. A return to a tree, or new flags, is another.
+        "push": f"{old['tree']} {old['by']} {earlier_trees.count(old['tree'])}",
         "time": calendar.timegm(time.strptime(when, "%Y-%m-%dT%H:%M:%SZ")),
         "files": {SGLANG.path(path): file for path, file in old["files"].items()},
     }

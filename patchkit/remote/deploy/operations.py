@@ -28,7 +28,7 @@ from patchkit.remote.deploy.messages import DeployRequest, DeployResult, Needs
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.plan import Contents
 from patchkit.remote.deploy.preparation import move_flags_in, prepare
-from patchkit.remote.deploy.pushes import Standing, push_by_content
+from patchkit.remote.deploy.pushes import Standing
 from patchkit.remote.deploy.store import DeployedFile, Deployment, History
 from patchkit.remote.deploy.transaction import Transaction
 from patchkit.remote.errors import indent
@@ -211,7 +211,6 @@ def _deployment(state: PackageState, release: Release, request: DeployRequest) -
         rights = list(Rights.of(target)) if file["original"] and target.is_file() else None
         rights = state.files[path]["rights"] if path in state.files else rights
         files[path] = {"new": file["new"], "original": file["original"], "rights": rights}
-    earlier = [deployment["tree"] for deployment in state.history.without_scratch().deployments]
     return Deployment(
         version=release["version"],
         tree=release["tree"],
@@ -222,7 +221,7 @@ def _deployment(state: PackageState, release: Release, request: DeployRequest) -
         live_tests=release["live_tests"],
         flags=service_plan.flags_after_push(state, request.services),
         scratch=release["scratch"],
-        push=request.push or push_by_content(release["tree"], request.by, earlier),
+        push=request.push,
         time=time.time(),
         by=request.by,
         files=files,

@@ -1,7 +1,6 @@
 """Tell which push is the latest among several hosts, so that a rollback undoes only that one."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 
@@ -20,15 +19,6 @@ class Standing(NamedTuple):
     scratch: bool
     # A push that failed there and went back, with its age.
     failed: tuple[str, float] | None = None
-
-
-def push_by_content(tree: str, by: str, earlier_trees: Sequence[str]) -> str:
-    """A name for a push that its sender did not name, which hosts that took it will agree on.
-
-    A change of flags alone repeats the tree, so the repeats are counted.
-    """
-    repeats = len(list(takewhile(tree.__eq__, reversed(earlier_trees))))
-    return f"{tree} {by} {repeats}"
 
 
 def to_undo(hosts: Sequence[Standing]) -> str | None:

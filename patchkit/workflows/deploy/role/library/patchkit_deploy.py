@@ -16,6 +16,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "settings": {"required": True, "no_log": True},
     "name": {"required": True},
     "by": {"required": True},
+    "push": {"required": True},
     "python": {"type": "path", "required": True},
 }
 
@@ -26,6 +27,7 @@ def main() -> None:
     request = {
         "name": given["name"],
         "by": given["by"],
+        "push": given["push"],
         "dry_run": module.check_mode,
         "variables": json.loads(base64.b64decode(given["settings"])),
     }
