@@ -21,18 +21,19 @@ _NAME = (
     r"|--(?:\w{1,30}-)?token|--(?:\w{1,30}-){0,5}keys?)(?:[-_]b)?"
 )
 # A literal of Python or JSON, also inside another, where its quotes are escaped.
-_STRING = r"""[bfru]?(?:"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\\"(?:\\\\|\\?[^\\\n])*?\\")"""
+_STRING = r"""[bfru]{0,2}(?:"{3}.*|'{3}.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
+_STRING += r"""|\\"(?:\\\\|\\?[^\\\n])*?\\")"""
 _VALUE = rf"(?:{_STRING}|\[[^\]\n]*\]|[^\s,;&)]+)"
 _CLOSED = r"""(?:\\?["']\]?)?"""
 _TYPE = r"[\w\[\] |]{1,40}"
 _PATTERNS = (
     # With spaces around the sign only a literal counts, so that a diff still shows code.
-    rf"(?i)({_NAME}{_CLOSED}(?: *:{_TYPE})? *[=:]=? *)(?:{_STRING}|\[ *{_STRING}[^\]\n]*\])",
-    rf"""(?i)({_NAME}["'], *)(?!["']--){_STRING}""",
+    rf"(?i)({_NAME}{_CLOSED}(?: *:{_TYPE})? *[=:]=?[ (]*)(?:{_STRING}|\[ *{_STRING}[^\]\n]*\])",
+    rf"""(?i)({_NAME}["'](?:,|\) or) *)(?!["']--){_STRING}""",
     rf"""(?i)({_NAME}{_CLOSED}(?:=|: +))(?!None\b|null\b|[=*]|{_TYPE} = ){_VALUE}""",
     rf"(?i)((?=--)[\w-]{{0,60}}?{_NAME} +)(?!--){_VALUE}",
-    r"""(?i)(\bBearer +|\bAuthorization["']?: *["']?Basic +)[^\s"']+""",
-    r"(://[^\s/:@]+:)[^\s/@]+(?=@)",
+    r"""(?i)(\bBearer +|\bAuthorization["']?: *["']?(?:Basic|Token) +)[^\s"']+""",
+    r"(://[^\s/:@]*:)[^\s/@]+(?=@)",
     r"()\b(?:hf_|gh[pousr]_|sk-)(?=[\w-]{0,200}[A-Z0-9])[A-Za-z0-9-]{20,}[\w-]*",  # By their form.
 )
 _SHORTEST = 6  # A shorter value would blank out ordinary words and numbers.

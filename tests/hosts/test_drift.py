@@ -167,8 +167,10 @@ def test_adopt_names_private_and_hidden_files_and_takes_them_only_when_told(toy,
         edit(local, path, f"X = {path!r}\n")
     for path in ("srt/keys.py", "srt/long.py"):
         (local.package / path).chmod(0o600)
+    edit(local, "vault/token", "X = 'token'\n")
+    (local.package / "vault").chmod(0o700)
     said = toy("adopt", local.root).stdout
-    assert ".aws/credentials, .env, srt/keys.py, srt/long.py" in said
+    assert ".aws/credentials, .env, srt/keys.py, srt/long.py, vault/token" in said
     stored = (toy.root / "patches/adopted/diffs").glob("*")
     assert re.findall(r"\+X = (.*)", "".join(file.read_text() for file in stored)) == [
         "'srt/fix.py'"

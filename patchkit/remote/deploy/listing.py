@@ -1,6 +1,8 @@
 """The operations that read a host's package, for `pull` and `adopt`."""
 
 from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from patchkit.errors import CheckFailed
@@ -51,10 +53,16 @@ def listing(session: Session) -> Listing:
         if content and state.store.get(content["sha256"]) is not None
     }
     readers = found["__init__.py"].st_mode & 0o044 if "__init__.py" in found else 0o044
+
+    @cache
+    def is_private(path: Path) -> bool:
+        needed = readers >> 2 if path.is_dir() else readers  # A folder need only be entered.
+        return path != package and (bool(needed & ~path.stat().st_mode) or is_private(path.parent))
+
     return Listing(
         files=files,
         executable={path for path in files if manifest.is_executable(found[path])},
-        private={path for path in files if readers & ~found[path].st_mode},
+        private={path for path in files if is_private(package / path)},
         size=sum(info.st_size for info in found.values()),
         pristine=pristine,
         deployed=_inside(state.side("new")),

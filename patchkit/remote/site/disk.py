@@ -57,7 +57,8 @@ class Rights(NamedTuple):
 
 
 def create(path: Path, data: bytes, rights: Rights | None = None, *, sync: bool = True) -> None:
-    with open(path, "xb") as stream:
+    # Private until it has its rights, also if this is cut short.
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
         stream.write(data)
         stream.flush()
         (rights or Rights.beside(path)).give(stream.fileno())
