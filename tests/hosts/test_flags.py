@@ -145,9 +145,9 @@ def test_the_ansible_role_switches_flags_and_rolls_them_back(tree, box):
     role = box.machine.folder / "roles" / "patchkit"
     tree("bundle", role)
 
-    def play(flags):
+    def play(flags, **more):
         settings = box.settings(exec=None, python=str(box.venv.root), flags=flags)
-        variables = {f"patchkit_{key}": value for key, value in settings.items()}
+        variables = {f"patchkit_{key}": value for key, value in (settings | more).items()}
         variables["ansible_python_interpreter"] = sys.executable
         book = {"hosts": "all", "gather_facts": False, "roles": [str(role)], "vars": variables}
         (file := box.machine.folder / "play.yml").write_text(json.dumps([book]))
@@ -157,6 +157,8 @@ def test_the_ansible_role_switches_flags_and_rolls_them_back(tree, box):
         done = subprocess.run(command, input="", capture_output=True, text=True, env=os.environ)
         return done.stdout + done.stderr
 
+    assert "changed=1" in play(TREE, no_restart=True)
+    assert box.machine.get() == "stock"
     assert "changed=1" in play(TREE)
     assert "Rolled back" in play(["--served-model-name", "fatal"])
     assert (box.machine.get(), box.machine.flags()) == ("toyed", TREE)
