@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from patchkit.errors import PatchkitError
+from patchkit.remote.redact import mask_known
 from patchkit.workspace import Workspace
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -40,15 +41,22 @@ def _locate(folder: str | None) -> Workspace:
     return Workspace.locate(Path(folder) if folder else None)
 
 
-def emit_json(result: object) -> None:
-    """Print `result`; dataclasses become objects and paths strings."""
+def emit_json(result: object, mask: Callable[[str], str] = mask_known) -> None:
+    """Print `result`; dataclasses become objects and paths strings.
+
+    Only its strings are masked, so that a secret which looks like a number or a key breaks nothing.
+    """
 
     def plain(value: Any) -> object:
         if dataclasses.is_dataclass(value):
-            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return str(value)
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return value if isinstance(value, int | float | None) else mask(str(value))
 
-    click.echo(json.dumps(result, indent=2, default=plain))
+    click.echo(json.dumps(plain(result), indent=2).encode())
 
 
 def example(*lines: str) -> str:

@@ -63,7 +63,7 @@ COMMANDS = {name: place for commands in TASKS.values() for name, place in comman
 
 
 class _MaskedOutput(io.TextIOWrapper):
-    """Text with every known secret masked. Patches are written as bytes, and so stay whole."""
+    """Text with every known secret masked. Patches and JSON are written as bytes, and pass by."""
 
     def __init__(self, stream: TextIO) -> None:
         # A file's name need not fit the locale.
@@ -78,7 +78,6 @@ class Commands(click.Group):
         if sys.getfilesystemencoding() != "utf-8":
             _restart_in_utf8()
         redact.remember(os.environ.items())
-        redact.remember_words(sys.argv)
         sys.stdout, sys.stderr = _MaskedOutput(sys.stdout), _MaskedOutput(sys.stderr)
         return super().__call__(*args, **kwargs)
 
@@ -151,6 +150,8 @@ def main(ctx: click.Context, folder: str | None) -> None:
       patchkit push ct200
     """
     ctx.obj = folder
+    if ctx.invoked_subcommand != "grep":  # In `grep -- --api-key srt/`, the path is no secret.
+        redact.remember_words(sys.argv)
     # Syntax trees are millions of objects with no cycles; scanning them doubles the parse time.
     gc.set_threshold(500_000)
     for number in (signal.SIGTERM, signal.SIGHUP):

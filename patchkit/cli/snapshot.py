@@ -204,6 +204,7 @@ def diff(
     text = make_diff(before, changes)
     if as_json:
         files, partial = kinds_of(changes, before), snapshot.record.partial
-        emit_json({"files": files, "diff": text.decode(errors="replace"), "partial": partial})
+        result = {"files": files, "diff": text.decode(errors="replace"), "partial": partial}
+        emit_json(result, mask=str)  # A patch stays whole.
     else:
         click.echo(text, nl=False)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from patchkit.errors import BadInput
@@ -69,3 +71,18 @@ def test_a_hosts_own_files_are_read_and_a_pattern_stays_text(patchkit, tmp_path,
     assert found.startswith(f"hot.py:1:# {hostile}") and "\x1b" not in found
     assert "    10          assert self.timeout > 0" in shown
     assert not (tmp_path / "ran").exists()
+
+
+def test_what_is_searched_for_is_not_taken_for_a_secret(pulled):
+    small.write(pulled.package, {"srt/auth.py": "use(api_key=server_args.key)  # --api-key\n"})
+    line = "srt/auth.py:1:use(api_key=server_args.key)  # --api-key\n"
+    assert pulled("grep", "api_key=server_args").stdout == line
+    assert pulled("grep", "--", "--api-key", "srt/auth.py").stdout == line
+
+
+def test_masking_alters_only_the_strings_of_json_and_never_a_patch(pulled):
+    small.write(pulled.package, {"srt/long.py": "\n" * 123455 + "PIN = 123456\n"})
+    env = {"DB_PASSWORD": "123456"}
+    found = json.loads(pulled("grep", "^PIN", "--json", env=env).stdout)
+    assert found == [{"path": "srt/long.py", "line": 123456, "text": "PIN = ***"}]
+    assert json.loads(pulled("diff", "--json", env=env).stdout)["diff"] == pulled("diff").stdout
