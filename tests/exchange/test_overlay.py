@@ -1,5 +1,7 @@
 """A whole file never undoes what an earlier step changed in it."""
 
+import shutil
+
 import pytest
 
 from tests.support import small
@@ -41,3 +43,18 @@ def test_a_revised_folder_replaces_its_own_step(run):
     run("apply", "mine", "vendor")
     text = (run.package / ARGS).read_text()
     assert "return 10" in text and "return 31" in text
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_a_folder_of_the_same_name_does_not_wipe_another_vendors_step(run, is_gone):
+    first, second = run.root / "a/overlay", run.root / "b/overlay"
+    small.write(first, {ARGS: small.ARGS.replace("return 2", "return 20")})
+    small.write(second, {ARGS: small.ARGS.replace("return 3", "return 30")})
+    run("import", first, "--series", "vendor")
+    if is_gone:  # It may have been renamed, so its step is replaced, and kept as a copy.
+        shutil.rmtree(first)
+    run("import", "--update", second, "--series", "vendor")
+    run("apply", "mine", "vendor")
+    assert "return 30" in (run.package / ARGS).read_text()
+    (holder,) = run.root.glob(".patchkit/replaced/*") if is_gone else [run.package / ARGS]
+    assert "return 20" in holder.read_text()

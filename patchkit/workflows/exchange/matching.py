@@ -61,7 +61,7 @@ def match(incoming: list[Incoming], existing: list[Existing], root: Path) -> Mat
     """Look among the steps from the same source first, then for steps that it has revised."""
     steps: dict[int, Existing] = {}
     _pair(incoming, existing, steps, _is_same_source)
-    _pair(incoming, existing, steps, _is_revision)
+    _pair(incoming, existing, steps, lambda item, old: _is_revision(item, old, root))
     sizes, revised = Counter(old.origin for old in existing), set()
     for source, size in Counter(i.input.origin for i in incoming if i.input.is_listed).items():
         own = {origin for origin in sizes if source in (origin, _folder_of(origin))} - {""}
@@ -116,10 +116,12 @@ def _is_same_source(item: Incoming, old: Existing) -> bool:
     return new in (old.origin, _folder_of(old.origin)) or (folder != "" and folder in folders)
 
 
-def _is_revision(item: Incoming, old: Existing) -> bool:
+def _is_revision(item: Incoming, old: Existing, root: Path) -> bool:
     """Whether the two change the same lines, so that they could not both be applied."""
     if _digest(old) == item.digest:
         return True
+    if item.input.replacements and old.origin and (root / old.origin).exists():
+        return False  # Whole files have no lines to go by, and that source is still there.
     stored: set[tuple[str, str]] = set()
     for diff in filter(None, (action.diff for action in old.step.actions)):
         with suppress(BadInput):

@@ -111,7 +111,9 @@ def write(
     in_use = {path for old in existing if old not in removed for path in old.diffs.values()}
     for gone in removed:
         for path in set(gone.diffs.values()) - in_use:
-            _replace(workspace, editor, gone, path, None)
+            if path != gone.imported:
+                _keep_copy(workspace, editor.folder / path, gone)
+            editor.write(path, None)
     for slot in slots:
         item, old = slot.item, slot.old
         if old and not item:
@@ -126,7 +128,9 @@ def write(
             else:
                 path = editor.free_path("diffs", name, ".diff")
             if slot.outcome != "unchanged":
-                _replace(workspace, editor, old, path, slot.fit.diff)
+                if old and (path, item.input.origin) != (old.imported, old.origin):
+                    _keep_copy(workspace, editor.folder / path, old)
+                editor.write(path, slot.fit.diff)
             if old is None:
                 after.add(name, why or item.why, diff=path)
             else:
@@ -143,13 +147,9 @@ def write(
     return tuple(old.step.name for old in removed)
 
 
-def _replace(
-    workspace: Workspace, editor: Editor, old: Existing | None, path: str, diff: bytes | None
-) -> None:
-    """Write or delete a diff. Back it up first unless `import` is known to have written it."""
-    if old and path != old.imported:
-        data = read_file(editor.folder / path).data
-        kept = workspace.state / "replaced" / f"{Path(path).stem}-{diff_hash(data)[:8]}.diff"
-        write_atomically(kept, data)
-        progress.warn(f'the former diff of step "{old.step.name}" is kept in {kept}')
-    editor.write(path, diff)
+def _keep_copy(workspace: Workspace, diff: Path, old: Existing) -> None:
+    """Back up a diff that this source is not known to have written."""
+    data = read_file(diff).data
+    kept = workspace.state / "replaced" / f"{diff.stem}-{diff_hash(data)[:8]}.diff"
+    write_atomically(kept, data)
+    progress.warn(f'the former diff of step "{old.step.name}" is kept in {kept}')
