@@ -14,7 +14,7 @@ from patchkit.series.hashing import hash_file, test_files, tests_hash
 from patchkit.workspace import Workspace
 
 FORMAT = 1
-CPU_DOES_NOT_SHOW = "bfloat16, CUDA graphs, the FlashInfer and FlashAttention backends, or speed"
+CPU_DOES_NOT_SHOW = "a GPU's rounding, CUDA graphs, FlashInfer and FlashAttention, or speed"
 
 
 @dataclass(kw_only=True)
