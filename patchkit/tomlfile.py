@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from patchkit.errors import BadInput
+from patchkit.remote.redact import is_secret, redact
 from patchkit.remote.text import decode, plain_lines
 
 MAX_BYTES = 4 << 20
@@ -49,7 +50,9 @@ def load(path: Path) -> Table:
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1][:200] if place else ""
         hint = next((hint for marks, hint in _PASTED if re.search(marks, line)), "correct it.")
-        shown = f"\n  {line}" if line and line.isprintable() else ""
+        # In a line that does not parse, nothing says where a secret's value ends.
+        is_safe = line.isprintable() and not any(map(is_secret, re.findall(r"[\w-]+", line)))
+        shown = f"\n  {redact(line)}" if line and is_safe else ""
         raise BadInput(f"{path} is not valid TOML: {error}{shown}", hint) from error
 
 

@@ -4,6 +4,8 @@ from urllib.parse import quote
 
 import pytest
 
+from patchkit import tomlfile
+from patchkit.errors import BadInput
 from patchkit.remote.redact import is_secret, printable, redact, remember_words, secrets_in
 
 
@@ -91,3 +93,19 @@ def test_a_remembered_secret_is_masked_however_it_is_quoted_or_cut(monkeypatch):
         assert "hunter2" not in redact(f"it said {form(secret)} on 300000")
     assert printable(f"it said {secret}", width=12) == "it said ***"
     assert redact("300000") == "300000"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "env = { HF_TOKEN = hunter2 }",
+        'HF_TOKEN = "hunter2',
+        'restart = ["serve", "--api-key" "hunter2"]',
+        "HTTPS_PROXY = http://me:hunter2@proxy",
+    ],
+)
+def test_a_line_of_toml_that_does_not_parse_shows_no_secret(tmp_path, line):
+    (path := tmp_path / "patchkit.toml").write_text(f"{line}\n")
+    with pytest.raises(BadInput, match="line 1") as raised:
+        tomlfile.load(path)
+    assert "hunter2" not in raised.value.message
