@@ -14,8 +14,8 @@ from patchkit.tomlfile import Table
 class Host(HostSettings):
     """With neither `ssh` nor `exec`, it is an environment on this machine."""
 
-    configured: bool = False
-    """Whether patchkit.toml or its inventory describes it."""
+    configured: str | None = None
+    """Its name in patchkit.toml or the inventory, if one describes it."""
     ssh_executable: str = "ssh"
     start_in: Path | None = None
 
@@ -27,7 +27,7 @@ class Host(HostSettings):
             raise table.error(bad.key, bad.problem, bad.hint) from None
         if "exec" not in settings:
             settings["ssh"] = check_destination(settings.get("ssh", name))
-        return cls(name, **settings, configured=True)
+        return cls(name, **settings, configured=name)
 
     @property
     def is_local(self) -> bool:

@@ -170,7 +170,7 @@ def test_a_host_keeps_its_settings_however_it_is_spelled(load, aliases, spec):
 @pytest.mark.parametrize("spec", ["container", "alias:/opt/other", "ssh://gpu-box:2222", "/"])
 def test_another_machine_or_environment_takes_no_settings(load, aliases, spec):
     host = find_host(load(GUARDED), spec)
-    assert (host.configured, host.service) == (False, None)
+    assert (host.configured, host.service) == (None, None)
 
 
 def test_a_spelling_that_fits_two_hosts_is_refused(load, aliases):

@@ -42,10 +42,13 @@ def test_a_host_keeps_its_guards_and_its_service_for_a_folder_without_settings(
         toy("rollback", root, env=ALICE | login)
         assert served.answer() == "toyed"
 
-        # A guard goes only by a push from settings that lack it.
+        configure(toy, "other", **served.settings())
+        assert "pushed to as ct" in toy("rollback", "other", env=BOB, status=3).stderr
+
+        # A guard goes only by a push from the host's own settings, however it is spelled then.
         configure(toy, "ct", **served.settings(flags=["--served-model-name", "mine"]))
         use_series(toy, TOY)
-        assert report(toy, "push", "ct")["outcome"] == "unchanged"
+        assert report(toy, "push", f"ct:{root}")["outcome"] == "unchanged"
         config.unlink()
         toy("rollback", root, "--dry-run", env=BOB | login)
 

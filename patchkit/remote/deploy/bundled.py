@@ -46,6 +46,7 @@ def _request(given: dict[str, Any]) -> DeployRequest:
     return DeployRequest(
         by=given["by"],
         push=given["push"],
+        configured=(host.name,),
         services=(service,) if service else (),
         restart=False if no_restart else bool(always_restart) or None,
         force=bool(force),

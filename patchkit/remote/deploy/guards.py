@@ -11,6 +11,7 @@ from patchkit.remote.deploy.messages import DeployRequest
 from patchkit.remote.deploy.package_state import PackageState
 from patchkit.remote.deploy.store import encode, read_document
 from patchkit.remote.service.settings import Service
+from patchkit.remote.session import Session
 from patchkit.remote.site import disk
 from patchkit.remote.values import parse
 
@@ -21,26 +22,28 @@ class _Settings(NamedTuple):
     services: tuple[Service, ...]
 
 
-def inherited(state: PackageState, name: str, request: DeployRequest) -> DeployRequest:
-    """The request of a host that is not configured, with what configured ones have left here."""
-    last = state.current or state.wiped
+def inherited(session: Session, state: PackageState, request: DeployRequest) -> DeployRequest:
+    """The request with the guards that were left here under other names, and with its services."""
+    known, last = _read(state), state.current or state.wiped
     flags = last["flags"] if last else {}
-    if request.configured:
-        # A host whose `flags` were all that it said of its service has now taken them out.
-        was = None if request.services or Service().key not in flags else _read(state).get(name)
-        had_only_flags = was and [(s.key, s.restart) for s in was.services] == [(Service().key, ())]
-        return request._replace(services=(Service(),)) if had_only_flags else request
-    known = _read(state).values()
-    services = (service for settings in known for service in settings.services)
-    return request._replace(
-        require_gpu_receipt=any(settings.require_gpu_receipt for settings in known),
-        protect=any(settings.protect for settings in known),
-        services=tuple(s._replace(flags=tuple(flags.get(s.key, ()))) for s in services),
-    )
+    for name in sorted(known.keys() - set(request.configured)):
+        for guard in ("require_gpu_receipt", "protect"):
+            if getattr(known[name], guard) and not getattr(request, guard):
+                request = request._replace(**{guard: getattr(known[name], guard)})
+                if request.configured:
+                    session.warn(f"it keeps `{guard}`, with which it was pushed to as {name}")
+    names = known.keys() & request.configured if request.configured else known
+    services = {service.key: service for name in names for service in known[name].services}
+    if not request.configured:
+        had = [s._replace(flags=tuple(flags.get(key, ()))) for key, s in services.items()]
+    else:  # One whose `flags` were all that it said of its service may have taken them out.
+        bare = services.get(Service().key)
+        had = [Service()] if bare and bare.key in flags and not bare.restart else []
+    return request._replace(services=request.services or tuple(had))
 
 
-def remember(state: PackageState, name: str, request: DeployRequest) -> None:
-    """Keep the settings of the host `name`. Several hosts may be units of one environment."""
+def remember(state: PackageState, request: DeployRequest) -> None:
+    """Keep the settings, by the host's name. Several hosts may be units of one environment."""
     if request.dry_run or not request.configured:
         return
     before, keys = _read(state), {service.key for service in request.services}
@@ -49,7 +52,8 @@ def remember(state: PackageState, name: str, request: DeployRequest) -> None:
         other: settings._replace(services=tuple(s for s in settings.services if s.key not in keys))
         for other, settings in before.items()
     }
-    known[name] = _Settings(request.require_gpu_receipt, request.protect, services)
+    for name in request.configured:
+        known[name] = _Settings(request.require_gpu_receipt, request.protect, services)
     if (known := {other: settings for other, settings in known.items() if any(settings)}) != before:
         hosts = {
             other: {**settings._asdict(), "services": [s._asdict() for s in settings.services]}

@@ -13,8 +13,8 @@ class DeployRequest(NamedTuple):
     by: str
     # Names this command on all of its hosts.
     push: str = ""
-    # False for a host that is not in patchkit.toml, which keeps the settings of one that was.
-    configured: bool = True
+    # Its names in patchkit.toml. With none, it keeps the services that it was last pushed to with.
+    configured: tuple[str, ...] = ()
     services: tuple[Service, ...] = ()
     # False for --no-restart, True for --restart, and None to restart where that is due.
     restart: bool | None = None

@@ -158,7 +158,7 @@ def _locked(
             move_flags_in(session, request)
         state = PackageState(session.site)
         _warn_if_wiped(session, state)
-        request = guards.inherited(state, session.name, request)
+        request = guards.inherited(session, state, request)
         state.rename_services(former_keys(session.install, request.services))
         if request.restart and not any(service.can_restart for service in request.services):
             raise BadInput("it has nothing to restart", "give it a `service` or a `restart`.")

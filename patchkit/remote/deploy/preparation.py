@@ -72,7 +72,7 @@ def prepare(
         if request.services and request.restart is None and not request.dry_run:
             state.store.clear_unchecked()  # Every service has now been seen to be up.
         if release:
-            guards.remember(state, session.name, request)
+            guards.remember(state, request)
         return result
     result.seconds = preflight.check_tree(session, planned, request)
     ownership.warn_of(session, lost, request.by, is_rollback=not release)

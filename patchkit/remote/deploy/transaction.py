@@ -117,7 +117,7 @@ class Transaction:
                 disk.remove(self._store.failed)
             if not plan.is_rollback:
                 try:
-                    guards.remember(plan.state, session.name, self._request)
+                    guards.remember(plan.state, self._request)
                 except OSError as error:
                     session.warn(f"could not keep its settings: {as_error(error).message}")
         if (

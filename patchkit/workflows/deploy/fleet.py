@@ -113,7 +113,7 @@ class Fleet:
         request = DeployRequest(
             by=_sender(),
             push=self._push,
-            configured=any(host.configured for host in group),
+            configured=tuple(host.configured for host in group if host.configured),
             services=_services(group),
             restart=self._options.restart,
             force=self._options.force,
