@@ -215,13 +215,16 @@ def test_a_unit_that_systemd_lacks_stops_the_push_before_it_changes_anything(toy
     assert mood(box.venv) == "stock"
 
 
-@pytest.mark.parametrize("start", ["{run} $PATCHKIT_FLAGS", "/bin/sh -c '{run}; true'"])
+@pytest.mark.parametrize(
+    "start",
+    ["{python} {file} $PATCHKIT_FLAGS", "/bin/sh -c 'cd {file.parent}; {python} -m serve; true'"],
+)
 def test_a_program_of_the_users_own_that_starts_sglang_is_watched_too(toy, box, start):
     program = box.machine.folder / "serve.py"
     program.write_text(
         "import sglang, runpy\nrunpy.run_module('sglang.launch_server', run_name='__main__')\n"
     )
-    box.machine.start_unit("ExecStart=" + start.format(run=f"{box.venv.python} {program}"))
+    box.machine.start_unit("ExecStart=" + start.format(python=box.venv.python, file=program))
     box.configure(toy, python=box.venv.root, unit=None, health=None)
     assert "a server that it cannot restart" in toy("push", "ct", status=3).stderr
     box.configure(toy, python=box.venv.root, flags=["--served-model-name", "mine"])

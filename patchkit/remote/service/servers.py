@@ -114,15 +114,24 @@ def programs_on(port: str | None) -> list[ServerProcess]:
 
 
 def launchers() -> list[ServerProcess]:
-    """The listening programs whose own script imports SGLang."""
+    """The listening programs whose own script or module imports SGLang."""
     found = []
-    for program in programs_on(None):
-        script = Path(program.command.folder, program.command.program[-1])
+    for program in (each for each in programs_on(None) if not each.command.is_standard):
         with suppress(OSError):
-            is_own = not program.command.is_standard and script.is_file()
-            if is_own and _IMPORTS_SGLANG.search(script.read_bytes()):
+            if any(_IMPORTS_SGLANG.search(file.read_bytes()) for file in _code_of(program.command)):
                 found.append(program)
     return found
+
+
+def _code_of(command: Command) -> list[Path]:
+    """The files of `python serve.py`, `python -m serve` and `uvicorn serve:app`."""
+    main = command.program[-1]
+    modules = [main, *(word.partition(":")[0] for word in command.flags if ":" in word)]
+    stems = [module.replace(".", "/") for module in modules]
+    names = [main, *(stem + end for stem in stems for end in (".py", "/__main__.py"))]
+    folders = [".", *command.env.get("PYTHONPATH", "").split(":")]
+    files = (Path(command.folder, folder, name) for folder in folders for name in names)
+    return list(filter(os.path.isfile, files))
 
 
 def sockets_on(port: str | None, pid: int | str = "self") -> set[str]:
