@@ -76,14 +76,15 @@ def served(toy, tmp_path, tiny_wheel):
 
 
 @pytest.mark.slow
-def test_after_a_failed_canary_a_rollback_of_the_group_takes_nothing_off(toy, served, local):
+@pytest.mark.parametrize("canary", ["toyed", "stock"])
+def test_after_a_failed_canary_a_group_rollback_takes_nothing_off(toy, served, local, canary):
     hosts = "ct", local.root
-    toy("push", *hosts)
+    toy("push", *hosts[canary == "stock" :])
     use_series(toy, engine("second"))
     served.busy.touch()
     toy("push", *hosts, status=1)
     assert "has gone back already" in toy("rollback", *hosts, status=3).stderr
-    assert (served.answer(), mood(local)) == ("toyed", "toyed")
+    assert (served.answer(), mood(local)) == (canary, "toyed")
     toy("rollback", *hosts)
     assert (served.answer(), mood(local)) == ("stock", "stock")
 

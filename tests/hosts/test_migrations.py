@@ -155,3 +155,9 @@ def test_only_the_steps_that_came_with_patchkit_belong_to_whoever_has_their_seri
         step |= {"series": "ddtree", "name": name}
     steps = migrations.history(old)["deployments"][-1]["steps"]
     assert [step["sources"] for step in steps] == [[series_mark("ddtree")], []]
+
+
+def test_a_return_to_an_earlier_tree_is_another_push(released):
+    old = json.loads((released / "2/second_push/site/.patchkit/state.json").read_text())
+    old["deployments"].append(dict(old["deployments"][0]))
+    assert len({each["push"] for each in migrations.history(old)["deployments"]}) == 3

@@ -147,7 +147,7 @@ class Transaction:
                 ) from error
             outcome = self._restart_as_before() if self._touched else "Nothing was changed."
             self._close_journal()
-            if self._touched and self._plan.state.current and not self._plan.is_rollback:
+            if self._touched and not self._plan.is_rollback:
                 with suppress(OSError):
                     disk.write(self._store.failed, self._request.push.encode())
             return outcome
