@@ -117,3 +117,13 @@ def test_two_packages_switch_together_and_site_packages_is_never_exchanged(
     assert not found.reached_new()
     found.back()
     assert [file.read_text() for file in files] == ["old", "old"]
+
+
+def test_a_restart_that_ends_in_any_error_is_aborted():
+    def call(phase):
+        if phase is phases.restart:
+            raise ProcessLookupError("the server has gone")
+        return phase.__name__
+
+    with pytest.raises(CheckFailed, match="the server has gone\nabort"):
+        phases.carry_out(call)

@@ -13,6 +13,7 @@ from typing import Any
 from patchkit.errors import CheckFailed, PatchkitError, Unreachable
 from patchkit.remote.deploy.messages import DeployResult
 from patchkit.remote.deploy.transaction import Transaction
+from patchkit.remote.errors import as_error
 from patchkit.remote.session import Session
 
 
@@ -42,13 +43,14 @@ def carry_out(call: Callable[[Callable[[Session], Any]], Any]) -> DeployResult:
         call(restart)
     except Unreachable:
         raise
-    except PatchkitError as failure:
+    except Exception as caught:  # In the Ansible role, no agent has made it a PatchkitError.
+        failure = as_error(caught)
         try:
             outcome = call(abort)
         except PatchkitError as error:
             raise type(error)(f"{failure.message}\n{error.message}", error.hint) from error
         hint = "the log shows why. --no-restart switches the files and leaves the service alone."
-        raise CheckFailed(f"{failure.message}\n{outcome}", failure.hint or hint) from failure
+        raise CheckFailed(f"{failure.message}\n{outcome}", failure.hint or hint) from caught
     result: DeployResult = call(confirm)
     return result
 
