@@ -17,7 +17,7 @@ class Release:
 
 
 OLDEST = Release("0.5.11", "gcc12", "--disable-piecewise-cuda-graph", all_backends=True)
-NEWEST = Release("1.0.1", "no-flashinfer", "--disable-prefill-cuda-graph", all_backends=False)
+NEWEST = Release("1.0.1", "fewer-libraries", "--disable-prefill-cuda-graph", all_backends=False)
 RELEASES = {release.version: release for release in (OLDEST, NEWEST)}
 
 

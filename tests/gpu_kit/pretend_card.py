@@ -143,7 +143,7 @@ FLA = "sglang.*.attention.fla."
 for module, old, new in (
     ("sglang.srt.distributed.parallel_state", r'"cuda": "nccl"', '"cuda": "gloo"'),
     ("sglang.srt.platforms.*", r'"nccl"', '"gloo"'),
-    ("sglang.srt.utils.common", r'"CUDA"\)', '"CPU")'),
+    ("sglang.srt.utils.*", r'"CUDA"\)', '"CPU")'),
     ("sglang.srt.model_executor.*", r"input_embeds\.bfloat16\(\)", "input_embeds"),
     ("sglang.*.mamba_state_scatter_triton", r"\.is_cuda\b", ".is_cpu"),
     (FLA + "layernorm_gated", r"= _get_sm_count\(device\)", "= 1"),
