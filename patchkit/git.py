@@ -1,4 +1,4 @@
-"""Run git so that the user's configuration, and any repository around it, cannot affect it."""
+"""Run git. `Git` is shielded from the user's configuration, and from any repository around it."""
 
 import os
 import re
@@ -142,3 +142,17 @@ def write_commit(
 
 def write_data(out: IO[bytes], data: bytes) -> None:
     out.writelines((b"data %d\n" % len(data), data, b"\n"))
+
+
+def users_git(root: Path, *arguments: str, given: str = "") -> str:
+    """The user's own git, whose settings may allow this folder. Empty outside a repository."""
+    done = subprocess.run(
+        ["git", *arguments],
+        cwd=root,
+        env=os.environ | {"GIT_NO_LAZY_FETCH": "1"},
+        input=given,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    return done.stdout

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 from patchkit import progress
 from patchkit.errors import BadInput, Refused
 from patchkit.files import Changes, File, Files, FolderFiles, Overlay, shown, write_changes
+from patchkit.git import users_git
 from patchkit.packages import SGLANG
 from patchkit.snapshot import working
 from patchkit.snapshot.commit import CommitFiles
@@ -263,8 +263,7 @@ class Snapshot:
 
 def _warn_if_tracked(workspace: Workspace) -> None:
     """Warn if the workspace's repository tracks the tree, since .gitignore then has no effect."""
-    command = ["git", "ls-files", "--error-unmatch", "tree"]
-    if not subprocess.run(command, cwd=workspace.snapshot, capture_output=True).returncode:
+    if users_git(workspace.snapshot, "ls-files", "tree"):
         progress.warn(
             "your git repository tracks snapshot/tree, which patchkit rebuilds from the lock; "
             "`git rm -r --cached snapshot/tree` takes it out"

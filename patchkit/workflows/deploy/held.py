@@ -5,13 +5,12 @@ record of what was applied and pushed here, and the history of its git branch.
 """
 
 import hashlib
-import os
 import re
-import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from patchkit.files import read_file
+from patchkit.git import users_git
 from patchkit.remote.deploy.marks import flag_marks, mark, series_mark
 from patchkit.series import Series
 from patchkit.snapshot import AppliedStep
@@ -27,7 +26,7 @@ def held_marks(
     """`flags` are those of the hosts that are being pushed to."""
     remember_held(workspace, {found for words in flags for found in flag_marks(" ".join(words))})
     versions = "\n".join(_objects(workspace.root, *_SETTINGS))
-    settings = _git(workspace.root, "cat-file", "--batch", given=versions)
+    settings = users_git(workspace.root, "cat-file", "--batch", given=versions)
     trees = re.findall(r'(?m)^tree_hash = "(.+)"', settings)
     digests = (*recall_held(workspace), *_objects(workspace.root, "patches"), *trees)
     applied = (series_mark(series.name) for series in stack)
@@ -50,19 +49,5 @@ def sources_of(applied: AppliedStep, stack: Sequence[Series]) -> list[str]:
 def _objects(root: Path, *paths: str) -> list[str]:
     """git's ids of every version of these paths on this branch."""
     options = ("--objects", "--full-history", "--missing=allow-any")
-    listed = _git(root, "rev-list", *options, "HEAD", "--", *paths)
+    listed = users_git(root, "rev-list", *options, "HEAD", "--", *paths)
     return re.findall(r"(?m)^(\w+) \S", listed)
-
-
-def _git(root: Path, *arguments: str, given: str = "") -> str:
-    """The user's own git, whose settings may allow this folder. Empty outside a repository."""
-    done = subprocess.run(
-        ["git", *arguments],
-        cwd=root,
-        env=os.environ | {"GIT_NO_LAZY_FETCH": "1"},
-        input=given,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
-    return done.stdout
