@@ -251,7 +251,7 @@ def test_a_lock_of_format_1_is_read_and_gains_the_series_at_the_next_apply(first
     fields = (f'{key} = "{getattr(lock, key)}"' for key in ("version", "origin", "content_hash"))
     (first.workspace.snapshot / "lock.toml").write_text("\n".join(["format = 1", *fields]))
     commit(first)
-    with pytest.raises(BadInput, match="too old to name any"):
+    with pytest.raises(BadInput, match="names none"):
         rebuilt(clone(first, tmp_path / "second"))
     current(first, whole=True)
     assert not apply(first.workspace, None).changed
