@@ -96,5 +96,5 @@ def test_an_installed_patchkit_does_the_four_commands(
     assert "smoke" in run(patchkit, "verify", "--launch", cwd=empty)
     run(patchkit, "push", host.root, cwd=empty)
     kernels = small.read(ROOT / "kernels")
-    del kernels[".ruff.toml"]  # A series ships no hidden files.
+    kernels = {path: file for path, file in kernels.items() if not path.startswith((".", "gpu_"))}
     assert small.read(host.package / "srt/speculative/ddtree/kernels") == kernels
