@@ -34,7 +34,7 @@ def cpu_python(package: Path, requires_python: str = "") -> Path:
         raise BadInput("Triton, and so a launch, needs Linux", "launch on a host, with --on HOST.")
     versions = [version for version in PYTHONS if version in SpecifierSet(requires_python)]
     shared = _shared(versions, requires_python)
-    pins = REQUIREMENTS / ("later.txt" if asks_platform_about_triton(package) else "earlier.txt")
+    pins = REQUIREMENTS / _pins_for(package)
 
     def build(venv: Path) -> None:
         installer.make_venv(installer.python_of(shared).resolve(), venv)
@@ -47,6 +47,14 @@ def cpu_python(package: Path, requires_python: str = "") -> Path:
         installer.check_imports(venv, "torch", "triton", "transformers")
 
     return installer.python_of(_cached(f"{shared.name}-{pins.stem}-{_digest(pins)}", build))
+
+
+def _pins_for(package: Path) -> str:
+    if not asks_platform_about_triton(package):
+        return "earlier.txt"
+    kernel = package / "kernels/ops/attention/fla/l2norm.py"
+    has_block_pointers = kernel.is_file() and b"make_block_ptr" in kernel.read_bytes()
+    return "middle.txt" if has_block_pointers else "later.txt"
 
 
 def _shared(versions: Sequence[str], requires_python: str) -> Path:

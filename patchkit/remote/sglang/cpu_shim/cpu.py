@@ -56,6 +56,8 @@ EDITS = (
     # A grammar's mask is refused on a CPU before 0.5.18, though its kernel is plain Triton.
     (SRT + "constrained.xgrammar_backend", r'in \{"cuda", ', 'in {"cpu", "cuda", '),
     (SRT + "constrained.xgrammar_backend", r"pin_memory=True", "pin_memory=False"),
+    # 0.5.12 pins the indices of a prefill's log-probabilities.
+    (SRT + "layers.logits_processor", r"pin_memory=True", "pin_memory=False"),
     # LoRA: its small tables are put in pinned memory, which needs an accelerator.
     (SRT + "lora.*", r"pin_memory=True", "pin_memory=False"),
     (SRT + "lora.layers", r"\.pin_memory\(\)", ""),
