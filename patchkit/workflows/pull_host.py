@@ -30,7 +30,7 @@ def read_host(
         download = Download(connection, listing, lacking.values(), workspace.state)
     lost = {path: digest for path, digest in lacking.items() if digest not in download}
     from_wheel = _from_wheel(host.name, version, python, lost, entries) if lost else {}
-    _warn_of_differences(host.name, listing, as_is)
+    _tell_differences(host.name, listing, as_is)
 
     def read(path: str) -> File:
         digest, executable = entries[path]
@@ -87,7 +87,7 @@ def _no_originals(spec: str, paths: list[str], reason: str) -> Refused:
     )
 
 
-def _warn_of_differences(spec: str, listing: Listing, as_is: bool) -> None:
+def _tell_differences(spec: str, listing: Listing, as_is: bool) -> None:
     differing = manifest.differences(listing.pristine, listing.files)
     if not differing:
         return
@@ -101,4 +101,7 @@ def _warn_of_differences(spec: str, listing: Listing, as_is: bool) -> None:
     reference = "RECORD" if listing.record else "the checkout as it was"
     listed = indent(f"{lines[path]}: {path}" for path in by_hand_first)
     text = f"on {spec} these files differ from {reference}; the snapshot {outcome}\n{listed}"
-    progress.warn(printable(text))
+    if as_is or set(lines.values()) != {pushed}:
+        progress.warn(printable(text))
+    else:  # A deployment is nothing to worry about.
+        progress.say("note", "cyan", printable(text))
