@@ -31,9 +31,10 @@ def test_a_series_that_fits_but_fails_a_rung_does_not_pass(pulled, tmp_path):
 
 
 @pytest.mark.slow
-def test_ddtree_passes_the_static_rungs_on_every_tested_release(patchkit):
-    tested = find(patchkit.workspace, "ddtree").tested
+@pytest.mark.parametrize("step", [6, pytest.param(1, marks=pytest.mark.releases)])
+def test_ddtree_passes_the_static_rungs_on_the_tested_releases(patchkit, step):
+    tested = find(patchkit.workspace, "ddtree").tested[step // 2 :: step]
     options = [word for release in tested for word in ("-r", release)]
     rows = json.loads(patchkit("matrix", "ddtree", "--json", *options).stdout)
-    assert len(rows) >= 17
+    assert len(rows) == len(tested) >= 3
     assert {rung["status"] for row in rows for rung in row["rungs"]} == {"passed"}
