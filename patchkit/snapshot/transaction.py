@@ -60,13 +60,14 @@ class Transaction:
                 "nothing was changed. Move the folder away, then run the command again.",
             )
         seen = _stamp(path) if path.is_file() or path.is_symlink() else None
-        if _read(path) not in (old, new):
+        if (found := _read(path)) not in (old, new):
             raise _edited(path)
         original, readers = self._folder / str(len(self._taken)), readers_of(path)
         self._log(
             path=os.path.relpath(path, self._workspace.root),
             original=original.name if seen else None,
             new_folders=next(n for n, parent in enumerate(path.parents) if parent.is_dir()),
+            found=_digest(found),  # Until the swap, `original` holds the new version.
             written=_digest(new),
         )
         _drop_bytecode(path)
@@ -224,7 +225,8 @@ def _undo_writes(workspace: Workspace, entries: list[dict[str, Any]]) -> None:
     for path in {path for path in paths if path.name == "series.toml"}:
         own = [entry for entry, other in zip(entries, paths, strict=True) if other == path]
         known = [_digest_at(folder / (entry["original"] or "none")) for entry in own]
-        if _digest_at(path) not in (None, *known, *(entry["written"] for entry in own)):
+        known += [entry.get(side) for entry in own for side in ("found", "written")]
+        if _digest_at(path) not in (None, *known):
             edited_series.append(path.parent)  # It may name the new files beside it: they stay.
     for path, entry in zip(paths[::-1], entries[::-1], strict=True):
         if entry["original"] and os.path.lexists(folder / entry["original"]):
